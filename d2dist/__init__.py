@@ -1,0 +1,99 @@
+"""SLURM launch, planned batches and exact resume for detectron2.
+
+Importing this patches nothing and starts nothing. Each name is imported on first use, so that
+the command line starts without torch, and the collectives work without detectron2.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from d2dist.errors import explain_missing_detectron2
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from d2dist.data.samplers import DistributedLengthGroupedSampler, LengthGroupedSampler
+    from d2dist.data.streams import require_split, split_by_rank, split_by_worker
+    from d2dist.distributed.collectives import (
+        all_gather,
+        all_reduce,
+        barrier,
+        broadcast,
+        evenly_divisible_all_gather,
+        one_rank_only,
+    )
+    from d2dist.distributed.groups import new_group
+    from d2dist.distributed.identity import (
+        backend,
+        device,
+        get_local_rank,
+        get_nnodes,
+        get_node_rank,
+        get_nproc_per_node,
+        get_rank,
+        get_world_size,
+        is_distributed,
+    )
+    from d2dist.engine.checkpointer import Checkpointer
+    from d2dist.engine.ddp import create_ddp_model
+    from d2dist.engine.default_trainer import DefaultTrainer
+    from d2dist.engine.dry_run import DryRun
+    from d2dist.engine.hooks import EvalHook, PeriodicCheckpointer, Preemption, training_hooks
+    from d2dist.engine.launch import launch
+    from d2dist.engine.loader import build_train_loader
+    from d2dist.engine.records import get_shared_dataset_dicts
+    from d2dist.engine.share_meter import UsefulShare
+    from d2dist.engine.training_sampler import LengthGroupedTrainingSampler
+    from d2dist.errors import D2DistError, SplitError
+
+_NAMES_IN = {
+    "data.samplers": ["DistributedLengthGroupedSampler", "LengthGroupedSampler"],
+    "data.streams": ["require_split", "split_by_rank", "split_by_worker"],
+    "distributed.collectives": [
+        "all_gather",
+        "all_reduce",
+        "barrier",
+        "broadcast",
+        "evenly_divisible_all_gather",
+        "one_rank_only",
+    ],
+    "distributed.groups": ["new_group"],
+    "distributed.identity": [
+        "backend",
+        "device",
+        "get_local_rank",
+        "get_nnodes",
+        "get_node_rank",
+        "get_nproc_per_node",
+        "get_rank",
+        "get_world_size",
+        "is_distributed",
+    ],
+    "engine.checkpointer": ["Checkpointer"],
+    "engine.ddp": ["create_ddp_model"],
+    "engine.default_trainer": ["DefaultTrainer"],
+    "engine.dry_run": ["DryRun"],
+    "engine.hooks": ["EvalHook", "PeriodicCheckpointer", "Preemption", "training_hooks"],
+    "engine.launch": ["launch"],
+    "engine.loader": ["build_train_loader"],
+    "engine.records": ["get_shared_dataset_dicts"],
+    "engine.share_meter": ["UsefulShare"],
+    "engine.training_sampler": ["LengthGroupedTrainingSampler"],
+    "errors": ["D2DistError", "SplitError"],
+}
+_MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
+
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'd2dist' has no attribute {name!r}")
+    with explain_missing_detectron2():
+        module = importlib.import_module(f"d2dist.{_MODULE_OF[name]}")
+    globals()[name] = getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,6 @@
+import sys
+
+from d2dist.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,122 @@
+"""What makes two visits alike, and how a window of visits is cut into batches."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from d2dist.batching.cost import Padding
+from d2dist.batching.shuffle import permutation
+
+# A sparse window packs best in wide strips and a dense one in narrow strips, so each is tried.
+_STRIP_WIDTHS = (32, 16, 64, 128)
+
+
+class Grouping(Protocol):
+    def measure(self, indices: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """One row for each visit. This is the slow part, so the planner spreads it out."""
+
+    def sort(self, measures: np.ndarray, batch_size: int) -> np.ndarray:
+        """An order of the rows in which neighbours are alike. Ties keep their random order."""
+
+
+@dataclass(frozen=True)
+class ByLength:
+    """Groups on one number for each sample."""
+
+    lengths: np.ndarray
+
+    def measure(self, indices: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        return self.lengths[indices, None]
+
+    def sort(self, measures: np.ndarray, batch_size: int) -> np.ndarray:
+        return np.argsort(measures[:, 0], kind="stable")
+
+
+@dataclass(frozen=True)
+class ByShape:
+    """Groups on each visit's shape after augmentation.
+
+    Attributes:
+        sizes: each sample's (height, width) on disk.
+        predict: turns sizes and the visits' seeds into shapes.
+    """
+
+    sizes: np.ndarray
+    predict: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    padding: Padding
+
+    def measure(self, indices: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        return self.predict(self.sizes[indices], seeds)
+
+    def sort(self, measures: np.ndarray, batch_size: int) -> np.ndarray:
+        # The cost is that of the global batch, so the choice cannot depend on the number of ranks.
+        def cost(order: np.ndarray) -> int:
+            return int(self.padding.pixels(measures[order].reshape(-1, batch_size, 2)).sum())
+
+        padded = self.padding.pad(measures)
+        return min((serpentine(padded, width) for width in _STRIP_WIDTHS), key=cost)
+
+
+def serpentine(shapes: np.ndarray, strip_width: int) -> np.ndarray:
+    """An order of shapes that never jumps, so a batch that straddles two groups is still tight.
+
+    Shapes fall into strips by their short edge. The strips go from small to large through the
+    landscapes, and back through the portraits. Every other strip runs from long to short.
+    """
+    heights, widths = shapes.T
+    short, long = np.minimum(heights, widths), np.maximum(heights, widths)
+    strips = -(-short // strip_width)
+    strips = np.where(heights > widths, 2 * strips.max() + 1 - strips, strips)
+    strips = np.cumsum(np.bincount(strips) > 0)[strips]  # empty strips take no turn
+    along = np.where(strips % 2, long, long.max() - long)
+    return np.argsort(np.ravel_multi_index((strips, along, short), (1 << 20,) * 3), kind="stable")
+
+
+def cut_batches(order: np.ndarray, indices: np.ndarray, batch_size: int, key: int) -> np.ndarray:
+    """Cut a sorted window into batches, and shuffle them. Served in order, the loss would saw.
+
+    Args:
+        order: the window's positions, sorted.
+        indices: the sample at each position.
+
+    Returns:
+        Positions, as (batches, batch_size). Each row is still sorted.
+    """
+    slots = np.arange(len(order)).reshape(-1, batch_size)
+    _spread_repeats(slots, indices[order])
+    return order[np.sort(slots, axis=1)][permutation(key, len(slots))]
+
+
+def _spread_repeats(slots: np.ndarray, samples: np.ndarray) -> None:
+    """Sorting puts an image's repeats side by side. Swap them into the nearest other batches."""
+    ranked = np.sort(samples[slots], axis=1)
+    crowded = np.flatnonzero((ranked[:, 1:] == ranked[:, :-1]).any(axis=1))
+    if not len(crowded):
+        return
+    held = [Counter(row) for row in samples[slots].tolist()]
+    # An image with more visits than the window has batches must share some of them.
+    room = {sample: -(-n // len(slots)) for sample, n in Counter(samples.tolist()).items()}
+
+    def partner(batch: int, sample: int) -> tuple[int, int] | None:
+        below, above = range(batch - 1, -1, -1), range(batch + 1, len(slots))
+        for other in itertools.chain.from_iterable(itertools.zip_longest(above, below)):
+            if other is None or held[other][sample] >= room[sample]:
+                continue
+            columns = range(slots.shape[1])
+            for column in columns if other > batch else reversed(columns):
+                candidate = int(samples[slots[other, column]])
+                if held[batch][candidate] < room[candidate]:
+                    return other, column
+        return None
+
+    for batch, column in itertools.product(crowded.tolist(), range(slots.shape[1])):
+        sample = int(samples[slots[batch, column]])
+        if held[batch][sample] > room[sample] and (found := partner(batch, sample)):
+            slots[batch, column], slots[found] = slots[found], slots[batch, column]
+            moved = int(samples[slots[batch, column]])
+            held[batch].update({sample: -1, moved: 1})
+            held[found[0]].update({sample: 1, moved: -1})

@@ -1,0 +1,48 @@
+"""The `d2dist` command. Nothing heavy is imported until a subcommand runs."""
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+
+from d2dist import __version__
+from d2dist.distributed import notice
+from d2dist.errors import D2DistError, explain_missing_detectron2, show_error, was_announced
+
+COMMANDS = {
+    "train": "train or evaluate a LazyConfig, under srun or on this machine",
+    "plan": "show what planned batches would save on a config",
+    "doctor": "check the nodes, devices and network of a launch",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand, and return the exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        "d2dist", description="SLURM launch, planned batches and exact resume for detectron2."
+    )
+    parser.add_argument("--version", action="version", version=f"d2dist {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
+    if command == "train":
+        notice.listen()  # before the imports, which take seconds
+    try:
+        with explain_missing_detectron2():
+            module = importlib.import_module(f"d2dist.cli.{command}")
+        module.main(argv[1:])
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if not was_announced(error):
+            if not isinstance(error, D2DistError):
+                raise
+            show_error(str(error))
+        return 1
+    finally:
+        if command == "train":
+            notice.ignore()
+    return 0

@@ -1,0 +1,11 @@
+"""Train or evaluate a LazyConfig. It takes every flag of detectron2's lazyconfig_train_net.py."""
+
+from collections.abc import Sequence
+
+from d2dist.engine import config_file, program, training
+
+
+def main(argv: Sequence[str]) -> None:
+    args = program.stock_parser("d2dist train", __doc__).parse_args(argv)
+    args.config_file = config_file.locate(args.config_file)
+    program.launch_by_config(training.run, args)

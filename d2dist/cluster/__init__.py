@@ -1,0 +1,1 @@
+"""Who am I, and where: the environment in, a frozen placement out. No torch."""

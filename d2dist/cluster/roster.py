@@ -1,0 +1,97 @@
+"""Where the ranks really are, and which device each takes, from what they say of themselves."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from d2dist.errors import LaunchError
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """What a rank tells the others.
+
+    Attributes:
+        node: ranks with the same one form a local group.
+        gpus: an id for each GPU that it sees; none on the CPU. An index would not do, since
+            under `--gpus-per-task=1` every task calls its own GPU 0.
+        node_mates: the ranks that the launcher says are on its node.
+    """
+
+    rank: int
+    world_size: int
+    node: str
+    backend: str
+    gpus: Sequence[str] = ()
+    node_mates: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Roster:
+    """Each rank's node and GPU index, in rank order."""
+
+    nodes: Sequence[str]
+    gpu_indices: Sequence[int | None]
+    warnings: Sequence[str] = ()
+
+    def ranks_by_node(self) -> dict[str, list[int]]:
+        """Nodes come in the order of their lowest ranks."""
+        ranks = defaultdict(list)
+        for rank, node in enumerate(self.nodes):
+            ranks[node].append(rank)
+        return dict(ranks)
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank} ({self.nodes[rank]})"
+
+    def table(self) -> str:
+        rows = [("node", "ranks", "devices")]
+        for node, ranks in self.ranks_by_node().items():
+            indices = [index for rank in ranks if (index := self.gpu_indices[rank]) is not None]
+            rows.append((node, spans(ranks), f"cuda:{spans(indices)}" if indices else "cpu"))
+        first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+        return "\n".join(f"  {a:{first}}  {b:{second}}  {c}" for a, b, c in rows)
+
+
+def seat(arrivals: Sequence[Arrival]) -> Roster:
+    """The roster of a whole world, given in rank order."""
+    main = arrivals[0]
+    if odd := next((each for each in arrivals if each.backend != main.backend), None):
+        raise LaunchError(
+            f"Rank 0 ({main.node}) chose {main.backend}, but rank {odd.rank} ({odd.node}) chose "
+            f"{odd.backend}. Give every task a GPU, or set d2dist.launch.backend."
+        )
+    taken: dict[str, Arrival] = {}
+    indices: dict[int, int] = {}
+    for each in sorted(arrivals, key=lambda each: len(each.gpus)):  # least choice first
+        if not each.gpus:
+            continue
+        free = [index for index, gpu in enumerate(each.gpus) if gpu not in taken]
+        if not free and each.backend == "nccl":
+            raise LaunchError(
+                f"Ranks {taken[each.gpus[0]].rank} and {each.rank} on {each.node} would share one "
+                f"GPU, which NCCL forbids: rank {each.rank} sees {len(each.gpus)}. Lower "
+                f"--ntasks-per-node or --num-gpus, or ask for more with --gpus-per-node."
+            )
+        indices[each.rank] = free[0] if free else each.rank % len(each.gpus)
+        taken[each.gpus[indices[each.rank]]] = each
+    idle = {gpu: each.node for each in arrivals for gpu in each.gpus if gpu not in taken}
+    warnings = []
+    if idle:
+        warnings.append(
+            f"{len(idle)} visible GPUs stay idle, on {', '.join(list(dict.fromkeys(idle.values()))[:4])}. "
+            f"Start one task per GPU (--ntasks-per-node), or one per node with --num-gpus."
+        )
+    nodes = [each.node for each in arrivals]
+    return Roster(nodes, [indices.get(each.rank) for each in arrivals], warnings)
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """`0-2,5` for 0, 1, 2 and 5."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)

@@ -1,0 +1,1 @@
+"""Samplers, the splitting of streams, and its guard. torch, but no detectron2."""

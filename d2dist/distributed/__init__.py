@@ -1,0 +1,1 @@
+"""Rendezvous, groups, collectives and the watchdog. torch, but no detectron2."""

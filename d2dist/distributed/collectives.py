@@ -1,0 +1,210 @@
+"""Collectives that check what every rank passed, so that a mismatch is an error and not a hang.
+
+Each works the same in one process as in many. Results are new values on the input's device,
+without gradients. Bad input on any rank raises the same error on all, and the group still works.
+"""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from d2dist.distributed import identity
+from d2dist.distributed.envelopes import Envelope, Team
+from d2dist.distributed.groups import team_of
+from d2dist.distributed.payloads import collect, describe, value_in
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Op(NamedTuple):
+    on_numbers: Callable[[list], Any]
+    on_tensors: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def _keeping_nan(pick: Callable[[list], Any]) -> Callable[[list], Any]:
+    # Python's min and max keep or lose a NaN by its position.
+    return lambda values: math.nan if any(value != value for value in values) else pick(values)
+
+
+_OPS = {
+    "SUM": _Op(sum, torch.add),
+    "MIN": _Op(_keeping_nan(min), torch.minimum),
+    "MAX": _Op(_keeping_nan(max), torch.maximum),
+    "PRODUCT": _Op(math.prod, torch.mul),
+}
+# What both gloo and NCCL reduce. Other dtypes are gathered, and reduced on each rank.
+_NATIVE = {"float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"}
+_NO_ARITHMETIC = ("uint16", "uint32", "uint64", "float8", "float4", "complex32", "bits")
+
+
+def all_reduce(tensor: Any, op: str = "SUM", group: Any = None) -> Any:
+    """The SUM, MIN, MAX or PRODUCT of every rank's number or tensor. An int stays exact."""
+    team = team_of(group)
+
+    def envelope() -> Envelope:
+        described = describe(tensor, "tensor", "number")
+        if not isinstance(op, str) or op not in _OPS:
+            raise ValueError(f"op={op!r} is not one of {', '.join(_OPS)}.")
+        dtype = described.get("dtype", "")
+        if dtype.startswith(_NO_ARITHMETIC) or ("complex" in dtype and op in ("MIN", "MAX")):
+            raise TypeError(f"torch has no {op} of {dtype}. Convert the tensor first.")
+        return {"op": op, **described}
+
+    envelopes = team.exchange("all_reduce", envelope)
+    team.agree(envelopes, "the op", lambda each: each["op"])
+    _agree_on_type(team, envelopes, slice(None))
+    if not isinstance(tensor, torch.Tensor):
+        return _OPS[op].on_numbers([value_in(each) for each in envelopes])
+    if len(team.ranks) == 1:
+        return tensor.detach().clone()
+    if "bytes" in envelopes[0] or envelopes[0]["dtype"] not in _NATIVE:
+        parts = collect(team, dict(enumerate(envelopes)), tensor).view(
+            len(envelopes), *tensor.shape
+        )
+        return functools.reduce(_OPS[op].on_tensors, parts.unbind()).to(tensor.device)
+    result = tensor.detach().to(team.device, memory_format=torch.contiguous_format, copy=True)
+    dist.all_reduce(result, getattr(dist.ReduceOp, op), team.group)
+    return result.to(tensor.device)
+
+
+def all_gather(tensor: Any, group: Any = None) -> Any:
+    """Every rank's number or string in a list, or their tensors joined along dimension 0."""
+    team = team_of(group)
+    envelopes = team.exchange("all_gather", lambda: describe(tensor, "tensor", "number", "string"))
+    _agree_on_type(team, envelopes, slice(1, None))
+    if isinstance(tensor, torch.Tensor):
+        return _join(team, envelopes, tensor)
+    return [value_in(each) for each in envelopes]
+
+
+def evenly_divisible_all_gather(data: torch.Tensor, concat: bool = True) -> Any:
+    """Every rank's tensor, joined or in a list. First dimensions may differ, and may be 0."""
+    team = team_of(None)
+    envelopes = team.exchange("evenly_divisible_all_gather", lambda: describe(data, "tensor"))
+    _agree_on_type(team, envelopes, slice(1, None))
+    joined = _join(team, envelopes, data)
+    if concat:
+        return joined
+    parts = joined.split([_rows(each) for each in envelopes])
+    return [part.view(each["shape"]) for part, each in zip(parts, envelopes, strict=True)]
+
+
+def broadcast(tensor: Any, src: int = 0, safe_mode: bool = False) -> Any:
+    """Rank `src`'s number, string or tensor.
+
+    The other ranks pass a value of the same kind, or with `safe_mode` anything at all. A rank
+    that passes no tensor gets the result on `d2dist.device()`.
+    """
+    team = team_of(None)
+
+    def envelope() -> Envelope:
+        _require_rank("src", src)
+        if team.me != src and safe_mode:
+            return {"src": int(src)}
+        if tensor is None:
+            fix = "Pass a value." if team.me == src else "Pass a placeholder, or safe_mode=True."
+            raise ValueError(f"it was given None, and the source is rank {src}. {fix}")
+        described = describe(tensor, "tensor", "number", "string")
+        if team.me != src:  # a placeholder's content need not travel
+            described = {
+                key: described[key] for key in described.keys() & {"kind", "dtype", "shape"}
+            }
+        return {"src": int(src), **described}
+
+    envelopes = team.exchange("broadcast", envelope)
+    team.agree(envelopes, "src", lambda each: each["src"])
+    sent = envelopes[src]
+    _agree_on_type(team, [each if "kind" in each else sent for each in envelopes], slice(1, None))
+    if sent["kind"] != "tensor":
+        return value_in(sent)
+    device = tensor.device if isinstance(tensor, torch.Tensor) else identity.device()
+    return collect(team, {src: sent}, tensor).view(sent["shape"]).to(device)
+
+
+def barrier() -> None:
+    """Wait for all ranks."""
+    team_of(None).exchange("barrier", dict)
+
+
+def one_rank_only(
+    rank: int = 0, with_barrier: bool = False
+) -> Callable[[Callable[P, T]], Callable[P, T | None]]:
+    """A decorator that runs the function on `rank` alone. The other ranks get None.
+
+    With `with_barrier` they wait for it, and raise a RuntimeError if it raised.
+    """
+    if callable(rank):
+        raise TypeError("one_rank_only needs its parentheses: write @one_rank_only().")
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T | None]:
+        def wait(failure: str = "") -> None:
+            def envelope() -> Envelope:
+                _require_rank("rank", rank)
+                return {"rank": int(rank), "failure": failure}
+
+            team = team_of(None)
+            envelopes = team.exchange("one_rank_only", envelope)
+            team.agree(envelopes, "the chosen rank", lambda each: each["rank"])
+            if envelopes[rank]["failure"] and team.me != rank:
+                name = getattr(function, "__name__", function)
+                raise RuntimeError(f"{name} raised on rank {rank}: {envelopes[rank]['failure']}")
+
+        @functools.wraps(function)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
+            chosen = identity.get_rank() == rank
+            if not with_barrier:
+                _require_rank("rank", rank)
+                return function(*args, **kwargs) if chosen else None
+            try:
+                result = function(*args, **kwargs) if chosen else None
+            except BaseException as error:
+                wait(f"{type(error).__name__}: {error}")
+                raise
+            wait()
+            return result
+
+        return guarded
+
+    return decorate
+
+
+def _require_rank(name: str, rank: Any) -> None:
+    size = identity.get_world_size()
+    if (
+        isinstance(rank, bool)
+        or not isinstance(rank, numbers.Integral)
+        or not 0 <= int(rank) < size
+    ):
+        raise ValueError(f"{name}={rank!r} is not a rank from 0 to {size - 1}.")
+
+
+def _agree_on_type(team: Team, envelopes: list[Envelope], dimensions: slice) -> None:
+    def matters(each: Envelope) -> Any:
+        return each["kind"], each.get("dtype"), each.get("shape", [])[dimensions]
+
+    def shown(each: Envelope) -> str:
+        tensor = each["kind"] == "tensor"
+        return (
+            f"torch.{each['dtype']} of shape {tuple(each['shape'])}"
+            if tensor
+            else f"a {each['kind']}"
+        )
+
+    if any(matters(each) != matters(envelopes[0]) for each in envelopes[1:]):
+        shape = "shape" if dimensions.start is None else "shape after dimension 0"
+        team.agree(envelopes, f"the type, dtype or {shape} in {envelopes[0]['call']}", shown)
+
+
+def _rows(envelope: Envelope) -> int:
+    return envelope["shape"][0] if envelope["shape"] else 1
+
+
+def _join(team: Team, envelopes: list[Envelope], mine: torch.Tensor) -> torch.Tensor:
+    joined = collect(team, dict(enumerate(envelopes)), mine)
+    return joined.view(sum(map(_rows, envelopes)), *mine.shape[1:]).to(mine.device)

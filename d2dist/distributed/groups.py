@@ -1,0 +1,64 @@
+"""Process groups, named by their ranks."""
+
+import numbers
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+
+from d2dist.distributed import identity, world
+from d2dist.distributed.envelopes import Team
+
+# By default group, so that nothing outlives the world that it was made in.
+_made: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]" = weakref.WeakKeyDictionary()
+
+
+def new_group(ranks: Any) -> Any:
+    """The process group of `ranks`, made only once. With no process group, the list itself.
+
+    All ranks must make the first call for a list, members or not. A non-member gets
+    `GroupMember.NON_GROUP_MEMBER`, with which each collective acts as in a lone process.
+    """
+    if isinstance(ranks, dist.ProcessGroup):
+        return ranks
+    if not dist.is_initialized():
+        _members(ranks, size=None)
+        return ranks
+    made = _made.setdefault(dist.group.WORLD, {})
+    try:
+        return made[_members(ranks, dist.get_world_size())]
+    except (KeyError, ValueError):
+        pass
+    team = Team(dist.group.WORLD)
+    envelopes = team.exchange("new_group", lambda: {"ranks": _members(ranks, len(team.ranks))})
+    team.agree(envelopes, "the new group's ranks", lambda each: list(each["ranks"]))
+    members = tuple(envelopes[0]["ranks"])
+    timeout = world.current and world.current.options.timeout
+    made[members] = dist.new_group(list(members), timeout=timeout or None)
+    return made[members]
+
+
+def team_of(group: Any) -> Team:
+    """The team for a `group=` argument. A bad one raises here alone: whom else would it tell?"""
+    if group is None:
+        return Team(dist.group.WORLD)
+    if not (isinstance(group, dist.ProcessGroup) or _is_non_member(group)):
+        _members(group, identity.get_world_size() if dist.is_initialized() else 1)
+        group = new_group(group)
+    return Team(group if isinstance(group, dist.ProcessGroup) else None)
+
+
+def _is_non_member(group: Any) -> bool:
+    return type(group) is int and group == dist.GroupMember.NON_GROUP_MEMBER
+
+
+def _members(ranks: Any, size: int | None) -> tuple[int, ...]:
+    def valid(rank: Any) -> bool:
+        whole = isinstance(rank, numbers.Integral) and not isinstance(rank, bool)
+        return whole and rank >= 0 and (size is None or rank < size)
+
+    listed = isinstance(ranks, list | tuple | range) and len(ranks) > 0
+    if not (listed and all(map(valid, ranks)) and len(set(ranks)) == len(ranks)):
+        upto = "" if size is None else f" from 0 to {size - 1}"
+        raise ValueError(f"A group must be a list of distinct integer ranks{upto}, not {ranks!r}.")
+    return tuple(sorted(map(int, ranks)))

@@ -1,0 +1,112 @@
+"""This process's place in the process group. None of these calls communicates.
+
+With no group, as before `launch`, a process is rank 0 of 1.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from d2dist.cluster.detect import detect
+from d2dist.errors import D2DistError
+
+
+@dataclass(frozen=True)
+class Seat:
+    local_rank: int = 0
+    local_size: int = 1
+    node_rank: int = 0
+    nnodes: int = 1
+    device: torch.device | None = None
+
+
+_launched: Seat | None = None
+
+
+@contextlib.contextmanager
+def seated(seat: Seat) -> Iterator[None]:
+    """Have the calls below answer from what the ranks found when they met."""
+    global _launched
+    outer, _launched = _launched, seat
+    try:
+        yield
+    finally:
+        _launched = outer
+
+
+def is_distributed() -> bool:
+    """Whether there are other ranks."""
+    return get_world_size() > 1
+
+
+def get_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def get_world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def get_local_rank() -> int:
+    return _seat().local_rank
+
+
+def get_nproc_per_node() -> int:
+    """The number of ranks on this node. Other nodes may have more or fewer."""
+    return _seat().local_size
+
+
+def get_node_rank() -> int:
+    return _seat().node_rank
+
+
+def get_nnodes() -> int:
+    return _seat().nnodes
+
+
+def backend() -> str | None:
+    """The process group's backend, or None if there is no group."""
+    return str(dist.get_backend()) if dist.is_initialized() else None
+
+
+def device() -> torch.device:
+    """The device that this rank computes on."""
+    if (chosen := _seat().device) is not None:
+        return chosen
+    if torch.cuda.is_available() and backend() != "gloo":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def _seat() -> Seat:
+    if _launched is not None:
+        return _launched
+    if not is_distributed():
+        return Seat()
+    rank, world_size = get_rank(), get_world_size()
+    return _seat_by_launcher(rank, world_size) or _seat_by_arithmetic(rank, world_size)
+
+
+@functools.cache
+def _seat_by_launcher(rank: int, world_size: int) -> Seat | None:
+    """In someone else's group, the launcher's variables serve, if they describe that group."""
+    with contextlib.suppress(D2DistError):
+        place = detect(os.environ)
+        if (place.rank, place.world_size) == (rank, world_size):
+            return Seat(place.local_rank, place.local_size, place.node_rank, place.nnodes)
+    return None
+
+
+def _seat_by_arithmetic(rank: int, world_size: int) -> Seat:
+    """Spawned ranks: on equal nodes under detectron2's own `launch`, and otherwise on one."""
+    size = world_size
+    if (comm := sys.modules.get("detectron2.utils.comm")) is not None:
+        with contextlib.suppress(AssertionError):  # it has no local group
+            size = comm.get_local_size()
+    return Seat(rank % size, size, rank // size, -(-world_size // size))

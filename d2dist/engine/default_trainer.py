@@ -1,0 +1,55 @@
+"""detectron2's `DefaultTrainer`, for yacs configs, with d2dist in it."""
+
+import weakref
+from typing import Any
+
+from detectron2 import engine
+from detectron2.data import build_detection_train_loader
+from detectron2.utils.events import JSONWriter
+
+from d2dist.engine import compat
+from d2dist.engine.checkpointer import Checkpointer
+from d2dist.engine.ddp import create_ddp_model
+from d2dist.engine.hooks import training_hooks
+from d2dist.engine.loader import build_train_loader
+from d2dist.engine.planned_loader import PlannedLoader
+
+
+class DefaultTrainer(engine.DefaultTrainer):
+    """A drop-in with planned batches, DDP on any device, preemption and exact resume."""
+
+    def __init__(self, cfg: Any) -> None:
+        with compat.default_trainer_wrapping_with(create_ddp_model):
+            super().__init__(cfg)
+        if cfg.SEED < 0 and isinstance(self.data_loader, PlannedLoader):
+            self.data_loader.seed_was_drawn = True  # by the sampler
+
+    @classmethod
+    def build_train_loader(cls, cfg: Any, **parts: Any) -> Any:
+        """The planned loader. An override can pass its own `mapper`, `dataset` or `sampler`."""
+        return build_train_loader(**build_detection_train_loader.from_config(cfg, **parts))
+
+    def build_hooks(self) -> list[Any]:
+        self.checkpointer = Checkpointer(
+            self.model, self.cfg.OUTPUT_DIR, trainer=weakref.proxy(self)
+        )
+        kept, writers = [], []
+        for hook in super().build_hooks():
+            if isinstance(hook, engine.EvalHook):
+                evaluate = compat.evaluation_of(hook)
+            elif isinstance(hook, engine.PeriodicWriter):
+                writers = [each for each in compat.writers_of(hook) if type(each) is not JSONWriter]
+            elif not isinstance(hook, engine.PeriodicCheckpointer):
+                kept.append(hook)
+        return kept + training_hooks(
+            self.checkpointer,
+            evaluate,
+            max_iter=self.max_iter,
+            eval_period=self.cfg.TEST.EVAL_PERIOD,
+            writers=writers,
+            period=self.cfg.SOLVER.CHECKPOINT_PERIOD,
+        )
+
+    def resume_or_load(self, resume: bool = True) -> None:
+        self.checkpointer.resume_or_load(self.cfg.MODEL.WEIGHTS, resume=resume)
+        self.start_iter = self.checkpointer.start_iter

@@ -1,0 +1,69 @@
+"""`train.clip_grad` and `train.model_ema`, which detrex's configs set and detectron2 lacks."""
+
+import copy
+import itertools
+from typing import Any
+
+import torch
+from detectron2.engine import HookBase
+from torch import nn
+
+
+def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float, **options: Any) -> None:
+    """Clip the gradients' total norm before each step. `options` are `clip_grad_norm_`'s."""
+
+    def clip(*_: Any) -> None:
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        # Under AMP, a fused optimizer is handed gradients that are still scaled.
+        scale = getattr(optimizer, "grad_scale", None)
+        nn.utils.clip_grad_norm_(
+            parameters, max_norm * (1 if scale is None else float(scale)), **options
+        )
+
+    optimizer.register_step_pre_hook(clip)
+
+
+class MovingAverage(HookBase):
+    """Keeps an exponential moving average of a model's weights, in a model of its own."""
+
+    def __init__(self, model: nn.Module, decay: float, device: str | None = None) -> None:
+        self.model = copy.deepcopy(model).requires_grad_(False).to(device or None)
+        self._source = model
+        self._decay = decay
+        self.saved = _SavedAverage(self.model)
+
+    def before_train(self) -> None:
+        if not self.saved.was_loaded:
+            self._blend(0.0)
+
+    def after_step(self) -> None:
+        self._blend(self._decay)
+
+    @torch.no_grad()
+    def _blend(self, decay: float) -> None:
+        for old, new in zip(
+            _tensors(self.model).values(), _tensors(self._source).values(), strict=True
+        ):
+            if decay and old.is_floating_point():
+                old.lerp_(new.to(old.device), 1 - decay)
+            else:
+                old.copy_(new)
+
+
+class _SavedAverage:
+    """The average as detrex stores it, under `ema_state`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.was_loaded = False
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {name: each.detach() for name, each in _tensors(self._model).items()}
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        self._model.load_state_dict(state, strict=False)
+        self.was_loaded = True
+
+
+def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(itertools.chain(model.named_parameters(), model.named_buffers()))

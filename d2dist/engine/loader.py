@@ -1,0 +1,187 @@
+"""`build_train_loader`: from the stock builder's arguments to a plan."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from detectron2.data import build_detection_train_loader
+from detectron2.utils import comm
+from torch.utils.data import IterableDataset
+
+from d2dist.batching.cost import Padding
+from d2dist.batching.grouping import ByLength, ByShape, Grouping
+from d2dist.batching.planner import Planner
+from d2dist.engine import compat, randomness, records
+from d2dist.engine.planned_loader import PlannedLoader, SeededMapper
+from d2dist.engine.sampling import interpret
+from d2dist.engine.settings import GROUPINGS
+from d2dist.engine.shapes import aspect_ratios, find_predictor
+from d2dist.engine.sizes import Survey, fill_in_sizes, read_lengths, survey
+from d2dist.engine.stream_loader import StreamLoader
+from d2dist.engine.together import on_all_ranks
+from d2dist.errors import ConfigError, DataError, require_choice, require_even_split, require_int
+
+logger = logging.getLogger(__name__)
+
+
+def build_train_loader(
+    dataset: Any,
+    *,
+    mapper: Callable | None,
+    total_batch_size: int,
+    sampler: Any = None,
+    num_workers: int = 0,
+    seed: int | None = None,
+    start_step: int = 0,
+    group_by: str = "shape",
+    length: str | Callable[[Any], float] | None = None,
+    window_steps: int | None = None,
+    size_divisibility: int = 32,
+    square_size: int = 0,
+    split_guard: bool = True,
+    rank: int | None = None,
+    world_size: int | None = None,
+    aspect_ratio_grouping: bool = True,
+    collate_fn: Callable[[list], Any] | None = None,
+    **loader_options: Any,
+) -> Iterable:
+    """detectron2's `build_detection_train_loader`, with batches planned to need little padding.
+
+    The global batch of a step, augmentations included, depends on the dataset, these arguments
+    and the step, but not on the number of ranks or workers. Every rank must call this.
+
+    Args:
+        sampler: one of detectron2's keeps its meaning. Any other is taken as this rank's own
+            order, and is regrouped within the rank.
+        seed: by default the sampler's, or else one that the main rank draws.
+        start_step: the first step to serve. Earlier ones are not loaded.
+        group_by: "shape" after augmentation, "length", or "stock" for detectron2's own loader.
+        length: for "length": a key of the dataset dicts, or a function of a dict.
+        window_steps: how many steps are regrouped together. 1 regroups nothing.
+        size_divisibility, square_size: how the model pads a batch.
+        split_guard: refuse an `IterableDataset` whose items repeat across ranks or workers.
+        rank, world_size: act as this rank, with no communication. By default, the process group's.
+        aspect_ratio_grouping: used only where the stock loader serves, as it does for streams.
+        loader_options: for torch's `DataLoader`, such as `pin_memory`.
+    """
+    require_choice("group_by", group_by, GROUPINGS)
+    require_int("start_step", start_step, 0)
+    require_int("num_workers", num_workers, 0)
+    alone = rank is not None or world_size is not None
+    world_size = require_int("world_size", _given(world_size, comm.get_world_size()), 1)
+    rank = require_int("rank", _given(rank, comm.get_rank()), 0, world_size - 1)
+    batch_size = require_even_split(total_batch_size, world_size)
+    stock = functools.partial(
+        build_detection_train_loader,
+        mapper=mapper,
+        sampler=sampler,
+        total_batch_size=total_batch_size,
+        num_workers=num_workers,
+        aspect_ratio_grouping=aspect_ratio_grouping,
+        collate_fn=collate_fn,
+        **compat.stock_loader_options(loader_options),
+    )
+    if isinstance(dataset, IterableDataset):
+        logger.info("The dataset is a stream, so its batches are not planned.")
+        return StreamLoader(dataset, stock, num_workers, split_guard)
+    if not len(dataset):
+        raise DataError("The training dataset is empty. Check its annotation file and filters.")
+    if group_by == "stock":
+        return stock(dataset)
+    if group_by == "length" and length is None:
+        raise ConfigError(
+            "group_by=length needs d2dist.sampler.length: a key of the dataset dicts, or a "
+            "function of a dict."
+        )
+
+    dataset, found = _prepare(dataset, read_headers=group_by == "shape", alone=alone)
+    deliver = SeededMapper(dataset, mapper, found.sizes)
+    grouping: Grouping
+    predictor = None
+    if length is not None and group_by == "length":
+        grouping = ByLength(read_lengths(dataset, length))
+    elif found.sizes.all():
+        with randomness.preserved():
+            predictor = find_predictor(mapper, found.sizes, deliver)
+        padding = Padding(size_divisibility, square_size) if predictor else Padding(1)
+        grouping = ByShape(found.sizes, predictor or aspect_ratios, padding)
+    else:
+        logger.warning(
+            "Some samples have neither a size nor a file_name, so the stock loader serves."
+        )
+        return stock(dataset)
+
+    sampling = interpret(sampler, len(dataset), batch_size, rank, world_size)
+    seed = _given(seed, sampling.seed)
+    seed_was_drawn = seed is None
+    if seed is None:
+        seed = np.random.randint(2**31) if alone else comm.shared_random_seed()
+    window = require_int("window_steps", _given(window_steps, sampling.default_window_steps), 1)
+
+    @functools.lru_cache(1)
+    def planner_for(seed: int) -> Planner:
+        return Planner(sampling.order_for(seed), grouping, window, seed)
+
+    loader = PlannedLoader(
+        planner_for,
+        deliver,
+        share=sampling.share,
+        seed=require_int("seed", seed, 0),
+        seed_was_drawn=seed_was_drawn,
+        start_step=start_step,
+        recipe={
+            "dataset": str(found),
+            "sampler": sampling.description,
+            "total_batch_size": batch_size * world_size,
+            "window_steps": window,
+            "group_by": group_by,
+        },
+        check_shapes=predictor is not None,
+        collate_fn=collate_fn,
+        loader_options=_torch_options(num_workers, loader_options),
+    )
+    logger.info(
+        f"Planning batches of {total_batch_size} from {len(dataset)} samples by {group_by}, in "
+        f"windows of up to {min(window, loader.planner.order.steps_per_epoch)} steps. Seed: {seed}."
+    )
+    return loader
+
+
+def _prepare(dataset: Any, *, read_headers: bool, alone: bool) -> tuple[Any, Survey]:
+    """The dataset in a form that workers do not copy, and its sizes, checked across ranks."""
+    together = not alone and comm.get_world_size() > 1
+    if isinstance(dataset, list) and not together:
+        dataset = records.pack(dataset, read_headers=read_headers)
+
+    @functools.cache
+    def look() -> Survey:
+        return dataset.survey if isinstance(dataset, records.Records) else survey(dataset)
+
+    if together:
+        views = on_all_ranks(lambda: str(look()))
+        if odd := next((rank for rank, view in enumerate(views) if view != views[0]), None):
+            raise DataError(
+                f"Ranks see different datasets: rank 0 has {views[0]}, and rank {odd} has "
+                f"{views[odd]}. They would repeat some samples and miss others. Build the list in "
+                f"one order everywhere (sort os.listdir), or set d2dist.sampler.group_by=stock."
+            )
+    if isinstance(dataset, list):
+        shared = records.share(lambda: dataset, read_headers=read_headers)
+        return shared, shared.survey
+    found = look()
+    if read_headers and not found.sizes.all():
+        found = Survey(found.sizes.copy(), found.digest)
+        fill_in_sizes(dataset, found.sizes)
+    return dataset, found
+
+
+def _torch_options(num_workers: int, options: dict[str, Any]) -> dict[str, Any]:
+    # No batch is ever partial, and torch refuses options for workers when there are none.
+    idle = {"drop_last"} | (set() if num_workers else {"prefetch_factor", "persistent_workers"})
+    return {"num_workers": num_workers} | {k: v for k, v in options.items() if k not in idle}
+
+
+def _given(value: Any, default: Any) -> Any:
+    return default if value is None else value

@@ -1,0 +1,57 @@
+"""The global random generators, which augmentations and models draw from."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def seed_numpy(seed: int) -> None:
+    np.random.seed(seed & 0xFFFFFFFF)
+
+
+def seed_all(seed: int) -> None:
+    """Seed the CPU generators for one visit, from its 64 bits."""
+    seed_numpy(seed)
+    random.seed(seed)
+    # The other half, since torch and NumPy give one stream for one seed. `torch.manual_seed`
+    # would take 100 times as long, and would reseed the GPUs.
+    torch.default_generator.manual_seed(seed >> 32)
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    """Leave the CPU generators as they were, so that loading data never changes a model's draws."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    torch_state = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+        torch.set_rng_state(torch_state)
+
+
+def capture() -> dict[str, Any]:
+    """This rank's generators, in types that `torch.load(weights_only=True)` accepts."""
+    name, words, *rest = np.random.get_state()
+    version, python_words, gauss = random.getstate()
+    return {
+        "numpy": [name, torch.from_numpy(np.array(words, np.int64)), *rest],
+        "python": [version, torch.tensor(python_words), gauss],
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+    }
+
+
+def restore(state: dict[str, Any]) -> None:
+    name, words, *rest = state["numpy"]
+    np.random.set_state((name, words.numpy().astype(np.uint32), *rest))
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])

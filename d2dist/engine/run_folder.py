@@ -1,0 +1,207 @@
+"""The output folder: who may write to it, how files get there whole, and which are this run's."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import IO
+
+from d2dist.cluster.job import Job
+from d2dist.errors import CheckpointError, ConfigError
+
+logger = logging.getLogger(__name__)
+
+JOURNAL_VERSION = 1
+_JOURNAL = "d2dist_run.json"
+_POINTER = "last_checkpoint"
+_LOCK = ".d2dist.lock"
+
+_locks: dict[Path, IO[str]] = {}  # open for as long as this process lives
+
+
+@dataclass
+class Journal:
+    """Tells this experiment's checkpoints from others in the folder, even when they are torn.
+
+    Attributes:
+        job: the SLURM job that runs the experiment now.
+        checkpoints: file names, oldest first.
+        progress_at: the last restart of that job in which a checkpoint was added.
+    """
+
+    job: str | None = None
+    checkpoints: list[str] = field(default_factory=list)
+    progress_at: int = -1
+    version: int = JOURNAL_VERSION
+
+
+class RunFolder:
+    """For the main rank's use."""
+
+    def __init__(self, path: str) -> None:
+        if "://" in str(path) or not path:
+            raise ConfigError(
+                f"train.output_dir={path!r} is not a folder on a filesystem, which atomic "
+                f"checkpoints need. Give one, and copy the results afterwards."
+            )
+        self.path = Path(path)
+        self.job = Job.from_env(os.environ)
+
+    def claim(self) -> None:
+        """Refuse a folder that a live run writes to. The kernel frees the lock however that ends."""
+        key = self.path.resolve()
+        if key in _locks:
+            return
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / _LOCK).open("a+")
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write to train.output_dir: {error}. Choose another."
+            ) from None
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forks do not keep it
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                lock.seek(0)
+                raise CheckpointError(
+                    f"{self.path} is in use by another live run ({lock.read()}). Choose another "
+                    f"train.output_dir, or end that run."
+                ) from None
+            logger.warning(
+                f"{self.path} cannot be locked ({error}), so a second run is not refused."
+            )
+        _locks[key] = lock
+        job = f"job {self.job.id}, " if self.job else ""
+        with contextlib.suppress(OSError):  # a full disk gets a better message from the first save
+            lock.truncate(0)
+            os.write(
+                lock.fileno(), f"{job}process {os.getpid()} on {socket.gethostname()}".encode()
+            )
+        for draft in self.path.glob(".*.partial"):
+            draft.unlink()
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        """A file that takes its name only once it is whole and on the disk."""
+        draft = self.path / f".{name}.partial"
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.path / name)
+            self._sync()
+        except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise CheckpointError(
+                f"Cannot write {self.path / name}: {cause}. Earlier checkpoints are whole. If the "
+                f"disk or quota is full, free some space, and continue with --resume."
+            ) from None
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink(missing_ok=True)
+
+    def journal(self) -> Journal:
+        try:
+            stored = json.loads((self.path / _JOURNAL).read_bytes())
+            if stored["version"] <= JOURNAL_VERSION:
+                return Journal(**stored)
+        except FileNotFoundError:
+            return Journal()
+        except (OSError, ValueError, KeyError, TypeError):
+            logger.warning(f"{self.path / _JOURNAL} cannot be read, so files are judged by age.")
+            return Journal(self._job_name, self._by_age())
+        raise CheckpointError(
+            f"{self.path / _JOURNAL} has format version {stored['version']}, and this d2dist reads "
+            f"up to {JOURNAL_VERSION}. Upgrade d2dist."
+        )
+
+    def is_requeued_here(self) -> bool:
+        """Whether an earlier attempt of this very job trained in this folder."""
+        return bool(self.job and self.job.restarts and self.journal().job == self.job.name)
+
+    def stalled_attempts(self) -> int:
+        """How many attempts of this job in a row, this one included, have saved nothing."""
+        journal = self.journal()
+        progress_at = journal.progress_at if journal.job == self._job_name else -1
+        return self.job.restarts - progress_at if self.job else 0
+
+    def candidates(self, resume: bool) -> list[str]:
+        """The checkpoints to continue from, best first."""
+        own = self.journal().checkpoints
+        if self.is_requeued_here():
+            return own[::-1]
+        if not resume:
+            return []
+        pointed = self._pointed()
+        history = own if pointed in own or (own and not pointed) else self._by_age()
+        if pointed in history:  # the user may have pointed it back
+            history = history[: history.index(pointed)]
+        elif not pointed and history:
+            logger.warning(
+                f"{self.path / _POINTER} is missing or empty, so the newest file serves."
+            )
+        return [*filter(None, [pointed]), *reversed(history)]
+
+    def begin(self, resumed_from: str | None) -> None:
+        """Make the folder this job's. A fresh start disowns the checkpoints that are there."""
+        journal = self.journal()
+        names = journal.checkpoints
+        kept = names[: names.index(resumed_from)] if resumed_from in names else []
+        progress_at = journal.progress_at if self.is_requeued_here() else -1
+        self._store(Journal(self._job_name, [*kept, *filter(None, [resumed_from])], progress_at))
+
+    def record(self, name: str) -> None:
+        """Make a whole checkpoint the newest."""
+        journal = self.journal()
+        if name in journal.checkpoints:
+            journal.checkpoints.remove(name)
+        elif self.job:
+            journal.progress_at = self.job.restarts
+        journal.checkpoints.append(name)
+        self._store(journal)
+        with self.writing(_POINTER) as file:
+            file.write(name.encode())
+
+    def prune(self, prefix: str, keep: int) -> None:
+        """Remove all but this experiment's newest `keep` numbered checkpoints."""
+        journal = self.journal()
+        numbered = [n for n in journal.checkpoints if n.removeprefix(f"{prefix}_")[:-4].isdecimal()]
+        for name in numbered[:-keep]:
+            (self.path / name).unlink(missing_ok=True)
+            journal.checkpoints.remove(name)
+        if numbered[:-keep]:
+            self._store(journal)
+
+    @property
+    def _job_name(self) -> str | None:
+        return self.job.name if self.job else None
+
+    def _pointed(self) -> str:
+        with contextlib.suppress(OSError, ValueError):
+            return (self.path / _POINTER).read_text("utf-8-sig").strip("\0 \r\n")
+        return ""
+
+    def _by_age(self) -> list[str]:
+        files = [
+            *self.path.glob("*_[0-9][0-9][0-9][0-9][0-9][0-9][0-9].pth"),
+            *self.path.glob("*_final.pth"),
+        ]
+        return [each.name for each in sorted(files, key=lambda f: (f.lstat().st_mtime_ns, f.name))]
+
+    def _store(self, journal: Journal) -> None:
+        with self.writing(_JOURNAL) as file:
+            file.write(json.dumps(asdict(journal), indent=1).encode())
+
+    def _sync(self) -> None:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # some network filesystems cannot sync a folder
+            os.fsync(descriptor)
+        os.close(descriptor)

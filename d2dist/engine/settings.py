@@ -1,0 +1,134 @@
+"""The keys under a config's `d2dist` node: their defaults and their checks."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from d2dist.cluster.detect import LAUNCHERS
+from d2dist.errors import ConfigError, nearest, require_choice, require_int
+
+BACKENDS = ("auto", "nccl", "gloo")
+GROUPINGS = ("shape", "length", "stock")
+
+Check = Callable[[str, Any], Any]
+Node = TypeVar("Node")
+
+
+def _key(default: Any, check: Check) -> Any:
+    return field(default=default, metadata={"check": check})
+
+
+def _choice(*choices: str) -> Check:
+    return lambda name, value: require_choice(name, value, choices)
+
+
+def _integer(low: int, high: int | None = None) -> Check:
+    return lambda name, value: require_int(name, value, low, high)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} must be true or false, but it is {value!r}.")
+    return value
+
+
+def _seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ConfigError(f"{name} must be a number of seconds above 0, but it is {value!r}.")
+    return value
+
+
+def _key_or_function(name: str, value: Any) -> Any:
+    if not (isinstance(value, str) or callable(value) or "_target_" in _as_mapping(value)):
+        raise ConfigError(f"{name} must be a dataset-dict key or a callable, but it is {value!r}.")
+    return value
+
+
+def _as_mapping(value: Any) -> Mapping:
+    return value if isinstance(value, Mapping) else {}
+
+
+@dataclass(frozen=True)
+class LaunchSettings:
+    launcher: str = _key("auto", _choice(*LAUNCHERS))
+    backend: str = _key("auto", _choice(*BACKENDS))
+    startup_timeout_s: float = _key(300, _seconds)
+    timeout_s: float = _key(1800, _seconds)
+    eval_timeout_s: float = _key(14400, _seconds)
+    port: int | None = _key(None, _integer(1, 65535))
+    quiet_ranks: bool = _key(False, _flag)
+
+
+@dataclass(frozen=True)
+class SamplerSettings:
+    group_by: str = _key("shape", _choice(*GROUPINGS))
+    length: Any = _key(None, _key_or_function)
+    window_steps: int | None = _key(None, _integer(1))
+    load_once_per_node: bool = _key(True, _flag)
+
+
+@dataclass(frozen=True)
+class PreemptionSettings:
+    requeue: bool = _key(True, _flag)
+    margin_s: float | None = _key(None, _seconds)
+    max_stalled_attempts: int = _key(3, _integer(1))
+
+
+@dataclass(frozen=True)
+class ResumeSettings:
+    allow_changes: bool = _key(False, _flag)
+    fixed_buckets: bool = _key(True, _flag)
+
+
+@dataclass(frozen=True)
+class Settings:
+    launch: LaunchSettings = LaunchSettings()
+    sampler: SamplerSettings = SamplerSettings()
+    preemption: PreemptionSettings = PreemptionSettings()
+    resume: ResumeSettings = ResumeSettings()
+    split_guard: bool = _key(True, _flag)
+
+
+def read_settings(cfg: Mapping) -> Settings:
+    """The settings in a config, which need not have any. An unknown key or value is refused."""
+    return _read(Settings(), cfg.get("d2dist", {}), "d2dist")
+
+
+def all_keys(node: Any = None, path: str = "d2dist") -> Iterator[tuple[str, Any]]:
+    """Each key's full name and default."""
+    for name, value in vars(node or Settings()).items():
+        if dataclasses.is_dataclass(value):
+            yield from all_keys(value, f"{path}.{name}")
+        else:
+            yield f"{path}.{name}", value
+
+
+def _read(defaults: Node, given: Any, path: str) -> Node:
+    if not isinstance(given, Mapping):
+        example, _ = next(all_keys(defaults, path))
+        raise ConfigError(f"{path} holds keys such as {example}, but it is set to {given!r}.")
+    fields = {each.name: each for each in dataclasses.fields(defaults)}  # type: ignore[arg-type]
+    values = {}
+    for key, value in given.items():
+        name = f"{path}.{key}"
+        if key not in fields:
+            raise _unknown(name, value)
+        default = fields[key].default
+        if dataclasses.is_dataclass(default):
+            values[key] = _read(default, value, name)
+        elif default is not None or value not in (None, "None"):  # an override's None is a string
+            values[key] = fields[key].metadata["check"](name, value)
+    return dataclasses.replace(defaults, **values)  # type: ignore[type-var]
+
+
+def _unknown(name: str, value: Any) -> ConfigError:
+    while _as_mapping(value):  # a misspelt group: the key inside it shows what was meant
+        key, value = next(iter(value.items()))
+        name = f"{name}.{key}"
+    keys = [key for key, _ in all_keys()]
+    misplaced = [key for key in keys if key.rpartition(".")[2] == name.rpartition(".")[2]]
+    return ConfigError(
+        f"{name} is not a key of d2dist. Did you mean {nearest(name, misplaced or keys)}?"
+    )

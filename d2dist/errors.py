@@ -1,0 +1,100 @@
+"""The errors that d2dist raises on purpose. Each message names a cause and a fix."""
+
+import contextlib
+import difflib
+import numbers
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+_COMES_WITH_DETECTRON2 = {"detectron2", "torch", "torchvision", "fvcore", "omegaconf", "numpy"}
+
+
+class D2DistError(Exception):
+    """A problem that its message explains in full. The command line shows it with no traceback."""
+
+
+class ConfigError(D2DistError, ValueError):
+    """An argument, a flag or a config key has a value that cannot be used."""
+
+
+class DataError(D2DistError, ValueError):
+    """The dataset cannot be trained on as it is."""
+
+
+class SplitError(DataError):
+    """A stream would give the same items to several ranks or workers, or would lose some."""
+
+
+class LaunchError(D2DistError, RuntimeError):
+    """The ranks could not start together, or one of them failed."""
+
+
+class CheckpointError(D2DistError, RuntimeError):
+    """A checkpoint cannot be written, read or continued."""
+
+
+class NotInstalledError(D2DistError, ImportError):
+    """detectron2, or the torch under it, cannot be imported."""
+
+
+@contextlib.contextmanager
+def explain_missing_detectron2() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if str(error.name).partition(".")[0] not in _COMES_WITH_DETECTRON2:
+            raise
+        raise NotInstalledError(
+            f"detectron2 is not installed for {sys.executable} ({error}). It is not on PyPI. "
+            f"Run `make setup` in d2dist's checkout and use .venv/bin/python, or "
+            f"`conda install -c conda-forge detectron2`, or build facebookresearch/detectron2."
+        ) from None
+
+
+def show_error(text: str) -> None:
+    sys.stderr.write(f"d2dist: error: {text}\n")
+    sys.stderr.flush()
+
+
+def mark_announced(error: BaseException) -> None:
+    """Note that the user has been shown `error`, or the fault on another rank that caused it."""
+    vars(error)["d2dist_announced"] = True
+
+
+def was_announced(error: BaseException) -> bool:
+    return vars(error).get("d2dist_announced", False)
+
+
+def nearest(word: object, choices: Iterable[str]) -> str:
+    """The one of `choices` (at least one) that `word` was most likely meant to be."""
+    return difflib.get_close_matches(str(word), list(choices), n=1, cutoff=0)[0]
+
+
+def require_choice(name: str, value: Any, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    if value not in choices:
+        raise ConfigError(
+            f"{name}={value!r} is not valid. Did you mean {nearest(value, choices)!r}? "
+            f"The choices are {', '.join(choices)}."
+        )
+    return value
+
+
+def require_int(name: str, value: Any, low: int, high: int | None = None) -> int:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or value < low or (high is not None and value > high):
+        wanted = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise ConfigError(f"{name} must be an integer {wanted}, but it is {value!r}.")
+    return int(value)
+
+
+def require_even_split(total_batch_size: int, world_size: int) -> int:
+    """One rank's batch size."""
+    total = require_int("total_batch_size", total_batch_size, 1)
+    if total % world_size:
+        raise ConfigError(
+            f"total_batch_size={total} is not divisible by the {world_size} ranks. Set it to a "
+            f"multiple such as {-(-total // world_size) * world_size}, or change the number of ranks."
+        )
+    return total // world_size

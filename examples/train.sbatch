@@ -1,0 +1,4 @@
+#!/bin/bash
+#SBATCH --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=2
+#SBATCH --time=4:00:00 --requeue --open-mode=append
+srun python tools/train_net.py "$@"

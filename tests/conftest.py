@@ -1,0 +1,62 @@
+import os
+import shutil
+
+import pytest
+import torch
+
+from d2dist.synthetic import draw_dataset
+from tests import support
+from tests.runs import Run
+
+torch.set_num_threads(1)  # a process that has used OpenMP's threads cannot fork safely
+
+
+def missing(what):
+    """Skip a test for lack of something that .ci/run installs. In CI that is a failure."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(what)
+
+
+def needs_module(name):
+    try:
+        return __import__(name)
+    except ImportError:
+        missing(f"Needs {name}: pip install '.[interop]'")
+
+
+@pytest.fixture(autouse=True)
+def _end_what_was_started():
+    yield
+    while support.started:
+        support.started.pop().kill()
+
+
+@pytest.fixture(scope="session")
+def _cluster(tmp_path_factory):
+    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+    if not all(shutil.which(name, path=path) for name in ("slurmctld", "slurmd", "srun", "ip")):
+        missing("Needs SLURM: apt-get install slurmctld slurmd slurm-client iproute2")
+    cluster = support.Cluster(tmp_path_factory.mktemp("slurm"))
+    if (started := cluster.control("up")).returncode:
+        missing(f"SLURM did not start. It needs root or user namespaces.\n{started.stderr}")
+    yield cluster
+    cluster.control("down")
+
+
+@pytest.fixture
+def cluster(_cluster):
+    yield _cluster
+    _cluster.ask("scancel", "--me")
+    support.wait_until(lambda: not _cluster.ask("squeue", "-h"))
+
+
+@pytest.fixture(scope="session")
+def datasets(tmp_path_factory):
+    """A folder for DETECTRON2_DATASETS, with 40 generated images in tiny/."""
+    root = tmp_path_factory.mktemp("datasets")
+    draw_dataset(root / "tiny", 40, edge=64)
+    return root
+
+
+@pytest.fixture
+def run(tmp_path, datasets):
+    return Run(tmp_path / "run", datasets)

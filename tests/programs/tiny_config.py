@@ -1,0 +1,150 @@
+"""A config that knows nothing of d2dist, whose steps take milliseconds.
+
+Its model uses every global generator, has per-rank buffers, and writes what it sees to $TRACE.
+$SCRIPT maps a place ("step 7", "dataset", "scoring") to [rank, action], where an action is a
+signal's name or seconds to sleep.
+"""
+
+import json
+import os
+import random
+import signal
+import time
+import zlib
+
+import detectron2.data.transforms as T
+import numpy as np
+import torch
+from detectron2.config import LazyCall as L
+from detectron2.data import (
+    DatasetCatalog,
+    DatasetMapper,
+    build_detection_test_loader,
+    build_detection_train_loader,
+    get_detection_dataset_dicts,
+)
+from detectron2.data.datasets import load_coco_json
+from detectron2.evaluation import DatasetEvaluator
+from detectron2.solver import get_default_optimizer_params
+from detectron2.structures import ImageList
+from detectron2.utils import comm
+from detectron2.utils.events import get_event_storage
+from fvcore.common.param_scheduler import CosineParamScheduler
+from omegaconf import OmegaConf
+from torch import nn
+
+_folder = os.path.join(os.environ["DETECTRON2_DATASETS"], "tiny")
+_script = json.loads(os.environ["SCRIPT"])
+_world_size = comm.get_world_size()
+
+
+def trace(event, **fields):
+    with open(os.environ["TRACE"], "a") as file:
+        file.write(json.dumps({"event": event, "rank": comm.get_rank(), **fields}) + "\n")
+
+
+def act(place):
+    rank, action = _script.get(place, (-1, None))
+    if rank == comm.get_rank():
+        trace(place)
+        if isinstance(action, str):
+            os.kill(os.getpid(), signal.Signals[action])
+        else:
+            time.sleep(action)
+
+
+def _load():
+    act("dataset")
+    return load_coco_json(os.path.join(_folder, "annotations.json"), _folder, "tiny")
+
+
+DatasetCatalog.register("tiny", _load)  # fails if this file is loaded twice
+DatasetCatalog.register("nothing", list)
+
+
+class Toy(nn.Module):
+    size_divisibility = 8
+
+    def __init__(self, step_s):
+        super().__init__()
+        self.step_s = step_s
+        self.features = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU())
+        # Over 1 MB, so that DDP has more than one bucket to arrange.
+        self.head = nn.Sequential(
+            nn.Linear(8, 550), nn.Dropout(0.3), nn.Linear(550, 550), nn.Tanh(), nn.Linear(550, 1)
+        )
+
+    def forward(self, batch):
+        images = ImageList.from_tensors([each["image"] / 255 for each in batch], 8).tensor
+        guesses = self.head(self.features(images).mean((2, 3)))[:, 0]
+        if not self.training:
+            return guesses.tolist()
+        iteration = get_event_storage().iter
+        trace(
+            "step",
+            iteration=iteration,
+            first_slot=comm.get_rank() * len(batch),
+            samples=[[d["image_id"], zlib.crc32(d["image"].numpy().tobytes())] for d in batch],
+            world_size=_world_size,
+        )
+        act(f"step {iteration}")
+        time.sleep(self.step_s)
+        counts = torch.tensor([len(each["instances"]) for each in batch])
+        return {"loss": (guesses - counts - np.random.rand() - random.random()).square().mean()}
+
+
+class Scorer(DatasetEvaluator):
+    def reset(self):
+        self.total = 0.0
+
+    def process(self, inputs, outputs):
+        self.total += sum(outputs)
+
+    def evaluate(self):
+        totals = comm.gather(self.total)
+        if not comm.is_main_process():
+            return None
+        act("scoring")
+        trace("scored")
+        return {"toy": {"score": sum(totals)}}
+
+
+model = L(Toy)(step_s=0.0)
+optimizer = L(torch.optim.Adamax)(
+    params=L(get_default_optimizer_params)(), lr=0.002, betas=(0.9, 0.99)
+)
+lr_multiplier = L(CosineParamScheduler)(start_value=1.0, end_value=0.1)
+
+dataloader = OmegaConf.create()
+dataloader.train = L(build_detection_train_loader)(
+    dataset=L(get_detection_dataset_dicts)(names="tiny"),
+    mapper=L(DatasetMapper)(
+        is_train=True,
+        augmentations=[
+            L(T.ResizeShortestEdge)(short_edge_length=(24, 32, 40), sample_style="choice"),
+            L(T.RandomFlip)(),
+        ],
+        image_format="BGR",
+    ),
+    total_batch_size=6,
+    num_workers=2,
+)
+dataloader.test = L(build_detection_test_loader)(
+    dataset=L(get_detection_dataset_dicts)(names="tiny"),
+    mapper=L(DatasetMapper)(is_train=False, augmentations=[], image_format="BGR"),
+    num_workers=1,
+)
+dataloader.evaluator = L(Scorer)()
+
+train = dict(
+    output_dir="output",
+    init_checkpoint="",
+    max_iter=20,
+    amp=dict(enabled=False),
+    ddp=dict(broadcast_buffers=False, find_unused_parameters=False, fp16_compression=False),
+    checkpointer=dict(period=8, max_to_keep=100),
+    eval_period=10,
+    log_period=4,
+    device="cpu",
+    seed=5,
+)

@@ -1,0 +1,41 @@
+"""`make demo`: train configs/demo.py on two CPU ranks, and sum the run up."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+RANKS = 2
+
+
+def main() -> int:
+    start = time.monotonic()
+    train = [sys.executable, str(ROOT / "tools" / "train_net.py"), "--config-file", "demo"]
+    if status := subprocess.run([*train, "--num-gpus", str(RANKS)]).returncode:
+        return status
+
+    from d2dist.batching.cost import useful_share
+    from d2dist.engine.config_file import load_config, locate
+    from d2dist.engine.forecast import forecast
+
+    cfg = load_config(locate("demo"), [])
+    metrics = {}
+    for line in Path(cfg.train.output_dir, "metrics.json").read_text().splitlines():
+        metrics.update(json.loads(line))
+    expected = forecast(cfg, RANKS)
+    print(
+        f"\nTrained {cfg.train.max_iter} steps on {RANKS} CPU ranks in "
+        f"{time.monotonic() - start:.0f} s. The results are in {cfg.train.output_dir}.\n"
+        f"AP50:          {metrics['bbox/AP50']:.1f}\n"
+        f"useful share:  {metrics['useful_share']:.3f}, where the stock loader would have "
+        f"{useful_share(expected.stock, expected.padding):.3f}"
+    )
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
