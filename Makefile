@@ -15,6 +15,8 @@ setup: $(ENVIRONMENT)
 	PYTHONPATH=.bootstrap python3 tools/bootstrap.py environment.yml .venv
 	rm -rf .bootstrap
 	.venv/bin/python -m pip install --quiet --editable ".[test]"
+	@# conda would compile these, and rattler does not. A few files are not meant to compile.
+	-.venv/bin/python -m compileall -qq -j0 .venv/lib/python3.12/site-packages
 	touch $@
 
 demo: $(ENVIRONMENT)

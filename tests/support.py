@@ -144,8 +144,8 @@ class Command:
     def leaves_nothing(self):
         wait_until(lambda: not self.descendants(), 10, lambda: f"Left: {self.descendants()}")
 
-    def kill(self, number=signal.SIGKILL):
-        for pid in self.descendants():
+    def kill(self, number=signal.SIGKILL, known=None):
+        for pid in known or self.descendants():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 

@@ -64,15 +64,17 @@ class ByShape:
 def serpentine(shapes: np.ndarray, strip_width: int) -> np.ndarray:
     """An order of shapes that never jumps, so a batch that straddles two groups is still tight.
 
-    Shapes fall into strips by their short edge. The strips go from small to large through the
-    landscapes, and back through the portraits. Every other strip runs from long to short.
+    Shapes fall into strips by their short edge. The strips go from large to small through the
+    landscapes, and back through the portraits. Every other strip runs from long to short, so that
+    the two orientations meet at their smallest and squarest shapes.
     """
     heights, widths = shapes.T
     short, long = np.minimum(heights, widths), np.maximum(heights, widths)
     strips = -(-short // strip_width)
-    strips = np.where(heights > widths, 2 * strips.max() + 1 - strips, strips)
-    strips = np.cumsum(np.bincount(strips) > 0)[strips]  # empty strips take no turn
-    along = np.where(strips % 2, long, long.max() - long)
+    middle = strips.max()
+    strips = middle + np.where(heights > widths, strips, -strips)
+    turns = np.cumsum(np.bincount(strips, minlength=middle + 1) > 0)  # empty strips take no turn
+    along = np.where((turns[strips] - turns[middle]) % 2, long, long.max() - long)
     return np.argsort(np.ravel_multi_index((strips, along, short), (1 << 20,) * 3), kind="stable")
 
 

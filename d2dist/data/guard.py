@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from d2dist.errors import SplitError
 
 SAMPLES = 256
 _IDENTITY_KEYS = ("file_name", "image_id", "__key__", "__url__")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 class Fingerprinted(IterableDataset):
@@ -65,7 +67,8 @@ def fingerprint(item: Any) -> int:
 def _parts(value: Any, depth: int = 0) -> Iterator[bytes]:
     """The content of `value`, with nothing that differs between processes, such as an address."""
     if isinstance(value, torch.Tensor):
-        yield value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        flat = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        yield flat.view(torch.uint8).numpy().tobytes()
     elif isinstance(value, bytes | bytearray):
         yield bytes(value)
     elif hasattr(value, "tobytes") and getattr(value, "dtype", None) != np.dtype(object):
@@ -79,7 +82,7 @@ def _parts(value: Any, depth: int = 0) -> Iterator[bytes]:
             yield from _parts(member, depth + 1)
     else:
         fields = getattr(value, "__dict__", None)
-        yield from _parts(fields, depth + 1) if fields else [repr(value).encode()]
+        yield from _parts(fields, depth + 1) if fields else [_ADDRESS.sub("", repr(value)).encode()]
 
 
 def refuse_overlap(prints: list[list[list[int]]]) -> None:
@@ -96,17 +99,19 @@ def refuse_overlap(prints: list[list[list[int]]]) -> None:
         for position, item in enumerate(items)
     )
     first_seen = {item: position for position, _, _, item in reversed(arrivals)}
-    last_new = max(first_seen.values(), default=0)
+    horizon = max(first_seen.values(), default=0)
     holders: dict[int, list[tuple[int, int]]] = {}
     examples: dict[str, str] = {}
     for position, rank, worker, item in arrivals:
-        if 2 * position > last_new:
+        if 2 * position > horizon:
             break
         for other_rank, other_worker in holders.setdefault(item, []):
             if other_rank != rank:
                 examples.setdefault("rank", f"ranks {other_rank} and {rank}")
             elif other_worker != worker:
                 examples.setdefault("worker", f"workers {other_worker} and {worker} of rank {rank}")
+        if examples:  # later repeats may only be the stream going round, and blame the wrong axis
+            horizon = min(horizon, 2 * position + 2)
         if len(holders[item]) < 64:  # enough for an example, and it keeps this linear
             holders[item].append((rank, worker))
     if examples:

@@ -20,7 +20,7 @@ def describe(value: Any, *kinds: str) -> Envelope:
             raise TypeError("it takes only dense tensors. Convert this one first.")
         envelope = {"kind": "tensor", "dtype": str(value.dtype)[6:], "shape": list(value.shape)}
         if value.numel() * value.element_size() <= _INLINE_BYTES:
-            envelope["bytes"] = _bytes_of(value).cpu().numpy().tobytes().hex()
+            envelope["bytes"] = bytes_of(value).cpu().numpy().tobytes().hex()
         return envelope
     if isinstance(value, str) and "string" in kinds:
         return {"kind": "string", "value": str(value)}
@@ -70,8 +70,8 @@ def collect(team: Team, envelopes: dict[int, Envelope], mine: Any) -> torch.Tens
     return joined
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    # Into a new tensor, which settles strides and lazy conjugates.
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat copy, which settles odd strides and lazy conjugates."""
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device)
     flat.view(tensor.shape).copy_(tensor.detach())
     return flat.view(torch.uint8)

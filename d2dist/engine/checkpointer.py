@@ -10,6 +10,7 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.engine import hooks
 from detectron2.utils import comm
 
+from d2dist.distributed.payloads import bytes_of
 from d2dist.engine import compat, randomness
 from d2dist.engine.checkpoint_file import KEY, VERSION, ResumePoint, find_resume_point, plain
 from d2dist.engine.planned_loader import PlannedLoader
@@ -178,7 +179,7 @@ class Checkpointer(DetectionCheckpointer):
             return {}
         buffers = {name: each.detach().cpu() for name, each in self.model.named_buffers()}
         sums = {
-            name: zlib.crc32(each.contiguous().flatten().view(torch.uint8).numpy().data)
+            name: zlib.crc32(bytes_of(each).numpy().data)
             for name, each in buffers.items()
             if each.layout == torch.strided and each.numel()
         }

@@ -115,6 +115,8 @@ optimizer = L(torch.optim.Adamax)(
 )
 lr_multiplier = L(CosineParamScheduler)(start_value=1.0, end_value=0.1)
 
+step_lr = L(torch.optim.lr_scheduler.StepLR)(step_size=3, gamma=0.7)
+
 dataloader = OmegaConf.create()
 dataloader.train = L(build_detection_train_loader)(
     dataset=L(get_detection_dataset_dicts)(names="tiny"),

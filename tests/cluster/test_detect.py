@@ -1,0 +1,105 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from d2dist.cluster.ancestry import Process
+from d2dist.cluster.detect import detect
+from d2dist.errors import D2DistError
+
+RECORDED = json.loads(Path(__file__).with_name("recorded_launches.json").read_text())
+STALE = {"RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "old"}
+
+
+def task(launch, number=0, **more):
+    return RECORDED[launch]["env"] | RECORDED[launch]["tasks"][number]["env"] | more
+
+
+def place(env, *ancestors, pid=-1, **flags):
+    return detect(env, processes=[Process(pid, env), *ancestors], **flags)
+
+
+@pytest.mark.parametrize("launch", RECORDED)
+def test_recorded_launch(launch):
+    worlds = {}
+    for number, each in enumerate(RECORDED[launch]["tasks"]):
+        found, truth = place(task(launch, number)), each["truth"]
+        assert (found.rank, found.world_size) == (truth["rank"], RECORDED[launch]["world"])
+        assert (found.local_rank, found.local_size) == (truth["local_rank"], truth["local_size"])
+        worlds.setdefault(found.run_id, []).append((found, truth["host"]))
+    for members in worlds.values():
+        assert sorted(found.rank for found, _ in members) == list(range(RECORDED[launch]["world"]))
+        (host,) = [host for found, host in members if found.hosts_meeting]
+        for found, own_host in members:
+            assert found.ports == members[0][0].ports
+            assert host in found.venue.addresses or own_host == host
+
+
+def test_job_step_and_restart_each_change_the_run():
+    changes = [{}, {"SLURM_JOB_ID": "99"}, {"SLURM_STEP_ID": "1"}, {"SLURM_RESTART_COUNT": "1"}]
+    assert len({place(task("2x2", **change)).run_id for change in changes}) == 4
+
+
+def test_variables_that_came_in_with_srun_lose():
+    env = task("2x2", 3, **STALE)
+    assert place(env, Process(int(env["SLURM_TASK_PID"]), env)).launcher == "slurm"
+
+
+def test_variables_set_inside_the_task_win():
+    outer = task("2x2", 3)
+    assert place(outer | STALE, Process(int(outer["SLURM_TASK_PID"]), outer)).launcher == "torchrun"
+
+
+def test_a_scripts_copy_of_slurms_variables_changes_nothing():
+    outer = task("2x2", 3)
+    assert place(outer | {"RANK": "3", "WORLD_SIZE": "4"}, Process(1, outer)).launcher == "slurm"
+
+
+def test_a_conflict_shows_both_values_until_a_launcher_is_forced():
+    env = task("mpirun_local", 1, **STALE)
+    with pytest.raises(D2DistError, match=r"rank 0 of 1.*rank 1 of 2.*d2dist.launch.launcher"):
+        place(env)
+    assert place(env, launcher="mpi").rank == 1
+    assert place(env, launcher="local").world_size == 1
+
+
+def test_horovod():
+    names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "GLOO_RENDEZVOUS_ADDR")
+    found = place({f"HOROVOD_{n}": v for n, v in zip(names, [*"34121", "main"], strict=True)})
+    assert (found.rank, found.world_size, found.local_rank, found.node_rank) == (3, 4, 1, 1)
+    assert found.venue.addresses[0] == "main"
+
+
+def test_explicit_addresses_count_and_defaults_do_not():
+    stock = f"tcp://127.0.0.1:{2**15 + 2**14 + os.getuid() % 2**14}"
+    for url in ("auto", stock):
+        assert place(task("2x2"), dist_url=url) == place(task("2x2"))
+    found = place(task("2x2"), dist_url="tcp://fast0:1234")
+    assert (found.venue.addresses, found.ports) == (("fast0",), (1234,))
+    assert place(task("2x2"), port=4321).ports == (4321,)
+    assert place(task("resv_ports")).ports[0] == 12093
+
+
+@pytest.mark.parametrize(
+    ("env", "flags", "message"),
+    [
+        ({}, {"launcher": "slurm"}, "Start the command with srun"),
+        ({}, {"launcher": "slrum"}, "Did you mean 'slurm'"),
+        ({}, {"num_machines": 2, "dist_url": "auto"}, "needs --dist-url"),
+        ({}, {"num_machines": 2, "machine_rank": 2}, "--machine-rank .* but it is 2"),
+        ({}, {"dist_url": "tcp://host:port"}, "'tcp://host:port' cannot be used"),
+        ({"RANK": "x", "WORLD_SIZE": "2"}, {}, "RANK should be an integer, but it is 'x'"),
+        ({"RANK": "2", "WORLD_SIZE": "2"}, {}, "rank 2 in a world of 2"),
+        (task("2x2"), {"num_machines": 3}, "--num-machines 3 .* node 0 of 2"),
+    ],
+)
+def test_bad_input(env, flags, message):
+    with pytest.raises(D2DistError, match=message):
+        place(env, **flags)
+
+
+def test_a_missing_rank_is_located_without_guessing_wrongly():
+    assert place(task("uneven_3n5t")).locate([3, 4], {0: "n1"}) == ["n2", "n3"]
+    assert place(task("cyclic")).locate([1, 2], {0: "n1", 2: "n1"}) == ["n2", "n1"]
+    assert place(task("arbitrary", 1)).locate([0], {1: "n1", 2: "n1"}) == ["n2"]

@@ -1,0 +1,33 @@
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic, sleep
+
+import torch.distributed as dist
+
+from d2dist.distributed import stacks
+from tests.support import on_ranks
+
+
+def test_a_rank_that_fell_behind_shows_its_own_stack(monkeypatch):
+    def check(_):
+        pulse = stacks.Pulse(timeout_s=100)
+        pulse.beat()
+
+        def ask():
+            sleep(0.1)
+            pulse.beat()
+            return pulse.confession()
+
+        def confession():
+            with ThreadPoolExecutor() as pool:
+                answer = pool.submit(ask)
+                sleep(0.3)
+                return answer.result()
+
+        assert confession() == ""
+        monkeypatch.setattr(stacks.time, "monotonic", lambda: monotonic() + 95)
+        assert "in confession" in confession()
+        dist.barrier()
+        assert confession() == ""
+        pulse.stop()
+
+    on_ranks(1, check)

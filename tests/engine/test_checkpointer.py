@@ -1,0 +1,147 @@
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.engine import AMPTrainer, HookBase, SimpleTrainer
+
+from d2dist import Checkpointer, D2DistError, build_train_loader
+from d2dist.engine import checkpoint_file
+from tests.support import on_ranks
+
+VERSION_1 = Path(__file__).with_name("checkpoint_v1")
+
+
+class Counter(HookBase):
+    count = np.int64(0)
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def build(folder, kind=Checkpointer, total_batch_size=2, **options):
+    model = torch.nn.Linear(2, 1)
+    records = [{"height": 10 + n, "width": 40 - n} for n in range(12)]
+    loader = build_train_loader(records, mapper=None, total_batch_size=total_batch_size)
+    trainer = SimpleTrainer(model, loader, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
+    trainer.register_hooks([hook := Counter()])
+    return kind(model, str(folder), trainer=trainer, **options), trainer, hook
+
+
+def save(folder, iteration=4, **options):
+    checkpointer, trainer, hook = build(folder, **options)
+    checkpointer.resume_or_load("")
+    trainer.model(torch.ones(2)).backward()
+    trainer.optimizer.step()
+    trainer.iter, hook.count = iteration, np.int64(iteration)
+    checkpointer.save_together(f"model_{iteration:07d}")
+    return trainer
+
+
+def test_a_version_1_checkpoint_opens_whole(tmp_path):
+    checkpointer, trainer, hook = build(shutil.copytree(VERSION_1, tmp_path / "run"))
+    checkpointer.resume_or_load("")
+    assert (checkpointer.start_iter, hook.count) == (5, 4)
+    assert trainer.optimizer.state[trainer.model.bias]["momentum_buffer"] == 1
+    assert trainer.model.bias.item() == -0.4200737774372101
+    assert [each["height"] for each in next(iter(trainer.data_loader))] == [17, 13]
+    assert (torch.randint(1000, ()).item(), np.random.randint(1000)) == (720, 543)
+
+
+def test_stock_and_d2dist_open_each_others_files(tmp_path):
+    ours = save(tmp_path)
+    stock, trainer, hook = build(tmp_path, DetectionCheckpointer)
+    stock.resume_or_load("")
+    assert (trainer.iter, hook.count) == (4, 4)
+    assert torch.equal(trainer.model.weight, ours.model.weight)
+    trainer.iter = 9
+    stock.save("model_0000009", iteration=9)
+    checkpointer, trainer, _ = build(tmp_path)
+    checkpointer.resume_or_load("")
+    assert checkpointer.start_iter == trainer.data_loader.start_step == 10
+
+
+def test_the_amp_scaler_is_restored(tmp_path):
+    def with_scale(scale):
+        model = torch.nn.Linear(1, 1)
+        scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+        trainer = AMPTrainer(model, [], torch.optim.SGD(model.parameters()), grad_scaler=scaler)
+        checkpointer = Checkpointer(model, str(tmp_path), trainer=trainer)
+        checkpointer.resume_or_load("")
+        checkpointer.save("model_0000000")
+        return scaler.get_scale()
+
+    assert (with_scale(8.0), with_scale(1024.0)) == (8.0, 8.0)
+
+
+def test_a_change_can_be_allowed(tmp_path, caplog):
+    save(tmp_path)
+    with pytest.raises(D2DistError, match="total_batch_size was 2 and is now 4"):
+        build(tmp_path, total_batch_size=4)[0].resume_or_load("")
+    save(tmp_path, 5, total_batch_size=4, allow_changes=True)
+    assert "new data order" in caplog.text
+
+
+def test_a_newer_version_is_refused(tmp_path, monkeypatch):
+    save(tmp_path)
+    monkeypatch.setattr(checkpoint_file, "VERSION", 0)
+    with pytest.raises(D2DistError, match=r"format version 1, .* Upgrade d2dist"):
+        save(tmp_path)
+
+
+@pytest.mark.parametrize("lost", ["last_checkpoint", "d2dist_run.json"])
+def test_a_torn_pointer_or_journal_loses_nothing(tmp_path, lost):
+    save(tmp_path, 4), save(tmp_path, 9)
+    (tmp_path / lost).write_text("")
+    checkpointer, *_ = build(tmp_path)
+    checkpointer.resume_or_load("")
+    assert checkpointer.start_iter == 10
+
+
+def test_no_whole_file_is_an_error_on_every_rank(tmp_path):
+    on_ranks(1, lambda _: save(tmp_path).iter)
+    (tmp_path / "model_0000004.pth").write_bytes(b"PK\3\4")
+
+    def check(_):
+        with pytest.raises(D2DistError, match=r"No checkpoint in .* is whole"):
+            save(tmp_path)
+
+    on_ranks(2, check)
+
+
+def test_a_node_that_cannot_see_the_file_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_file, "_APPEARS_WITHIN_S", 0)
+
+    def check(rank):
+        (tmp_path / str(rank)).mkdir()
+        monkeypatch.chdir(tmp_path / str(rank))
+        save("output")
+        with pytest.raises(D2DistError, match=r"Rank 1 on .* cannot see output/model_0000004"):
+            save("output")
+
+    on_ranks(2, check)
+
+
+def test_a_full_disk_spares_the_earlier_checkpoints(tmp_path):
+    def check(_):
+        save(tmp_path, 4)
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (9000, hard))
+        with pytest.raises(
+            D2DistError, match=r"Cannot write .*model_0000009.pth.* free some space"
+        ):
+            save(tmp_path, 9)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+
+    on_ranks(2, check)
+    assert [each.name for each in tmp_path.glob("*model*")] == ["model_0000004.pth"]
+    assert (tmp_path / "last_checkpoint").read_text() == "model_0000004.pth"
+    assert torch.load(tmp_path / "model_0000004.pth", weights_only=True)["iteration"] == 4

@@ -1,0 +1,122 @@
+"""However a run is stopped, it ends with the weights of an uninterrupted one."""
+
+import shutil
+import signal
+
+import pytest
+
+from tests.runs import Run
+from tests.soak import soak
+from tests.support import ROOT
+
+STOPPED = 75
+
+EXTRAS = (
+    "train.model_ema={enabled: true, decay: 0.9}",
+    "train.clip_grad={enabled: true, params: {max_norm: 0.5}}",
+    "lr_multiplier=${step_lr}",
+)
+
+
+def test_three_ranks_resume_exactly_from_every_kind_of_stop(run):
+    """Two ranks would hide the order of DDP's sums. With no seed, the run must recall its own."""
+    words = ("--num-gpus=3", "--resume", *EXTRAS)
+    first = run.start(*words, "train.seed=-1", **{"step 4": [2, "SIGUSR1"]}).wait()
+    assert first.status == STOPPED, first.output
+    assert "run the same command with --resume" in first.output
+    assert (run.checkpoints(), run.trace("scored")) == (["model_0000004"], [])
+    first.leaves_nothing()
+
+    second = run.start(*words, "train.seed=-1", "dataloader.train.num_workers=0", scoring=[0, 200])
+    second.until(lambda: run.trace("scoring"))
+    second.kill(signal.SIGTERM)  # to every process, as SLURM does
+    second.kill(signal.SIGTERM)
+    assert second.wait(20).status == STOPPED, second.output
+    assert "Starting training from iteration 5" in second.output
+    assert run.checkpoints() == ["model_0000004", "model_0000007", "model_0000009"]
+    second.leaves_nothing()
+
+    run.start(*words, "train.seed=-1", "dataloader.train.num_workers=1").succeeds()
+    assert run.steps() == list(range(20))
+    assert list(run.scores()) == [9, 20]
+
+    whole = run.beside("whole")
+    whole.start(*words, f"train.seed={run.checkpoint()['d2dist']['train_seed']}").succeeds()
+    run.assert_ends_like(whole)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory, datasets):
+    run = Run(tmp_path_factory.mktemp("whole") / "run", datasets)
+    run.start().succeeds()
+    return run
+
+
+def test_workers_survive_term_and_other_rank_counts_get_the_same_batches(run, whole):
+    first = run.start("model.step_s=0.2")
+    first.until(lambda: len(run.steps()) > 2)
+    first.kill(signal.SIGTERM)
+    assert first.wait(20).status == STOPPED, first.output
+    assert "Traceback" not in first.output
+    first.leaves_nothing()
+    run.start("--resume", "--num-gpus=2").succeeds()
+    assert run.global_batches() == whole.global_batches()
+    assert run.trace()[-1]["world_size"] == 2  # the config was loaded after the launch
+
+
+def test_a_notice_at_start_up_is_prompt_and_a_second_run_is_refused(run):
+    first = run.start(dataset=[0, 200])
+    first.until(lambda: run.trace("dataset"))
+    run.start().fails("in use by another live run", "train.output_dir")
+    first.process.send_signal(signal.SIGUSR2)
+    assert first.wait(10).status == STOPPED
+    assert run.checkpoints() == []
+
+
+def test_a_torn_file_falls_back_and_changes_are_refused(run, whole):
+    shutil.copytree(whole.folder, run.folder)
+    (run.folder / "model_final.pth").unlink()
+    newest = run.folder / "model_0000015.pth"
+    damaged = bytearray(newest.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    newest.write_bytes(damaged)
+    run.start("--resume", "train.seed=6", "d2dist.sampler.window_steps=3").fails(
+        "window_steps was 2000 and is now 3; seed was 5 and is now 6", "d2dist.resume.allow_changes"
+    )
+    output = run.start("--resume").succeeds().output
+    assert "model_final.pth is missing; model_0000015.pth is torn" in output
+    assert run.steps() == list(range(8, 20))
+    run.assert_ends_like(whole)
+
+
+def test_a_requeued_job_resumes_only_its_own_checkpoints(run, whole):
+    shutil.copytree(whole.folder, run.folder)  # an earlier experiment's
+
+    def attempt(restarts, **acts):
+        env = {"SLURM_JOB_ID": 9, "SLURM_RESTART_COUNT": restarts, "PATH": ""}
+        return run.start(
+            "train.checkpointer.max_to_keep=1", "train.checkpointer.period=5", env=env, **acts
+        )
+
+    assert attempt(1, **{"step 7": [0, "SIGKILL"]}).wait().status == -signal.SIGKILL
+    attempt(2, **{"step 11": [0, "SIGUSR1"]}).fails("scontrol cannot be run", "--resume")
+    attempt(3).succeeds()
+    assert run.steps() == [*range(8), *range(5, 20)]
+    assert run.checkpoints() == ["model_0000007", "model_0000015", "model_0000019", "model_final"]
+    assert (run.folder / "metrics.json.1").read_text() == (
+        whole.folder / "metrics.json"
+    ).read_text()
+    run.assert_ends_like(whole)
+
+
+def test_a_lazy_script_of_ones_own(run):
+    options = {"script": ROOT / "examples" / "lazy_train_net.py"}
+    run.start(**options, **{"step 8": [0, "SIGTERM"]}).fails("Stopping after iteration 8")
+    run.start("--resume", **options).succeeds()
+    whole = run.beside("whole")
+    whole.start(**options).succeeds()
+    run.assert_ends_like(whole)
+
+
+def test_a_short_soak(run, whole):
+    assert soak(run, whole, kills=3, seed=0)["kills"] == 3
