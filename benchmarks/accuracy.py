@@ -102,7 +102,7 @@ def run(data: str, loader: str, seed: int) -> dict[str, Any]:
             start = time.process_time()
             batch = next(batches)
             optimizer.zero_grad()
-            sum(model(batch).values()).backward()
+            torch.stack(list(model(batch).values())).sum().backward()
             optimizer.step()
             schedule.step()
             seconds += time.process_time() - start

@@ -95,6 +95,6 @@ def require_even_split(total_batch_size: int, world_size: int) -> int:
     if total % world_size:
         raise ConfigError(
             f"total_batch_size={total} is not divisible by the {world_size} ranks. Set it to a "
-            f"multiple such as {-(-total // world_size) * world_size}, or change the number of ranks."
+            f"multiple such as {total + -total % world_size}, or change the number of ranks."
         )
     return total // world_size

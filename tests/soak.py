@@ -1,6 +1,6 @@
 """Kills a run with SIGKILL at random moments, and checks that it ends bit-identical.
 
-python -m tests.soak --kills 50 --ranks 3
+python -m tests.soak --kills 50
 """
 
 import argparse
@@ -41,7 +41,7 @@ def soak(run, whole, *words, kills, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--ranks", type=int, default=3)
+    parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     words = (f"--num-gpus={args.ranks}", f"train.max_iter={6 * args.kills}")

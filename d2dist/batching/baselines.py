@@ -18,7 +18,7 @@ def torchvision_groups(sizes: np.ndarray) -> np.ndarray:
 def bucketed_steps(
     shapes: np.ndarray, groups: np.ndarray, ranks: int, batch_size: int
 ) -> np.ndarray:
-    """Shapes as (steps, ranks, batch_size, 2), when each rank emits a group's batch once it is full.
+    """Shapes as (steps, ranks, batch_size, 2), when each rank emits a batch once it is full.
 
     Args:
         shapes, groups: of a shuffled stream of visits, which is dealt to the ranks in turn.

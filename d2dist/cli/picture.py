@@ -38,7 +38,7 @@ def draw(result: Forecast, path: str) -> None:
 
 
 def _typical(shapes: np.ndarray) -> np.ndarray:
-    """Steps from small to large at even quantiles, in their own order. So both sides do equal work."""
+    """Steps at even quantiles of size, in their own order, so that both sides do equal work."""
     by_size = np.argsort(real_pixels(shapes).sum(axis=1))
     return shapes[np.sort(by_size[((np.arange(_STEPS) + 0.5) / _STEPS * len(shapes)).astype(int)])]
 

@@ -88,7 +88,7 @@ def _starter(env: Environment, processes: Sequence[Process]) -> Placement | None
 
     ages = {name: age(_READERS[name].MARKERS, processes) for name in present}
     youngest = [name for name in present if ages[name] == min(ages.values())]
-    # srun hands the whole environment to its task, so what is as old as its variables was inherited.
+    # srun hands the whole environment to its task, so what is as old as its own was inherited.
     if "slurm" in youngest and any(str(each.pid) == task_pid for each in processes):
         return slurm.place(env)
     claims = {name: _READERS[name].place(env) for name in present}

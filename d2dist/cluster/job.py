@@ -70,7 +70,7 @@ class Job:
 
     def status(self) -> Status:
         line = _scontrol("--oneliner", "show", "job", self.id)
-        # Free text may look like fields. The name is cut out, and the rest comes after the real ones.
+        # Free text may look like fields. The name is cut out, and the rest follows the real ones.
         line = re.sub(r"JobName=.*? UserId=", "UserId=", line)
         return Status(dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", line))))
 

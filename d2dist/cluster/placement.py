@@ -105,7 +105,7 @@ def read_int(env: Environment, name: str, default: int | None = None) -> int:
 
 
 def venue_from(env: Environment, *addresses: str, ports: tuple[int, ...] = ()) -> Venue:
-    """`addresses`, after MASTER_ADDR and MASTER_PORT. Those may be stale, so they are only tried."""
+    """`addresses`, after MASTER_ADDR and MASTER_PORT. Those may be stale, so they don't bind."""
     if env.get("MASTER_ADDR"):
         addresses = (env["MASTER_ADDR"], *addresses)
     if env.get("MASTER_PORT", "").isdecimal() and 0 < int(env["MASTER_PORT"]) < 2**16:

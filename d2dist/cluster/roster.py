@@ -78,8 +78,9 @@ def seat(arrivals: Sequence[Arrival]) -> Roster:
     idle = {gpu: each.node for each in arrivals for gpu in each.gpus if gpu not in taken}
     warnings = []
     if idle:
+        where = ", ".join(list(dict.fromkeys(idle.values()))[:4])
         warnings.append(
-            f"{len(idle)} visible GPUs stay idle, on {', '.join(list(dict.fromkeys(idle.values()))[:4])}. "
+            f"{len(idle)} visible GPUs stay idle, on {where}. "
             f"Start one task per GPU (--ntasks-per-node), or one per node with --num-gpus."
         )
     nodes = [each.node for each in arrivals]

@@ -1,7 +1,7 @@
 """Before any payload moves, the ranks of a collective show each other what they were given.
 
 Every rank then sees the same envelopes, so all raise the same error, and the group stays in step.
-An envelope is JSON, and is large enough to carry a number or a tiny tensor, so those take one round.
+An envelope is JSON, large enough to carry a number or a tiny tensor, so those take one round.
 """
 
 import json

@@ -55,6 +55,10 @@ def report_of(error: BaseException) -> Report:
     return Report("raised", text)
 
 
+def death_of(name: str) -> str:
+    return f"{name} was killed, or crashed. If nobody ended it, check for lack of memory."
+
+
 def verdict(reports: Mapping[int, Report], name: Callable[[int], str]) -> str:
     """What went wrong. One fault makes the others fail too, so causes come before effects."""
 
@@ -72,9 +76,7 @@ def verdict(reports: Mapping[int, Report], name: Callable[[int], str]) -> str:
             return f"{named(alike)} raised {first.text}"
         return first.text if len(alike) == len(reports) else f"{named(alike)}: {first.text}"
     if ranks := having("died"):
-        return (
-            f"{named(ranks)} was killed, or crashed. If nobody ended it, check for lack of memory."
-        )
+        return death_of(named(ranks))
     waited = having("timed out")
     if waited and (ranks := having("running", "silent") or having("waiting")):
         stacks = [
@@ -84,8 +86,8 @@ def verdict(reports: Mapping[int, Report], name: Callable[[int], str]) -> str:
             for rank in ranks[:_MOST_NAMED]
         ]
         return (
-            f"{named(ranks)} is stuck: {named(waited)} timed out waiting for it. If it is only slow, "
-            f"raise d2dist.launch.timeout_s (in scoring, eval_timeout_s).{''.join(stacks)}"
+            f"{named(ranks)} is stuck: {named(waited)} timed out waiting for it. If it is only "
+            f"slow, raise d2dist.launch.timeout_s (in scoring, eval_timeout_s).{''.join(stacks)}"
         )
     failed = waited or having("cut off")
     if ranks := having("returned"):

@@ -74,8 +74,9 @@ class Hub:
         mine = self._placement
         if new.world_size != mine.world_size:
             self._fail(
-                f"Rank {new.rank} ({new.node}) expects {new.world_size} ranks, but rank {mine.rank} "
-                f"expects {mine.world_size}. Give every node the same --num-gpus and --num-machines."
+                f"Rank {new.rank} ({new.node}) expects {new.world_size} ranks, but rank "
+                f"{mine.rank} expects {mine.world_size}. Give every node the same --num-gpus and "
+                f"--num-machines."
             )
         elif new.rank in self._arrivals:
             self._fail(

@@ -54,8 +54,8 @@ class Pulse:
         if idle_s < self._patience_s or report.state == "waiting":
             return ""
         return (
-            f"\nRank {dist.get_rank()} has made no collective call for {idle_s:.0f} s, so others may "
-            f"have timed out on it. Its stack:\n{report.text.rstrip()}"
+            f"\nRank {dist.get_rank()} has made no collective call for {idle_s:.0f} s, so others "
+            f"may have timed out on it. Its stack:\n{report.text.rstrip()}"
         )
 
     def stop(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from d2dist.cluster.placement import LOOPBACK, Placement
 from d2dist.cluster.roster import Arrival, Roster
 from d2dist.distributed import notice, rendezvous, wire
-from d2dist.distributed.faults import Report
+from d2dist.distributed.faults import Report, death_of
 from d2dist.distributed.hub import INQUIRY_S, Hub
 from d2dist.distributed.processes import exit_now, in_background
 from d2dist.distributed.stacks import Pulse, main_thread_report
@@ -110,9 +110,9 @@ class Watchdog:
     async def _meet(self, arrival: Arrival, timeout_s: float, own_port: int | None) -> Roster:
         place, deadline = self._placement, time.monotonic() + timeout_s
         context = (
-            f"within {timeout_s:g} s, at {rendezvous.describe(place)}. Look at its own output. If it "
-            f"is only slow, raise d2dist.launch.startup_timeout_s; if a firewall is in the way, set "
-            f"d2dist.launch.port."
+            f"within {timeout_s:g} s, at {rendezvous.describe(place)}. Look at its own output. If "
+            f"it is only slow, raise d2dist.launch.startup_timeout_s; if a firewall is in the way, "
+            f"set d2dist.launch.port."
         )
         try:
             self._line = await asyncio.wait_for(rendezvous.find_hub(place, own_port), timeout_s)
@@ -137,9 +137,7 @@ class Watchdog:
         return roster
 
     async def _listen(self) -> None:
-        verdict = Verdict(
-            f"{self._hub_name} was killed, or crashed. If nobody ended it, check for lack of memory."
-        )
+        verdict = Verdict(death_of(self._hub_name))
         while message := await self._line.receive():
             kind = message.pop("kind")
             if kind == "status":

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import zlib
 from typing import Any
 
 import torch
@@ -10,10 +9,10 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.engine import hooks
 from detectron2.utils import comm
 
-from d2dist.distributed.payloads import bytes_of
-from d2dist.engine import compat, randomness
+from d2dist.engine import compat
 from d2dist.engine.checkpoint_file import KEY, VERSION, ResumePoint, find_resume_point, plain
 from d2dist.engine.planned_loader import PlannedLoader
+from d2dist.engine.rank_state import RankState
 from d2dist.engine.run_folder import RunFolder
 from d2dist.engine.together import on_main_rank
 from d2dist.errors import CheckpointError
@@ -51,11 +50,13 @@ class Checkpointer(DetectionCheckpointer):
         self.continues = False
         self.evaluated_at = -1
         self._trainer = trainer
+        models = {k: v for k, v in checkpointables.items() if isinstance(v, torch.nn.Module)}
+        self._rank_state = RankState({"model": self.model, **models})
         self._allow_changes = allow_changes
         self._train_seed = train_seed
 
     def resume_or_load(self, path: str, *, resume: bool = True) -> dict[str, Any]:
-        """Continue if `resume` is set or SLURM has requeued this job, or else load `path`'s weights.
+        """Continue if `resume` is set or SLURM has requeued this job, or else load `path`.
 
         Every rank must call this, after the hooks are registered.
         """
@@ -87,7 +88,7 @@ class Checkpointer(DetectionCheckpointer):
 
     def snapshot(self, *, copy_weights: bool = False) -> dict[str, Any]:
         """What a checkpoint would hold now, on the main rank. Every rank must call this."""
-        ranks = comm.gather({"random": randomness.capture(), "buffers": self._own_buffers()})
+        ranks = self._rank_state.gather()
         if not comm.is_main_process():
             return {}
         contents = self._contents(ranks)
@@ -137,15 +138,11 @@ class Checkpointer(DetectionCheckpointer):
             scheduler.load_state_dict(state)
         if len(part["ranks"]) != comm.get_world_size():
             logger.info(
-                f"The checkpoint holds the random state of {len(part['ranks'])} ranks, and there are "
-                f"{comm.get_world_size()}. The batches stay the same, but the weights will not."
+                f"The checkpoint holds the random state of {len(part['ranks'])} ranks, and there "
+                f"are {comm.get_world_size()}. The batches stay the same, but the weights won't."
             )
         if comm.get_rank() < len(part["ranks"]):
-            own = part["ranks"][comm.get_rank()]
-            for name, buffer in self.model.named_buffers():
-                if name in own["buffers"] and own["buffers"][name].shape == buffer.shape:
-                    buffer.detach().copy_(own["buffers"][name])
-            randomness.restore(own["random"])
+            self._rank_state.restore(part["ranks"][comm.get_rank()])
 
     def _compare(self, saved: dict[str, Any], now: dict[str, Any], point: ResumePoint) -> None:
         changes = "; ".join(
@@ -172,16 +169,3 @@ class Checkpointer(DetectionCheckpointer):
         return [
             h.scheduler for h in found if hasattr(h.scheduler, "state_dict") and not h.state_dict()
         ]
-
-    def _own_buffers(self) -> dict[str, torch.Tensor]:
-        """The buffers that differ from the main rank's, such as BatchNorm's running statistics."""
-        if comm.get_world_size() == 1:
-            return {}
-        buffers = {name: each.detach().cpu() for name, each in self.model.named_buffers()}
-        sums = {
-            name: zlib.crc32(bytes_of(each).numpy().data)
-            for name, each in buffers.items()
-            if each.layout == torch.strided and each.numel()
-        }
-        main = comm.all_gather(sums if comm.is_main_process() else None)[0]
-        return {name: buffers[name].clone() for name in sums if sums[name] != main.get(name)}

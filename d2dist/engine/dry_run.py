@@ -119,7 +119,7 @@ def _lighten(original: Any) -> _Step:
 
 
 def _only_recolours(augmentation: Any) -> bool:
-    """Whether an unknown augmentation does something, yet never moves a pixel or changes a shape."""
+    """Whether an unknown augmentation acts, yet never moves a pixel or changes a shape."""
     acted = False
     for seed, (height, width) in enumerate(_PROBE_SHAPES):
         randomness.seed_all(seed)

@@ -50,19 +50,20 @@ class MovingAverage(HookBase):
                 old.copy_(new)
 
 
-class _SavedAverage:
+class _SavedAverage(nn.Module):
     """The average as detrex stores it, under `ema_state`."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        super().__init__()
+        self.model = model
         self.was_loaded = False
 
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        return {name: each.detach() for name, each in _tensors(self._model).items()}
+    def state_dict(self, *_: Any, **__: Any) -> Any:
+        return {name: each.detach() for name, each in _tensors(self.model).items()}
 
-    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        self._model.load_state_dict(state, strict=False)
+    def load_state_dict(self, state_dict: Any, *_: Any, **__: Any) -> Any:
         self.was_loaded = True
+        return self.model.load_state_dict(state_dict, strict=False)
 
 
 def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -67,7 +67,7 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
         )
         if not isinstance(loader, PlannedLoader) or not (grouping or loader.check_shapes):
             raise ConfigError(
-                f"The shapes of this dataset and mapper cannot be known without loading the images, "
+                f"The shapes of this dataset and mapper cannot be known without the images, "
                 f"so there is nothing to forecast. {HOW_TO_STATE_SHAPES}"
             )
         return loader.planner

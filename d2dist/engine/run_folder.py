@@ -54,7 +54,7 @@ class RunFolder:
         self.job = Job.from_env(os.environ)
 
     def claim(self) -> None:
-        """Refuse a folder that a live run writes to. The kernel frees the lock however that ends."""
+        """Refuse a folder that a live run writes to. The lock goes however that run ends."""
         key = self.path.resolve()
         if key in _locks:
             return

@@ -45,7 +45,7 @@ class Stopper:
                 processes.in_background(self._watch_the_clock)
 
     def is_due(self) -> bool:
-        """Whether any rank has had a notice. Every rank must call this, and gets the same answer."""
+        """Whether any rank has had a notice. All must call this, and get the same answer."""
         self._flag[0] = notice.received() or 0
         if comm.get_world_size() > 1:
             dist.all_reduce(self._flag, dist.ReduceOp.MAX, compat.cpu_group())

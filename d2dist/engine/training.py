@@ -1,4 +1,4 @@
-"""What each rank runs for `d2dist train`: detectron2's lazyconfig_train_net.py, with d2dist in it."""
+"""What each rank runs for `d2dist train`: detectron2's lazyconfig_train_net.py, with d2dist."""
 
 import argparse
 import inspect

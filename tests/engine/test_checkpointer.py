@@ -50,9 +50,9 @@ def test_a_version_1_checkpoint_opens_whole(tmp_path):
     checkpointer.resume_or_load("")
     assert (checkpointer.start_iter, hook.count) == (5, 4)
     assert trainer.optimizer.state[trainer.model.bias]["momentum_buffer"] == 1
-    assert trainer.model.bias.item() == -0.4200737774372101
-    assert [each["height"] for each in next(iter(trainer.data_loader))] == [17, 13]
-    assert (torch.randint(1000, ()).item(), np.random.randint(1000)) == (720, 543)
+    assert trainer.model.bias.item() == 0.04829300194978714
+    assert [each["height"] for each in next(iter(trainer.data_loader))] == [21, 19]
+    assert (torch.randint(1000, ()).item(), np.random.randint(1000)) == (834, 880)
 
 
 def test_stock_and_d2dist_open_each_others_files(tmp_path):

@@ -63,7 +63,8 @@ LAYOUTS = {
     "--num-gpus never multiplies": (None, "srun -N1 -n2 {task} --num-gpus 2", "11"),
     "stale variables": (
         "-N2 -n2",
-        "export RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=x MASTER_ADDR=n4; srun bash -c '{task}; true'",
+        "export RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=x MASTER_ADDR=n4; "
+        "srun bash -c '{task}; true'",
         "12",
     ),
     "srun torchrun": (
@@ -123,7 +124,8 @@ def test_submitit(cluster, tmp_path):
     needs_module("submitit")
     script = f"""
 import submitit, d2dist, socket
-def where(): return d2dist.get_rank(), d2dist.get_local_rank(), d2dist.all_gather(socket.gethostname())
+def where():
+    return d2dist.get_rank(), d2dist.get_local_rank(), d2dist.all_gather(socket.gethostname())
 executor = submitit.SlurmExecutor("{tmp_path}")
 executor.update_parameters(nodes=2, ntasks_per_node=1)
 print(executor.submit(d2dist.launch, where, device="cpu").job_id)

@@ -1,6 +1,6 @@
 """A config that knows nothing of d2dist, whose steps take milliseconds.
 
-Its model uses every global generator, has per-rank buffers, and writes what it sees to $TRACE.
+Its model uses every global generator, has per-rank buffers and a number, and writes what it sees to $TRACE.
 $SCRIPT maps a place ("step 7", "dataset", "scoring") to [rank, action], where an action is a
 signal's name or seconds to sleep.
 """
@@ -67,7 +67,7 @@ class Toy(nn.Module):
 
     def __init__(self, step_s):
         super().__init__()
-        self.step_s = step_s
+        self.step_s, self.normalizer = step_s, 1.0
         self.features = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU())
         # Over 1 MB, so that DDP has more than one bucket to arrange.
         self.head = nn.Sequential(
@@ -90,6 +90,8 @@ class Toy(nn.Module):
         act(f"step {iteration}")
         time.sleep(self.step_s)
         counts = torch.tensor([len(each["instances"]) for each in batch])
+        self.normalizer = 0.9 * self.normalizer + 0.1 * np.mean(counts.tolist())
+        guesses = guesses / self.normalizer
         return {"loss": (guesses - counts - np.random.rand() - random.random()).square().mean()}
 
 

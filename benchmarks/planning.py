@@ -1,0 +1,83 @@
+"""What planning costs: the first batch, a late start, a window's boundary, and huge datasets."""
+
+import argparse
+import itertools
+import time
+import tracemalloc
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from detectron2.data import build_detection_train_loader
+from workloads import SIZES_HELP, WIDE, PixelFreeMapper, as_dicts, read_sizes
+
+from d2dist import build_train_loader
+
+
+class Sizes:
+    """A dataset of any length that takes no memory, so that only the planner's is measured."""
+
+    def __init__(self, dicts: list[dict], length: int) -> None:
+        self._dicts, self._length = dicts, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> dict:
+        return self._dicts[index % len(self._dicts)]
+
+
+def first_batch(build: Callable[[], Iterable]) -> float:
+    start = time.perf_counter()
+    next(iter(build()))
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", help=SIZES_HELP)
+    dicts, mapper = as_dicts(read_sizes(parser.parse_args().sizes)), PixelFreeMapper(WIDE)
+
+    def planned(dataset: Any = dicts, ranks: int = 8, **options: Any) -> Any:
+        return build_train_loader(
+            dataset,
+            mapper=mapper,
+            total_batch_size=2 * ranks,
+            rank=0,
+            world_size=ranks,
+            seed=0,
+            **options,
+        )
+
+    stock = first_batch(
+        lambda: build_detection_train_loader(
+            dicts, mapper=mapper, total_batch_size=2, num_workers=2
+        )
+    )
+    print(f"first batch, 8 x 2: stock {stock:.2f} s")
+    for step in (0, 1_000_000):
+        seconds = first_batch(lambda: planned(num_workers=2, start_step=step))  # noqa: B023
+        print(f"first batch, 8 x 2, from step {step}: d2dist {seconds:.2f} s")
+
+    for ranks in (8, 64):
+        stamps = [time.perf_counter() for _ in itertools.islice(planned(ranks=ranks).plan(), 2100)]
+        waits = 1000 * np.diff(stamps)
+        print(
+            f"a step, {ranks} x 2: median {np.median(waits):.2f} ms, longest {waits.max():.0f} ms"
+        )
+
+    held = {}
+    for length in (170_000, 1_700_000, 17_000_000):
+        start = time.perf_counter()
+        loader = planned(Sizes(dicts, length))
+        built = time.perf_counter() - start
+        tracemalloc.start()  # only now, since it would slow the pass over the dataset tenfold
+        next(loader.plan())
+        held[length] = tracemalloc.get_traced_memory()[1] + loader.planner.grouping.sizes.nbytes
+        tracemalloc.stop()
+        print(f"{length:,} images: built in {built:.1f} s, peak {held[length] / 1e6:.0f} MB")
+    print(f"{(held[17_000_000] - held[1_700_000]) / 15_300_000:.1f} bytes for each further image")
+
+
+if __name__ == "__main__":
+    main()

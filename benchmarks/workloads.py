@@ -1,0 +1,78 @@
+"""Image sizes from a file, and mappers that run real augmentations on images without pixels."""
+
+import csv
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import detectron2.data.transforms as T
+import numpy as np
+from detectron2.config import LazyCall as L
+from detectron2.config import instantiate
+
+SIZES_HELP = "a COCO annotation file, or a CSV with the columns width, height and optionally count"
+WIDE, NARROW = tuple(range(480, 801, 32)), tuple(range(640, 801, 32))
+
+
+def read_sizes(path: str) -> np.ndarray:
+    """(height, width) for each image, in a fixed random order."""
+    data = Path(path).read_bytes()
+    text = data.decode(
+        "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
+    )
+    rows = json.loads(text)["images"] if text.lstrip().startswith("{") else _table(text)
+    sizes = []
+    for row in rows:
+        try:
+            numbers = [float(row["height"]), float(row["width"]), float(row.get("count", 1))]
+        except (KeyError, TypeError, ValueError):
+            numbers = [0.0]
+        if not all(number >= 1 and number.is_integer() for number in numbers):
+            sys.exit(f"{path}: {row} is not a size in whole numbers. Give {SIZES_HELP}.")
+        sizes += [numbers[:2]] * int(numbers[2])
+    if not sizes:
+        sys.exit(f"{path} holds no sizes. Give {SIZES_HELP}.")
+    return np.random.default_rng(0).permutation(np.array(sizes, int))
+
+
+def _table(text: str) -> list[dict[str, str]]:
+    lines = [line for line in text.lower().splitlines() if line.strip(' ,;\t"')]
+    while lines and not ("width" in lines[0] and "height" in lines[0]):  # titles
+        del lines[0]
+    delimiter = max(",;\t", key=lines[0].count) if lines else ","
+    rows = csv.DictReader(lines, delimiter=delimiter, skipinitialspace=True)
+    return [{str(name).strip(): value for name, value in row.items()} for row in rows]
+
+
+def as_dicts(sizes: np.ndarray) -> list[dict[str, Any]]:
+    return [
+        {"file_name": f"{n}.jpg", "height": h, "width": w}
+        for n, (h, w) in enumerate(sizes.tolist())
+    ]
+
+
+def resize(edges: tuple[int, ...], max_size: int = 1333) -> Any:
+    """Through a LazyCall, so that its arguments are as slow to read as a config's."""
+    return instantiate(
+        L(T.ResizeShortestEdge)(short_edge_length=edges, max_size=max_size, sample_style="choice")
+    )
+
+
+class PixelFreeMapper:
+    """Draws what the real mapper would. With `cropping`, it is detrex's DETR mapper."""
+
+    def __init__(self, edges: tuple[int, ...], cropping: bool = False) -> None:
+        self.plain = [resize(edges), T.RandomFlip()]
+        crop = [resize((400, 500, 600), sys.maxsize), T.RandomCrop("absolute_range", (384, 600))]
+        self.with_crop = [T.RandomFlip(), *crop, resize(edges)] if cropping else None
+
+    def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
+        image = np.empty((record["height"], record["width"], 0), np.uint8)
+        for each in self.plain if not self.with_crop or np.random.rand() > 0.5 else self.with_crop:
+            transform = each.get_transform(image)
+            if isinstance(transform, T.ResizeTransform):
+                image = np.empty((transform.new_h, transform.new_w, 0), np.uint8)
+            else:
+                image = transform.apply_image(image)
+        return {**record, "image": image.transpose(2, 0, 1)}

@@ -1,0 +1,165 @@
+import os
+import re
+import shutil
+
+import pytest
+import torch
+
+from tests.support import PROGRAMS, PYTHON, ROOT, TRAIN_NET, Command
+
+
+def test_a_stock_mask_rcnn_trains_and_evaluates_across_two_nodes(cluster, run):
+    words = run.words(
+        "trian.max_iter=3", "train.max_itr=3", config=PROGRAMS / "mask_rcnn_config.py"
+    )
+    output = cluster.run("srun", "-N2", "-n2", *words, env=run.env()).succeeds().output
+    left = {each.name for each in run.folder.iterdir()}
+    assert {"log.txt", "config.yaml", "metrics.json", "model_final.pth", "last_checkpoint"} <= left
+    keys = {key for line in run.metrics() for key in line}
+    assert {"bbox/AP", "segm/AP", "useful_share", "total_loss"} <= keys
+    log = (run.folder / "log.txt").read_text()
+    assert "launcher: slurm, nodes: 2, ranks: 2" in log
+    assert "Config: dataloader.train._target_=d2dist.build_train_loader" in log
+    (seed,) = re.findall(r"Config: train.seed=(\d+) \(drawn", log)
+    assert f"train.seed={seed} " in (run.folder / "log.txt.rank1").read_text()
+    assert output.count("top-level key 'trian'") == output.count("Nothing reads train.max_itr") == 1
+
+
+@pytest.mark.parametrize(
+    ("script", "ranks"), [("train.sbatch", 8), ("one_task_per_node.sbatch", 4)]
+)
+def test_the_documented_sbatch_scripts_run_as_written(cluster, run, script, ranks):
+    small = (
+        "train.max_iter=1",
+        "dataloader.train.total_batch_size=8",
+        "dataloader.train.num_workers=0",
+    )
+    log, arguments = run.folder.with_suffix(".log"), run.words(*small)[2:]
+    job = cluster.sbatch("-o", log, f"examples/{script}", *arguments, env=run.env(), cwd=ROOT)
+    assert cluster.final_state(job) == "COMPLETED", log.read_text()
+    assert sorted(each["rank"] for each in run.trace()) == list(range(ranks))
+
+
+def test_eval_only_scores_the_given_weights(run):
+    run.start("train.max_iter=2").succeeds()
+    output = (
+        run.start("--eval-only", f"train.init_checkpoint={run.folder}/model_final.pth")
+        .succeeds()
+        .output
+    )
+    assert f"'score': {run.scores()[2]}" in output
+
+
+def assert_refused(command, *phrases):
+    command.fails(*phrases)
+    assert "Traceback" not in command.output, command.output
+    assert command.output.count("d2dist: error:") == 1, command.output
+
+
+@pytest.mark.parametrize(
+    ("words", "phrases"),
+    [
+        (["--config-file=absent.py"], ["absent.py does not exist"]),
+        (["d2dist.sampler.groupby=shape"], ["Did you mean d2dist.sampler.group_by?"]),
+        (["dataloader.test.dataset.names=tinny"], ["'tinny' is not registered", "'tiny'"]),
+        (["--num-gpus=2", "dataloader.train.dataset.names=nothing"], ["'nothing' is empty"]),
+        (
+            ["d2dist.sampler.group_by=length", "d2dist.sampler.length=n"],
+            ["length='n' is not a key"],
+        ),
+        (["train.device=cuda"], ["train.device=cpu"]),
+    ],
+)
+def test_bad_input_gets_one_short_message(run, words, phrases):
+    assert_refused(run.start(*words, env={"CUDA_VISIBLE_DEVICES": ""}), *phrases)
+
+
+def test_every_task_exits_non_zero_on_bad_input(cluster, run):
+    words = run.words("dataloader.train.total_batch_size=3")
+    command = cluster.run("srun", "-N2", "-n2", *words, env=run.env())
+    command.fails("3 is not divisible by the 2 ranks", "task 0: Exited", "task 1: Exited")
+    assert "Traceback" not in command.output
+
+
+def test_without_detectron2_it_says_how_to_get_it():
+    assert_refused(Command(PYTHON, "-S", TRAIN_NET), "detectron2 is not installed", "conda-forge")
+
+
+def test_launch_keys_in_the_file_count(run, tmp_path):
+    config = tmp_path / "config.py"
+    config.write_text('d2dist = dict(launch=dict(launcher="slurm"))')
+    assert_refused(run.start(config=config), "Start the command with srun")
+
+
+def test_the_guard_at_two_ranks_and_two_workers(run):
+    words, config = ("--num-gpus=2", "train.max_iter=6"), PROGRAMS / "stream_config.py"
+    assert_refused(
+        run.start(*words, config=config), "split_by_worker(d2dist.split_by_rank(dataset))"
+    )
+    assert not run.trace()
+    run.start(*words, "dataloader.train.dataset.split=true", config=config).succeeds()
+    assert len({image for batch in run.global_batches().values() for image, _ in batch}) == 36
+
+
+def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
+    script = tmp_path / "train_net.py"
+    script.write_text(
+        "from detectron2.data.datasets import register_coco_instances as register\n"
+        f"register('tiny', {{}}, '{run.datasets}/tiny/annotations.json', '{run.datasets}/tiny')\n"
+        + (ROOT / "examples" / "yacs_train_net.py").read_text()
+    )
+
+    def train(folder, *flags):
+        words = [
+            "--config-file",
+            PROGRAMS / "yacs.yaml",
+            "--num-gpus=2",
+            *flags,
+            "OUTPUT_DIR",
+            folder,
+        ]
+        return Command(PYTHON, script, *words).succeeds().output
+
+    assert "useful_share" in train(run.folder)
+    whole = run.checkpoint()["model"]
+    (run.folder / "last_checkpoint").write_text("model_0000001.pth")
+    os.remove(run.folder / "model_final.pth")
+    assert "Starting training from iteration 2" in train(run.folder, "--resume")
+    torch.testing.assert_close(run.checkpoint()["model"], whole, rtol=0, atol=0)
+
+
+def test_a_wheel_trains_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(
+        ROOT,
+        source,
+        ignore=shutil.ignore_patterns(".*", "output", "datasets", "build", "*.egg-info"),
+    )
+    pip = [PYTHON, "-m", "pip"]
+    Command(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source).succeeds()
+    Command(*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl")).succeeds()
+    shutil.rmtree(source)
+    assert (site / "d2dist" / "py.typed").exists()
+    metadata = next(site.glob("d2dist-*/METADATA")).read_text()
+    assert not re.search(r"Requires-Dist: (torch|detectron2)\b", metadata)
+
+    options = {"cwd": tmp_path, "env": {"PYTHONPATH": site, "DETECTRON2_DATASETS": tmp_path}}
+    train = [
+        site / "bin" / "d2dist",
+        "train",
+        "--config-file",
+        "length_grouped",
+        "train.max_iter=2",
+    ]
+    output = Command(*train, **options).succeeds().output
+    assert f"{site}/d2dist/configs/length_grouped.py" in output
+    assert "dataloader.train is left untouched" in output
+    assert (tmp_path / "output" / "length_grouped" / "model_final.pth").exists()
+
+    plan = ["plan", "--config-file", "demo", "--ranks", "2", "--plot", "steps.png"]
+    output = Command(PYTHON, "-m", "d2dist", *plan, **options).succeeds().output
+    stock, planned = (
+        float(re.search(rf"\n{name} +(0\.\d+) ", output)[1]) for name in ("stock", "d2dist")
+    )
+    assert stock < 0.65 < 0.95 < planned
+    assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,47 @@
+"""The manual and the public surface agree with the code."""
+
+import ast
+import json
+import re
+
+import pytest
+
+import d2dist
+from d2dist.engine.settings import all_keys
+from tests.support import PYTHON, ROOT, Command
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_every_key_is_listed_with_its_default():
+    rows = re.findall(
+        r"^\| `(d2dist\.[\w.]+)` \| `(.*?)` \|", (ROOT / "docs/config.md").read_text(), re.M
+    )
+    assert dict(rows) == {key: json.dumps(default).strip('"') for key, default in all_keys()}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_sbatch_scripts_are_the_tested_ones(page):
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+    tested = [each.read_text() for each in ROOT.glob("examples/*.sbatch")]
+    for script in re.findall(r"```bash\n(#!/bin/bash.*?)```", page.read_text(), re.S):
+        assert script in tested
+
+
+def test_type_checkers_see_every_public_name():
+    imports = [
+        n
+        for n in ast.walk(ast.parse((ROOT / "d2dist/__init__.py").read_text()))
+        if isinstance(n, ast.If)
+    ]
+    declared = [name.name for statement in imports[0].body for name in statement.names]
+    assert sorted(declared) == d2dist.__all__
+    assert all(callable(getattr(d2dist, name)) for name in declared)
+
+
+def test_the_collectives_need_no_detectron2():
+    code = (
+        "import sys; sys.modules['detectron2'] = None; import d2dist; print(d2dist.all_gather(7))"
+    )
+    assert "[7]" in Command(PYTHON, "-c", code).succeeds().output
