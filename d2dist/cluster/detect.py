@@ -52,7 +52,7 @@ def detect(
             f"remove the key."
         )
 
-    if found is None or (found.world_size == 1 and num_machines > 1):
+    if found is None or _flags_decide(found, num_gpus, num_machines, venue):
         placement = _by_flags(num_gpus, num_machines, machine_rank, dist_url, venue)
         if found is None and launcher == "auto" and "SLURM_JOB_ID" in env:
             placement = replace(placement, warnings=(_NO_SRUN,))
@@ -111,6 +111,12 @@ def _seat(placement: Placement) -> str:
     return f"rank {placement.rank} of {placement.world_size}"
 
 
+def _flags_decide(found: Placement, gpus: int, machines: int, venue: Venue | None) -> bool:
+    """Whether the launcher only started one copy of the stock command on each machine."""
+    one_each = found.launcher != "slurm" and found.world_size == machines and venue is not None
+    return machines > 1 and (found.world_size == 1 or (one_each and gpus > 1))
+
+
 def _with_flags(found: Placement, num_gpus: int, num_machines: int, machine_rank: int) -> Placement:
     if found.launcher == "slurm" and (
         num_machines not in (1, found.nnodes) or machine_rank not in (0, found.node_rank)
@@ -127,6 +133,8 @@ def _with_flags(found: Placement, num_gpus: int, num_machines: int, machine_rank
     first = found.rank * num_gpus
     return replace(
         found,
+        # A lone task, such as a notebook, may start several runs at once.
+        run_id=found.run_id if found.world_size > 1 else secrets.token_hex(16),
         rank=first,
         world_size=found.world_size * num_gpus,
         spawn=num_gpus,

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -69,7 +70,7 @@ class Job:
         )
 
     def status(self) -> Status:
-        line = _scontrol("--oneliner", "show", "job", self.id)
+        line = _scontrol("--oneliner", "show", "job", self.id, tries=3)
         # Free text may look like fields. The name is cut out, and the rest follows the real ones.
         line = re.sub(r"JobName=.*? UserId=", "UserId=", line)
         return Status(dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", line))))
@@ -97,7 +98,7 @@ def was_cancelled(status: Status, signal_number: int | None, now: float) -> bool
     return not (start and end and end - now < min(_NEAR_THE_END_S, now - start))
 
 
-def _scontrol(*arguments: str) -> str:
+def _scontrol(*arguments: str, tries: int = 1) -> str:
     env = {**os.environ, "SLURM_TIME_FORMAT": "%s"}
     try:
         # In a session of its own, so that a signal to this job's process group spares it.
@@ -113,6 +114,9 @@ def _scontrol(*arguments: str) -> str:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise LaunchError(f"scontrol cannot be run here ({error})") from None
+    if done.returncode and tries > 1:  # a busy controller drops requests
+        time.sleep(1)
+        return _scontrol(*arguments, tries=tries - 1)
     if done.returncode:
         said = (done.stderr or done.stdout).strip()
         raise LaunchError(f"`scontrol {' '.join(arguments)}` failed ({said})")

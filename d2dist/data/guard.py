@@ -5,6 +5,7 @@ import itertools
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -56,8 +57,12 @@ class Fingerprinted(IterableDataset):
 
 def fingerprint(item: Any) -> int:
     """A hash of the item's name if it has one, or else of all that it holds."""
-    if isinstance(item, Mapping) and (names := [key for key in _IDENTITY_KEYS if key in item]):
-        item = {key: item[key] for key in names}
+    if isinstance(item, Mapping) and ("image_id" in item or "__key__" in item):
+        item = {key: item[key] for key in _IDENTITY_KEYS if key in item}
+    elif isinstance(item, Mapping) and "file_name" in item:  # tiles and frames share their file's
+        item = {
+            key: value for key, value in item.items() if isinstance(value, int | str | PurePath)
+        }
     digest = hashlib.blake2b(digest_size=8)
     for part in _parts(item):
         digest.update(part + b"\0")
@@ -69,7 +74,7 @@ def _parts(value: Any, depth: int = 0) -> Iterator[bytes]:
     if isinstance(value, torch.Tensor):
         flat = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
         yield flat.view(torch.uint8).numpy().tobytes()
-    elif isinstance(value, bytes | bytearray):
+    elif isinstance(value, bytes | bytearray | PurePath):
         yield bytes(value)
     elif hasattr(value, "tobytes") and getattr(value, "dtype", None) != np.dtype(object):
         yield value.tobytes()  # arrays and PIL images

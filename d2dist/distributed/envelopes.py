@@ -27,7 +27,7 @@ class Team:
         self.ranks = [0] if group is None else dist.get_process_group_ranks(group)
         self.me = 0 if group is None else dist.get_rank(group)
         # NCCL moves only what is on this rank's GPU. gloo does all that it can on the CPU.
-        on_gpu = group is not None and dist.get_backend(group) == "nccl"
+        on_gpu = group is not None and "cpu:" not in dist.get_backend_config(group)
         self.device = (
             torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         )

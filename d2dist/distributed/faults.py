@@ -27,10 +27,6 @@ State = Literal[
 ]
 
 
-class WaitTimeoutError(RuntimeError):
-    """This rank gave up waiting for another."""
-
-
 class GroupError(RuntimeError):
     """The ranks met, but a process group could not be made."""
 
@@ -47,8 +43,6 @@ def report_of(error: BaseException) -> Report:
         return Report("refused", str(error))
     if isinstance(error, GroupError):
         return Report("cut off", str(error))
-    if isinstance(error, WaitTimeoutError):
-        return Report("timed out", str(error))
     from_torch = type(error).__module__.startswith("torch.distributed")
     if isinstance(error, RuntimeError) and (from_torch or _FROM_A_BACKEND.search(text)):
         return Report("timed out" if _TIMED_OUT.search(text) else "cut off", text)

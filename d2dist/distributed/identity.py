@@ -72,7 +72,11 @@ def get_nnodes() -> int:
 
 def backend() -> str | None:
     """The process group's backend, or None if there is no group."""
-    return str(dist.get_backend()) if dist.is_initialized() else None
+    if not dist.is_initialized():
+        return None
+    # `get_backend` says "undefined" for a group whose backends torch chose.
+    by_device = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+    return by_device.get("cuda") or next(iter(by_device.values()))
 
 
 def device() -> torch.device:

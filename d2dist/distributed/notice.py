@@ -10,13 +10,19 @@ from typing import Any
 SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 
 _received: int | None = None
+_former: dict[int, Any] = {}
 
 
 def listen() -> None:
     """From now on, note those signals instead of dying of them."""
     if threading.current_thread() is threading.main_thread():
         for number in SIGNALS:
-            signal.signal(number, note)
+            _former.setdefault(number, signal.signal(number, note))
+
+
+def stop_listening() -> None:
+    while _former:
+        signal.signal(*_former.popitem())
 
 
 def ignore() -> None:

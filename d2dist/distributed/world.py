@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -20,7 +20,7 @@ from d2dist.cluster import slurm
 from d2dist.cluster.placement import Placement
 from d2dist.cluster.roster import Arrival, Roster, seat
 from d2dist.distributed import devices, identity, processes
-from d2dist.distributed.faults import GroupError, WaitTimeoutError, report_of
+from d2dist.distributed.faults import GroupError, report_of
 from d2dist.distributed.watchdog import Verdict, Watchdog
 from d2dist.errors import LaunchError, mark_announced
 
@@ -55,28 +55,31 @@ class World:
     store: Any
     cpu_group: Any
     local_group: Any
-    waits: int = 0
 
 
 current: World | None = None
 
 
-def wait_for_main_rank() -> None:
-    """A barrier for which the main rank may be late by `eval_timeout`, and not just `timeout`."""
-    if current is None:
+@contextlib.contextmanager
+def evaluating() -> Iterator[None]:
+    """Collectives inside wait for `eval_timeout`, since the main rank may score for hours.
+
+    That includes those between one evaluator and the next, and a barrier at the end.
+    """
+    set_timeout = getattr(dist.distributed_c10d, "_set_pg_timeout", None)  # from torch 2.2
+
+    def wait_for(limit: str) -> None:
+        if current is not None and set_timeout is not None:
+            for group in (dist.group.WORLD, current.cpu_group):
+                set_timeout(getattr(current.options, limit), group)
+
+    wait_for("eval_timeout")
+    try:
+        yield
         if identity.is_distributed():
-            dist.barrier()
-        return
-    current.waits += 1
-    key, start = f"main rank ready {current.waits}", time.monotonic()
-    if dist.get_rank() == 0:
-        current.store.set(key, "")
-    while not current.store.check([key]):
-        waited = time.monotonic() - start
-        if waited > current.options.eval_timeout.total_seconds():
-            raise WaitTimeoutError(f"The main rank was still busy after {waited:.0f} s.")
-        time.sleep(min(0.01 + waited / 20, 0.5))
-    dist.barrier(current.cpu_group)
+            dist.barrier(current and current.cpu_group)
+    finally:
+        wait_for("timeout")
 
 
 @contextlib.contextmanager
@@ -95,7 +98,10 @@ def joined(
         placement.rank, placement.world_size, node, backend, gpus, placement.node_mates
     )
     if placement.world_size == 1:
-        with _seated(placement, seat([arrival]), "none"):
+        roster = seat([arrival])
+        if gpus and (index := options.device.partition(":")[2]).isdecimal():
+            roster = replace(roster, gpu_indices=[int(index)])
+        with _seated(placement, roster, "none"):
             yield None
         return
 

@@ -58,6 +58,16 @@ def plain(state: Any) -> Any:
     return state
 
 
+def warn_if_unloadable(path: Path) -> None:
+    """Say now what would otherwise show only when the job comes back."""
+    find = getattr(torch.serialization, "get_unsafe_globals_in_checkpoint", None)  # from torch 2.6
+    if refused := find and find(path):
+        logger.warning(
+            f"{path} holds {', '.join(refused)}, which torch.load will refuse on resume. Have "
+            f"state_dict return only numbers, strings, tensors, lists and dicts."
+        )
+
+
 def _newest_whole(folder: RunFolder, resume: bool) -> ResumePoint | None:
     folder.claim()
     problems = []

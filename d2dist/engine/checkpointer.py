@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from typing import Any
 
 import torch
@@ -10,7 +11,14 @@ from detectron2.engine import hooks
 from detectron2.utils import comm
 
 from d2dist.engine import compat
-from d2dist.engine.checkpoint_file import KEY, VERSION, ResumePoint, find_resume_point, plain
+from d2dist.engine.checkpoint_file import (
+    KEY,
+    VERSION,
+    ResumePoint,
+    find_resume_point,
+    plain,
+    warn_if_unloadable,
+)
 from d2dist.engine.planned_loader import PlannedLoader
 from d2dist.engine.rank_state import RankState
 from d2dist.engine.run_folder import RunFolder
@@ -103,7 +111,10 @@ class Checkpointer(DetectionCheckpointer):
         logger.info(f"Saving checkpoint to {self.folder.path / name}.pth")
         with self.folder.writing(f"{name}.pth") as file:
             torch.save(contents, file)
-        self.folder.record(f"{name}.pth")
+        # A side file, such as BestCheckpointer's, must not become the point to resume from.
+        if re.search(r"_(\d+|final)$", name):
+            self.folder.record(f"{name}.pth")
+        warn_if_unloadable(self.folder.path / f"{name}.pth")
 
     def _contents(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
         loader = self._loader

@@ -88,6 +88,11 @@ def hooks_of(trainer: Any) -> list[Any]:
     return trainer._hooks
 
 
+def stepper_of(default_trainer: Any) -> Any:
+    """The trainer inside a `DefaultTrainer`. 0.6 leaves its optimizer out of checkpoints."""
+    return default_trainer._trainer
+
+
 def writers_of(periodic_writer: Any) -> list[Any]:
     return periodic_writer._writers
 

@@ -16,7 +16,13 @@ from d2dist.engine.planned_loader import PlannedLoader
 
 
 class DefaultTrainer(engine.DefaultTrainer):
-    """A drop-in with planned batches, DDP on any device, preemption and exact resume."""
+    """A drop-in with planned batches, DDP on any device, preemption and exact resume.
+
+    Attributes:
+        allow_changes: resume even if the dataset, seed, batch size or window has changed.
+    """
+
+    allow_changes = False
 
     def __init__(self, cfg: Any) -> None:
         with compat.default_trainer_wrapping_with(create_ddp_model):
@@ -31,7 +37,10 @@ class DefaultTrainer(engine.DefaultTrainer):
 
     def build_hooks(self) -> list[Any]:
         self.checkpointer = Checkpointer(
-            self.model, self.cfg.OUTPUT_DIR, trainer=weakref.proxy(self)
+            self.model,
+            self.cfg.OUTPUT_DIR,
+            trainer=weakref.proxy(self),
+            allow_changes=self.allow_changes,
         )
         kept, writers = [], []
         for hook in super().build_hooks():
@@ -53,3 +62,11 @@ class DefaultTrainer(engine.DefaultTrainer):
     def resume_or_load(self, resume: bool = True) -> None:
         self.checkpointer.resume_or_load(self.cfg.MODEL.WEIGHTS, resume=resume)
         self.start_iter = self.checkpointer.start_iter
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "_trainer": compat.stepper_of(self).state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        engine.TrainerBase.load_state_dict(self, state_dict)
+        if "_trainer" in state_dict:
+            compat.stepper_of(self).load_state_dict(state_dict["_trainer"])

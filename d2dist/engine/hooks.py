@@ -12,7 +12,7 @@ from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 from detectron2.utils.events import CommonMetricPrinter, EventWriter, TensorboardXWriter
 
-from d2dist.distributed import world
+from d2dist.distributed import notice, world
 from d2dist.engine import randomness
 from d2dist.engine.checkpointer import Checkpointer
 from d2dist.engine.metrics import MetricsFile
@@ -122,6 +122,7 @@ class Preemption(HookBase):
 
     def __init__(self, saver: PeriodicCheckpointer, stopper: Stopper | None = None) -> None:
         self.saver = saver
+        self._listens_alone = stopper is None
         self._stopper = stopper or Stopper(saver.checkpointer.save_dir, PreemptionSettings())
 
     def after_step(self) -> None:
@@ -130,6 +131,10 @@ class Preemption(HookBase):
             self.saver.save()
             on_main_rank(self._stopper.settle_job)
             raise world.Stopped
+
+    def after_train(self) -> None:
+        if self._listens_alone and sys.exc_info()[0] is None:  # the script may have more to do
+            notice.stop_listening()
 
     def while_no_step_runs(self) -> contextlib.AbstractContextManager:
         """A long stretch that a notice may cut short. Every rank must call this."""
@@ -175,9 +180,8 @@ class EvalHook(HookBase):
         return self._period > 0 and done % self._period == 0 and done < self.trainer.max_iter
 
     def _run(self, iteration: int) -> None:
-        with self._preemption.while_no_step_runs(), randomness.preserved():
+        with self._preemption.while_no_step_runs(), world.evaluating(), randomness.preserved():
             results = self._evaluate()
-            world.wait_for_main_rank()
         storage = self.trainer.storage
         now, storage.iter = storage.iter, iteration
         storage.put_scalars(**flatten_results_dict(results or {}), smoothing_hint=False)

@@ -88,6 +88,7 @@ def _run_rank(
 ) -> Any:
     with contextlib.ExitStack() as stack:
         stack.enter_context(output.logging_like_detectron2(placement.rank == 0))
+        stack.enter_context(output.only_tracebacks_that_help())
         if joined := stack.enter_context(world.joined(placement, options, announce)):
             stack.enter_context(compat.groups_in_comm(joined.local_group, joined.cpu_group))
         if quiet_ranks:

@@ -18,7 +18,7 @@ from d2dist.engine.planned_loader import PlannedLoader, SeededMapper
 from d2dist.engine.sampling import interpret
 from d2dist.engine.settings import GROUPINGS
 from d2dist.engine.shapes import aspect_ratios, find_predictor
-from d2dist.engine.sizes import Survey, fill_in_sizes, read_lengths, survey
+from d2dist.engine.sizes import Survey, describes_images, fill_in_sizes, read_lengths, survey
 from d2dist.engine.stream_loader import StreamLoader
 from d2dist.engine.together import on_all_ranks
 from d2dist.errors import ConfigError, DataError, require_choice, require_even_split, require_int
@@ -95,6 +95,12 @@ def build_train_loader(
             "group_by=length needs d2dist.sampler.length: a key of the dataset dicts, or a "
             "function of a dict."
         )
+
+    if group_by == "shape" and not isinstance(dataset, list) and not describes_images(dataset[0]):
+        logger.warning(
+            "This dataset has no sizes apart from its images, so the stock loader serves."
+        )
+        return stock(dataset)
 
     dataset, found = _prepare(dataset, read_headers=group_by == "shape", alone=alone)
     deliver = SeededMapper(dataset, mapper, found.sizes)

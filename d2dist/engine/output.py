@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from d2dist.distributed.faults import report_of
+
 
 class _ViaDetectron2(logging.Handler):
     """Hands records to the handlers that `default_setup` makes, and so to log.txt.
@@ -52,6 +54,22 @@ def logging_like_detectron2(is_main: bool) -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+@contextlib.contextmanager
+def only_tracebacks_that_help() -> Iterator[None]:
+    """detectron2's train loop logs one for every error, even if another rank is to blame."""
+
+    def helps(record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        return error is None or report_of(error).state == "raised"
+
+    logger = logging.getLogger("detectron2.engine.train_loop")
+    logger.addFilter(helps)
+    try:
+        yield
+    finally:
+        logger.removeFilter(helps)
 
 
 @contextlib.contextmanager

@@ -1,16 +1,19 @@
 """Dataset dicts held once on each node, in memory that all its ranks and workers map."""
 
+import contextlib
 import ctypes
 import io
 import logging
 import mmap
 import os
 import pickle
+import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+import torch.distributed as dist
 from detectron2.data import MetadataCatalog, get_detection_dataset_dicts
 
 from d2dist.distributed import identity
@@ -21,6 +24,7 @@ from d2dist.engine.together import on_all_ranks
 logger = logging.getLogger(__name__)
 
 _CLOSE_ON_EXEC = 1
+_COLLECTIVE = re.compile(r"all_|broadcast|gather|scatter|reduce(?!_op)|(monitored_)?barrier")
 
 
 class Records(Sequence):
@@ -70,12 +74,16 @@ def share(load: Callable[[], Any], *, read_headers: bool = True) -> Any:
     """
     mine = None
 
-    def lead() -> _Offer | None:
+    def lead() -> _Offer | bool | None:
         nonlocal mine
         if identity.get_local_rank() > 0:
             return None
         before = _metadata()
-        mine = load()
+        try:
+            with _collectives_intercepted():
+                mine = load()
+        except _CollectiveCall:
+            return False
         if not isinstance(mine, list):
             return None
         mine = _store(file, mine, read_headers)
@@ -86,7 +94,7 @@ def share(load: Callable[[], Any], *, read_headers: bool = True) -> Any:
         path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
         return _Offer(path, _inode(path), len(mine), mine.survey.digest, pickle.dumps(metadata))
 
-    def follow(offer: _Offer | None) -> None:
+    def follow(offer: Any) -> None:
         nonlocal mine
         if mine is None and offer is not None:
             mine = _accept(offer)
@@ -99,6 +107,9 @@ def share(load: Callable[[], Any], *, read_headers: bool = True) -> Any:
     with _anonymous_file() as file:
         here = identity.get_node_rank()
         offers = on_all_ranks(lambda: (here, lead()))
+        if any(offer is False for _, offer in offers):  # then all must load, as in stock
+            loaded = load()
+            return share(lambda: loaded, read_headers=read_headers)
         on_all_ranks(lambda: follow(next(offer for node, offer in offers if node == here)))
     return mine
 
@@ -112,6 +123,26 @@ def get_shared_dataset_dicts(names: Any, *, read_headers: bool = True, **options
             return get_detection_dataset_dicts(names, **options)
 
     return share(load, read_headers=read_headers)
+
+
+class _CollectiveCall(BaseException):
+    """Not an `Exception`, so that it passes through the user's own handlers."""
+
+
+@contextlib.contextmanager
+def _collectives_intercepted() -> Iterator[None]:
+    """A dataset's function may wait for the other ranks, which are not running it."""
+    names = [name for name in dir(dist) if _COLLECTIVE.match(name) and identity.is_distributed()]
+    saved = {name: getattr(dist, name) for name in names}
+
+    def intercept(*_: Any, **__: Any) -> None:
+        raise _CollectiveCall
+
+    vars(dist).update(dict.fromkeys(names, intercept))
+    try:
+        yield
+    finally:
+        vars(dist).update(saved)
 
 
 def _anonymous_file() -> IO[bytes]:

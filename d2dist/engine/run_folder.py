@@ -30,14 +30,16 @@ class Journal:
     """Tells this experiment's checkpoints from others in the folder, even when they are torn.
 
     Attributes:
-        job: the SLURM job that runs the experiment now.
+        jobs: the SLURM jobs that have run the experiment. The last ran it most recently.
         checkpoints: file names, oldest first.
         progress_at: the last restart of that job in which a checkpoint was added.
+        former_jobs: those of the experiments that the folder held before.
     """
 
-    job: str | None = None
+    jobs: list[str] = field(default_factory=list)
     checkpoints: list[str] = field(default_factory=list)
     progress_at: int = -1
+    former_jobs: list[str] = field(default_factory=list)
     version: int = JOURNAL_VERSION
 
 
@@ -117,7 +119,7 @@ class RunFolder:
             return Journal()
         except (OSError, ValueError, KeyError, TypeError):
             logger.warning(f"{self.path / _JOURNAL} cannot be read, so files are judged by age.")
-            return Journal(self._job_name, self._by_age())
+            return Journal(self._own_jobs, self._by_age())
         raise CheckpointError(
             f"{self.path / _JOURNAL} has format version {stored['version']}, and this d2dist reads "
             f"up to {JOURNAL_VERSION}. Upgrade d2dist."
@@ -125,22 +127,30 @@ class RunFolder:
 
     def is_requeued_here(self) -> bool:
         """Whether an earlier attempt of this very job trained in this folder."""
-        return bool(self.job and self.job.restarts and self.journal().job == self.job.name)
+        return bool(self.job and self.job.restarts and self.job.name in self.journal().jobs)
 
     def stalled_attempts(self) -> int:
         """How many attempts of this job in a row, this one included, have saved nothing."""
         journal = self.journal()
-        progress_at = journal.progress_at if journal.job == self._job_name else -1
+        progress_at = journal.progress_at if journal.jobs[-1:] == self._own_jobs else -1
         return self.job.restarts - progress_at if self.job else 0
 
     def candidates(self, resume: bool) -> list[str]:
         """The checkpoints to continue from, best first."""
-        own = self.journal().checkpoints
+        journal = self.journal()
+        own = journal.checkpoints
         if self.is_requeued_here():
             return own[::-1]
+        if self.job and self.job.restarts and self.job.name in journal.former_jobs:
+            raise CheckpointError(
+                f"Another experiment has started in {self.path} since this job last ran there. "
+                f"Going on would overwrite its files. Give each run its own train.output_dir."
+            )
         if not resume:
             return []
         pointed = self._pointed()
+        if pointed and pointed not in own and (self.path / _JOURNAL).exists():
+            logger.warning(f"{_POINTER} names {pointed}, which the latest run here did not write.")
         history = own if pointed in own or (own and not pointed) else self._by_age()
         if pointed in history:  # the user may have pointed it back
             history = history[: history.index(pointed)]
@@ -155,8 +165,14 @@ class RunFolder:
         journal = self.journal()
         names = journal.checkpoints
         kept = names[: names.index(resumed_from)] if resumed_from in names else []
-        progress_at = journal.progress_at if self.is_requeued_here() else -1
-        self._store(Journal(self._job_name, [*kept, *filter(None, [resumed_from])], progress_at))
+        journal.checkpoints = [*kept, *filter(None, [resumed_from])]
+        if not self.is_requeued_here():
+            journal.progress_at = -1
+            if resumed_from is None:
+                journal.former_jobs, journal.jobs = journal.former_jobs + journal.jobs, []
+        journal.jobs = [each for each in journal.jobs if each not in self._own_jobs]
+        journal.jobs += self._own_jobs
+        self._store(journal)
 
     def record(self, name: str) -> None:
         """Make a whole checkpoint the newest."""
@@ -181,8 +197,8 @@ class RunFolder:
             self._store(journal)
 
     @property
-    def _job_name(self) -> str | None:
-        return self.job.name if self.job else None
+    def _own_jobs(self) -> list[str]:
+        return [self.job.name] if self.job else []
 
     def _pointed(self) -> str:
         with contextlib.suppress(OSError, ValueError):

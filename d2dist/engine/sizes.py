@@ -36,6 +36,12 @@ class Survey:
         return f"{len(self.sizes)} samples, digest {self.digest}"
 
 
+def describes_images(record: Any) -> bool:
+    """Whether `record` says what an image's size is, without being that image."""
+    described = isinstance(record, Mapping) and ("file_name" in record or "height" in record)
+    return described and "image" not in record
+
+
 def survey(dataset: Any) -> Survey:
     sizes = np.zeros((len(dataset), 2), np.int32)
     digest = hashlib.blake2b(digest_size=8)

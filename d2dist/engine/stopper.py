@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import signal
 import threading
@@ -33,7 +34,6 @@ class Stopper:
         self.output_dir = output_dir
         self.settings = settings
         self._job = Job.from_env(os.environ)
-        self._created = time.time()
         self._flag = torch.zeros(1, dtype=torch.int32)
         self._lock = threading.Lock()
         self._save: Callable[[], None] | None = None  # set while the run can stop at any moment
@@ -130,24 +130,22 @@ class Stopper:
             processes.exit_now(status)
 
     def _watch_the_clock(self) -> None:
+        assert self._job is not None
+        start, end = self._job.start_time or time.time(), self._job.end_time
         # Asked again now and then, and when it is due, since a running job's limit can change.
-        while (stop_at := self._stop_time()) is not None:
-            if (left := stop_at - time.time()) <= 0:
+        while True:
+            with contextlib.suppress(LaunchError):  # then the last answer stands
+                status = self._job.status()
+                if "EndTime" in status.fields:
+                    start, end = status.time("StartTime") or start, status.end_time
+            left = math.inf
+            if end is not None:
+                margin = self.settings.margin_s or min(_LONGEST_DEFAULT_MARGIN_S, (end - start) / 4)
+                left = end - margin - time.time()
+            if left <= 0:
                 notice.note(_TIME_IS_UP)
                 return
             time.sleep(min(left + _TICK_S, 600))
-
-    def _stop_time(self) -> float | None:
-        assert self._job is not None
-        start, end = self._job.start_time, self._job.end_time
-        with contextlib.suppress(LaunchError):
-            status = self._job.status()
-            if "TimeLimit" in status.fields:
-                start, end = status.time("StartTime"), status.end_time
-        if end is None:
-            return None
-        quarter = (end - (start or self._created)) / 4
-        return end - (self.settings.margin_s or min(_LONGEST_DEFAULT_MARGIN_S, quarter))
 
 
 def reason() -> str:

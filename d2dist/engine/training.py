@@ -208,7 +208,7 @@ def _evaluate_only(cfg: DictConfig, args: argparse.Namespace) -> None:
         average = _moving_average(cfg, model)
     saved = {"ema_state": average.saved} if average else {}
     DetectionCheckpointer(model, **saved).load(_initial_weights(cfg))
-    results = _evaluate(cfg, average.model if average and average.saved.was_loaded else model)
-    world.wait_for_main_rank()
+    with world.evaluating():
+        results = _evaluate(cfg, average.model if average and average.saved.was_loaded else model)
     if comm.is_main_process():
         print(results)

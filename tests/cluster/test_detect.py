@@ -103,3 +103,13 @@ def test_a_missing_rank_is_located_without_guessing_wrongly():
     assert place(task("uneven_3n5t")).locate([3, 4], {0: "n1"}) == ["n2", "n3"]
     assert place(task("cyclic")).locate([1, 2], {0: "n1", 2: "n1"}) == ["n2", "n1"]
     assert place(task("arbitrary", 1)).locate([0], {1: "n1", 2: "n1"}) == ["n2"]
+
+
+def test_stock_flags_work_under_a_scheduler_that_starts_one_copy_a_machine():
+    flags = {"num_gpus": 8, "num_machines": 2, "machine_rank": 1, "dist_url": "tcp://a:1"}
+    found = place({"RANK": "1", "WORLD_SIZE": "2"}, **flags)
+    assert (found.rank, found.world_size, found.spawn) == (8, 16, 8)
+
+
+def test_two_runs_in_one_task_do_not_meet():
+    assert place(task("1x1"), num_gpus=2).run_id != place(task("1x1"), num_gpus=2).run_id

@@ -53,3 +53,4 @@ def test_fingerprints_follow_content_and_not_addresses():
 
     assert fingerprint(item(1)) == fingerprint(item(1)) != fingerprint(item(2))
     assert fingerprint({"image_id": 1, "noise": 0.1}) == fingerprint({"image_id": 1, "noise": 0.2})
+    assert fingerprint({"file_name": "a", "tile": 1}) != fingerprint({"file_name": "a", "tile": 2})

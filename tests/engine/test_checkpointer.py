@@ -1,3 +1,4 @@
+import collections
 import resource
 import shutil
 import signal
@@ -145,3 +146,27 @@ def test_a_full_disk_spares_the_earlier_checkpoints(tmp_path):
     assert [each.name for each in tmp_path.glob("*model*")] == ["model_0000004.pth"]
     assert (tmp_path / "last_checkpoint").read_text() == "model_0000004.pth"
     assert torch.load(tmp_path / "model_0000004.pth", weights_only=True)["iteration"] == 4
+
+
+def test_a_queued_job_survives_a_resume_by_another_but_not_a_new_experiment(tmp_path, monkeypatch):
+    def start(job, restarts, resume):
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+        checkpointer, *_ = build(tmp_path)
+        checkpointer.resume_or_load("", resume=resume)
+        return checkpointer
+
+    start("1", "0", False).save_together("model_0000000")
+    start("2", "0", True).save("model_best")
+    assert start("1", "1", False).start_iter == 1
+    assert (tmp_path / "last_checkpoint").read_text() == "model_0000000.pth"
+    assert start("3", "0", False).start_iter == 0
+    with pytest.raises(D2DistError, match="Another experiment has started"):
+        start("1", "2", False)
+
+
+def test_state_that_would_not_load_is_reported_when_it_is_saved(tmp_path, caplog):
+    checkpointer, _, hook = build(tmp_path)
+    hook.count = collections.deque()
+    checkpointer.save("model_best")
+    assert "holds collections.deque" in caplog.text

@@ -52,8 +52,8 @@ def test_hooks_show_their_parts():
     assert compat.writers_of(engine.PeriodicWriter([])) == []
 
 
-def test_the_default_trainer_still_calls_its_modules_function():
-    assert "create_ddp_model" in engine.DefaultTrainer.__init__.__code__.co_names
+def test_the_default_trainer_is_still_built_the_same_way():
+    assert {"create_ddp_model", "_trainer"} <= set(engine.DefaultTrainer.__init__.__code__.co_names)
 
 
 def test_the_keys_of_default_setup_are_all_known():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog, build_detection_train_loader, samplers
+from detectron2.utils import comm
 from PIL import Image
 
 import d2dist
@@ -225,3 +226,26 @@ def test_the_endless_sampler_gives_whole_batches_with_any_workers():
     assert list(map(sorted, halves)) == list(map(sorted, alone))
     with pytest.raises(ValueError, match=r"total_batch_size .* it is 0"):
         LengthGroupedTrainingSampler(lengths, 0)
+
+
+def test_a_dataset_function_may_call_collectives(dicts):
+    def check(_):
+        DatasetCatalog.register("waits", lambda: comm.all_gather(dicts)[0])
+        return list(d2dist.get_shared_dataset_dicts("waits"))
+
+    assert on_ranks(2, check) == [dicts, dicts]
+
+
+def test_a_dataset_that_loads_its_own_images_is_not_read_through():
+    class Loading(torch.utils.data.Dataset):
+        reads = 0
+
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return {"image": torch.zeros(3, 4, 4), "height": 4, "width": 4}
+
+    next(iter(build_train_loader(dataset := Loading(), mapper=None, total_batch_size=2)))
+    assert dataset.reads == 3

@@ -109,6 +109,12 @@ def test_a_requeued_job_resumes_only_its_own_checkpoints(run, whole):
     run.assert_ends_like(whole)
 
 
+def test_extending_a_finished_run_keeps_its_scores(run, whole):
+    shutil.copytree(whole.folder, run.folder)
+    run.start("--resume", "train.max_iter=22").succeeds()
+    assert (run.steps(), list(run.scores())) == ([20, 21], [9, 19, 20, 22])
+
+
 def test_a_lazy_script_of_ones_own(run):
     options = {"script": ROOT / "examples" / "lazy_train_net.py"}
     run.start(**options, **{"step 8": [0, "SIGTERM"]}).fails("Stopping after iteration 8")

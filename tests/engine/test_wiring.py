@@ -56,7 +56,7 @@ def test_settings_reach_the_loader_and_a_samplers_own_seed_stands():
     assert wiring.calls(node, d2dist.build_train_loader)
     assert (node.group_by, node.length, node.seed) == ("length", len, 3)
     cfg = recipe()
-    cfg.dataloader.train.sampler = L(dict)(seed=1)
+    cfg.dataloader.train.sampler = L(print)(seed=1)
     assert "seed" not in wired(cfg)
 
 

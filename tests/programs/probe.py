@@ -16,7 +16,7 @@ import torch.distributed as dist
 from detectron2.utils import comm
 
 import d2dist
-from d2dist.distributed.world import wait_for_main_rank
+from d2dist.distributed.world import evaluating
 
 
 def sleep_for_ever():
@@ -64,8 +64,9 @@ def main(args):
     Path(args.folder, f"{rank}.json").write_text(json.dumps(found))
 
     if args.fault == "score":
-        time.sleep(args.seconds * (rank == 0))
-        wait_for_main_rank()
+        with evaluating():
+            time.sleep(args.seconds * (rank == 0))
+            comm.gather("the next evaluator's")
     elif args.fault == "return" and rank == args.at:
         return
     elif args.fault and rank == args.at:

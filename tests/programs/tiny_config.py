@@ -1,6 +1,6 @@
 """A config that knows nothing of d2dist, whose steps take milliseconds.
 
-Its model uses every global generator, has per-rank buffers and a number, and writes what it sees to $TRACE.
+Its model uses every global generator, has per-rank state, and writes what it sees to $TRACE.
 $SCRIPT maps a place ("step 7", "dataset", "scoring") to [rank, action], where an action is a
 signal's name or seconds to sleep.
 """
