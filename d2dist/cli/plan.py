@@ -39,8 +39,9 @@ def report(result: Forecast) -> str:
         height, width = result.padding.pad(batches[np.argmax(pixels)].max(axis=0))
         largest = f"{batch_size} x {height} x {width} ({pixels.max() / 1e6:.2f} Mpx)"
         rows.append((name, shares[name], largest))
+    saving = round(1 - shares["stock"] / shares["d2dist"], 3) or 0  # never "-0.0%"
     return (
         f"{ranks} ranks x {batch_size} images, over {steps} steps\n\n"
         f"{tabulate(rows, ['loader', 'useful share', 'largest batch'], floatfmt='.3f')}\n\n"
-        f"Pixel saving: {1 - shares['stock'] / shares['d2dist']:.1%} for the same images."
+        f"Pixel saving: {saving:.1%} for the same images."
     )

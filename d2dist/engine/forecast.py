@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from detectron2.config import instantiate
 from detectron2.utils.env import seed_all_rng
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from d2dist.batching.baselines import bucketed_steps, stock_groups
 from d2dist.batching.cost import Padding
@@ -72,7 +72,8 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
             )
         return loader.planner
 
-    by_shape = chosen = planner()
+    with dataset_errors_explained():  # a mapper of the user's own is tried on a few images
+        by_shape = chosen = planner()
     if wanted.group_by == "length":
         chosen = planner(group_by="length", length=instantiate(wanted.length))
     order: EpochOrder = by_shape.order
@@ -98,6 +99,8 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
 
 
 def _padding(cfg: DictConfig) -> Padding:
+    if OmegaConf.select(cfg, "model.device"):  # detrex's models move tensors there themselves
+        cfg.model.device = "cpu"
     try:
         with torch.device("meta"):  # no memory, and no time spent on random weights
             return padding_of(instantiate(cfg.model))

@@ -68,13 +68,15 @@ def warn_of_unread_keys(cfg: DictConfig) -> None:
     read = [*_TRAIN_KEYS, *compat.train_keys_of_default_setup()]
     raw = str(OmegaConf.to_container(cfg, resolve=False))
     interpolated = {name for path in re.findall(r"\$\{([^{}]*)\}", raw) for name in path.split(".")}
-    for key, value in _walk(cfg.train, ""):
-        is_read = key in read or any(f"{key}.".startswith(k) for k in read if k.endswith("."))
-        if not (
-            is_read
-            or isinstance(value, DictConfig | ListConfig)
-            or interpolated & set(key.split("."))
-        ):
+    unread: list[str] = []
+    for key, _ in _walk(cfg.train, ""):
+        related = any(
+            f"{k}.".startswith(f"{key}.") or (k[-1] == "." and key.startswith(k)) for k in read
+        )
+        if not related and not any(key.startswith(f"{outer}.") for outer in unread):
+            unread.append(key)
+    for key in unread:
+        if not interpolated & set(key.split(".")):
             logger.warning(
                 f"Nothing reads train.{key}, so it has no effect. The nearest key that is read is "
                 f"train.{nearest(key, read).rstrip('.')}."

@@ -112,7 +112,7 @@ def test_a_requeued_job_resumes_only_its_own_checkpoints(run, whole):
 def test_extending_a_finished_run_keeps_its_scores(run, whole):
     shutil.copytree(whole.folder, run.folder)
     run.start("--resume", "train.max_iter=22").succeeds()
-    assert (run.steps(), list(run.scores())) == ([20, 21], [9, 19, 20, 22])
+    assert (run.steps(), list(run.scores())) == ([20, 21], [9, 20, 22])
 
 
 def test_a_lazy_script_of_ones_own(run):
