@@ -10,8 +10,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import torch.distributed as dist
-
 from d2dist.cluster.placement import Placement
 from d2dist.cluster.roster import Arrival
 from d2dist.distributed import wire
@@ -41,7 +39,7 @@ def wall_time(program: str, ranks: int = 4) -> float:
 
 
 def meeting(size: int) -> str:
-    """The real meeting over loopback, with a thread for each rank."""
+    """The real meeting over loopback, with a thread for each rank. Its messages replace a store."""
     places = [
         Placement("local", f"{os.getpid()} {size}", rank, size, rank == 0) for rank in range(size)
     ]
@@ -49,20 +47,16 @@ def meeting(size: int) -> str:
     send = mock.patch.object(
         wire.Connection, "send_encoded", autospec=True, side_effect=wire.Connection.send_encoded
     )
-    with (
-        send as sent,
-        mock.patch.object(dist, "TCPStore") as store,
-        ThreadPoolExecutor(size) as pool,
-    ):
+    with send as sent, ThreadPoolExecutor(size) as pool:
         list(
             pool.map(
                 lambda n: ranks[n].meet(Arrival(n, size, f"n{n // 8}", "gloo"), 300), range(size)
             )
         )
-        messages, store_calls = len(sent.call_args_list), len(store.mock_calls)
+        messages = len(sent.call_args_list)
         list(pool.map(lambda rank: rank.leave(300, 300), ranks))
         list(pool.map(Watchdog.close, ranks))
-    return f"{size} ranks: {messages / size:g} messages, {store_calls / size:g} store calls a rank"
+    return f"{size} ranks: {messages / size:g} messages a rank"
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from d2dist.distributed import identity
 from d2dist.distributed.envelopes import Envelope, Team
 from d2dist.distributed.groups import team_of
-from d2dist.distributed.payloads import collect, describe, value_in
+from d2dist.distributed.payloads import NATIVE, collect, describe, value_in
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 class _Op(NamedTuple):
     on_numbers: Callable[[list], Any]
-    on_tensors: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    on_tensors: Callable[[torch.Tensor, int], torch.Tensor]
 
 
 def _keeping_nan(pick: Callable[[list], Any]) -> Callable[[list], Any]:
@@ -33,13 +33,11 @@ def _keeping_nan(pick: Callable[[list], Any]) -> Callable[[list], Any]:
 
 
 _OPS = {
-    "SUM": _Op(sum, torch.add),
-    "MIN": _Op(_keeping_nan(min), torch.minimum),
-    "MAX": _Op(_keeping_nan(max), torch.maximum),
-    "PRODUCT": _Op(math.prod, torch.mul),
+    "SUM": _Op(sum, torch.sum),
+    "MIN": _Op(_keeping_nan(min), torch.amin),
+    "MAX": _Op(_keeping_nan(max), torch.amax),
+    "PRODUCT": _Op(math.prod, torch.prod),
 }
-# What both gloo and NCCL reduce. Other dtypes are gathered, and reduced on each rank.
-_NATIVE = {"float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"}
 _NO_ARITHMETIC = ("uint16", "uint32", "uint64", "float8", "float4", "complex32", "bits")
 
 
@@ -63,11 +61,11 @@ def all_reduce(tensor: Any, op: str = "SUM", group: Any = None) -> Any:
         return _OPS[op].on_numbers([value_in(each) for each in envelopes])
     if len(team.ranks) == 1:
         return tensor.detach().clone()
-    if "bytes" in envelopes[0] or envelopes[0]["dtype"] not in _NATIVE:
-        parts = collect(team, dict(enumerate(envelopes)), tensor).view(
-            len(envelopes), *tensor.shape
-        )
-        return functools.reduce(_OPS[op].on_tensors, parts.unbind()).to(tensor.device)
+    if "values" in envelopes[0] or envelopes[0]["dtype"] not in NATIVE:  # reduced on each rank
+        parts = collect(team, dict(enumerate(envelopes)), tensor)
+        if tensor.dim():
+            parts = parts.view(len(envelopes), *tensor.shape)
+        return _OPS[op].on_tensors(parts, 0).to(tensor.device, tensor.dtype)
     result = tensor.detach().to(team.device, memory_format=torch.contiguous_format, copy=True)
     dist.all_reduce(result, getattr(dist.ReduceOp, op), team.group)
     return result.to(tensor.device)

@@ -5,6 +5,7 @@ An envelope is JSON, large enough to carry a number or a tiny tensor, so those t
 """
 
 import json
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,19 +19,23 @@ _LENGTH = 8
 _MOST_SHOWN = 6
 _ERRORS = {"TypeError": TypeError, "ValueError": ValueError}
 
+_ALONE = [0], 0, torch.device("cpu")
+
+# Kept, since asking torch takes about as long as a small collective.
+_seats: "weakref.WeakKeyDictionary[Any, tuple[list[int], int, torch.device]]"
+_seats = weakref.WeakKeyDictionary()
+
 
 class Team:
     """The ranks of one collective. With no group, that is this process alone."""
 
     def __init__(self, group: Any = None) -> None:
         self.group = group
-        self.ranks = [0] if group is None else dist.get_process_group_ranks(group)
-        self.me = 0 if group is None else dist.get_rank(group)
-        # NCCL moves only what is on this rank's GPU. gloo does all that it can on the CPU.
-        on_gpu = group is not None and "cpu:" not in dist.get_backend_config(group)
-        self.device = (
-            torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        )
+        if group is not None and group not in _seats:
+            # NCCL moves only what is on this rank's GPU. gloo does all that it can on the CPU.
+            device = torch.device("cpu" if "cpu:" in dist.get_backend_config(group) else "cuda")
+            _seats[group] = dist.get_process_group_ranks(group), dist.get_rank(group), device
+        self.ranks, self.me, self.device = _ALONE if group is None else _seats[group]
 
     def exchange(self, call: str, describe: Callable[[], Envelope]) -> list[Envelope]:
         """Every rank's envelope. A TypeError or ValueError from `describe` is raised on all."""
@@ -61,7 +66,7 @@ class Team:
             raise ValueError(f"The ranks disagree on {what}. All must match: {'; '.join(shown)}.")
 
     def _gather(self, envelope: Envelope) -> list[Envelope]:
-        text = json.dumps(envelope, separators=(",", ":")).encode()
+        text = json.dumps(envelope).encode()
         message = len(text).to_bytes(_LENGTH, "little") + text
         slots = self._gather_bytes(message[:_SLOT], _SLOT)
         ends = [_LENGTH + int.from_bytes(slot[:_LENGTH], "little") for slot in slots]
@@ -69,9 +74,20 @@ class Team:
             slots = self._gather_bytes(message, max(ends))
         return [json.loads(slot[_LENGTH:end]) for slot, end in zip(slots, ends, strict=True)]
 
-    def _gather_bytes(self, message: bytes, width: int) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(message.ljust(width, b"\0")), dtype=torch.uint8)
-        everyone = torch.empty(len(self.ranks) * width, dtype=torch.uint8, device=self.device)
-        dist.all_gather_into_tensor(everyone, mine.to(self.device), group=self.group)
-        joined = everyone.cpu().numpy().tobytes()
+    def _gather_bytes(self, message: bytes, width: int) -> list[bytearray]:
+        message, size = message.ljust(width, b"\0"), len(self.ranks)
+        joined = bytearray(size * width)
+        if self.device.type == "cpu" and width == _SLOT:
+            # One hop, where gloo's all_gather goes round a ring. That halves a scalar's cost.
+            dist.all_to_all_single(
+                _view(joined), _view(bytearray(message * size)), group=self.group
+            )
+        else:
+            everyone, mine = (_view(each).to(self.device) for each in (joined, bytearray(message)))
+            dist.all_gather_into_tensor(everyone, mine, group=self.group)
+            _view(joined).copy_(everyone)
         return [joined[start : start + width] for start in range(0, len(joined), width)]
+
+
+def _view(buffer: bytearray) -> torch.Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)

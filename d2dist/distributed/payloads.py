@@ -10,7 +10,9 @@ import torch.distributed as dist
 
 from d2dist.distributed.envelopes import Envelope, Team
 
-_INLINE_BYTES = 32
+# What both gloo and NCCL reduce. JSON holds these exactly, too.
+NATIVE = {"float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"}
+_MOST_INLINE = 3
 
 
 def describe(value: Any, *kinds: str) -> Envelope:
@@ -18,9 +20,13 @@ def describe(value: Any, *kinds: str) -> Envelope:
     if isinstance(value, torch.Tensor) and "tensor" in kinds:
         if value.layout != torch.strided or value.is_quantized or value.is_meta or value.is_nested:
             raise TypeError("it takes only dense tensors. Convert this one first.")
-        envelope = {"kind": "tensor", "dtype": str(value.dtype)[6:], "shape": list(value.shape)}
-        if value.numel() * value.element_size() <= _INLINE_BYTES:
-            envelope["bytes"] = bytes_of(value).cpu().numpy().tobytes().hex()
+        envelope: Envelope = {
+            "kind": "tensor",
+            "dtype": str(value.dtype)[6:],
+            "shape": list(value.shape),
+        }
+        if envelope["dtype"] in NATIVE and value.numel() <= _MOST_INLINE:
+            envelope["values"] = value.flatten().tolist() if value.dim() else [value.item()]
         return envelope
     if isinstance(value, str) and "string" in kinds:
         return {"kind": "string", "value": str(value)}
@@ -48,11 +54,8 @@ def collect(team: Team, envelopes: dict[int, Envelope], mine: Any) -> torch.Tens
         envelopes: of the ranks that send, by their place in the team. They agree on the dtype.
     """
     dtype = getattr(torch, next(iter(envelopes.values()))["dtype"])
-    if all("bytes" in each for each in envelopes.values()):
-        inline = bytearray.fromhex("".join(each["bytes"] for each in envelopes.values()))
-        return (
-            torch.frombuffer(inline, dtype=dtype).clone() if inline else torch.empty(0, dtype=dtype)
-        )
+    if all("values" in each for each in envelopes.values()):
+        return torch.tensor([n for each in envelopes.values() for n in each["values"]], dtype=dtype)
     sizes = [math.prod(each["shape"]) for each in envelopes.values()]
     device = team.device if len(team.ranks) > 1 else mine.device
     joined = torch.empty(sum(sizes), dtype=dtype, device=device)
@@ -68,10 +71,3 @@ def collect(team: Team, envelopes: dict[int, Envelope], mine: Any) -> torch.Tens
     for transfer in transfers:
         transfer.wait()
     return joined
-
-
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A flat copy, which settles odd strides and lazy conjugates."""
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device)
-    flat.view(tensor.shape).copy_(tensor.detach())
-    return flat.view(torch.uint8)

@@ -9,7 +9,6 @@ import torch
 from detectron2.utils import comm
 from torch import nn
 
-from d2dist.distributed.payloads import bytes_of
 from d2dist.engine import randomness
 
 
@@ -55,9 +54,14 @@ class RankState:
             return {}
         buffers = {name: each.detach().cpu() for name, each in self._models.named_buffers()}
         sums = {
-            name: zlib.crc32(bytes_of(each).numpy().data)
+            name: _checksum(each)
             for name, each in buffers.items()
             if each.layout == torch.strided and each.numel()
         }
         main = comm.all_gather(sums if comm.is_main_process() else None)[0]
         return {name: buffers[name].clone() for name in sums if sums[name] != main.get(name)}
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    flat = tensor.flatten().clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)

@@ -118,8 +118,7 @@ def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
             "OUTPUT_DIR",
             folder,
         ]
-        # On this model's 1 x 1 feature maps, MKL's sums otherwise vary from run to run.
-        return Command(PYTHON, script, *words, env={"MKL_CBWR": "AUTO"}).succeeds().output
+        return Command(PYTHON, script, *words).succeeds().output
 
     assert "useful_share" in train(run.folder)
     whole = run.checkpoint()["model"]
