@@ -25,6 +25,11 @@ from d2dist.errors import ConfigError, DataError, require_choice, require_even_s
 
 logger = logging.getLogger(__name__)
 
+_DATALOADER_OPTIONS = {
+    *("pin_memory", "pin_memory_device", "prefetch_factor", "persistent_workers", "drop_last"),
+    *("timeout", "worker_init_fn", "multiprocessing_context"),
+}
+
 
 def build_train_loader(
     dataset: Any,
@@ -72,6 +77,8 @@ def build_train_loader(
     alone = rank is not None or world_size is not None
     world_size = require_int("world_size", _given(world_size, comm.get_world_size()), 1)
     rank = require_int("rank", _given(rank, comm.get_rank()), 0, world_size - 1)
+    if per_rank := loader_options.pop("single_gpu_batch_size", None):  # the main branch's
+        total_batch_size = per_rank * world_size
     batch_size = require_even_split(total_batch_size, world_size)
     stock = functools.partial(
         build_detection_train_loader,
@@ -184,6 +191,11 @@ def _prepare(dataset: Any, *, read_headers: bool, alone: bool) -> tuple[Any, Sur
 
 
 def _torch_options(num_workers: int, options: dict[str, Any]) -> dict[str, Any]:
+    for name in options.keys() - _DATALOADER_OPTIONS:
+        raise ConfigError(
+            f"build_train_loader has no argument {name!r}. Remove it from dataloader.train, or "
+            f"keep that config's own loader."
+        )
     # No batch is ever partial, and torch refuses options for workers when there are none.
     idle = {"drop_last"} | (set() if num_workers else {"prefetch_factor", "persistent_workers"})
     return {"num_workers": num_workers} | {k: v for k, v in options.items() if k not in idle}

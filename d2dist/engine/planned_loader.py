@@ -69,7 +69,7 @@ class _Steps(Dataset):
         )
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class PlannedLoader:
     """This rank's batches, endlessly. `build_train_loader` makes one.
 

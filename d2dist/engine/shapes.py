@@ -15,7 +15,6 @@ from d2dist.batching.cost import Padding
 from d2dist.batching.shuffle import derive
 from d2dist.engine import compat, randomness
 from d2dist.engine.dry_run import DryRun, Shape
-from d2dist.errors import DataError
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ class Predictor:
     shape_of: Callable[[int, int], Shape]
     numpy_only: bool = False
 
-    def __call__(self, sizes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    def __call__(self, sizes: np.ndarray, seeds: np.ndarray, strict: bool = False) -> np.ndarray:
         seed_generators = randomness.seed_numpy if self.numpy_only else randomness.seed_all
         shapes = []
         with randomness.preserved():
@@ -40,11 +39,11 @@ class Predictor:
                 seed_generators(seed)
                 try:
                     shapes.append(self.shape_of(height, width))
-                except Exception as error:
-                    raise DataError(
-                        f"The mapper's augmentations fail on an image of width {width} and "
-                        f"height {height}: {error!r}. Remove it, or change the augmentations."
-                    ) from error
+                except Exception:
+                    if strict:
+                        raise
+                    # A rare branch may need real pixels. That must cost some padding, not the run.
+                    shapes.append((height, width))
         return np.array(shapes, np.int64).reshape(-1, 2)
 
 
@@ -80,9 +79,9 @@ def find_predictor(
     reason = "it holds no list of augmentations that explains its output"
     for guess in _guesses(lists):
         try:
-            guesses.append((guess, guess(sizes[indices], seeds).tolist()))
-        except DataError as error:
-            reason = f"an augmentation needs more than the image's size ({error.__cause__!r})"
+            guesses.append((guess, guess(sizes[indices], seeds, strict=True).tolist()))
+        except Exception as error:
+            reason = f"an augmentation needs more than the image's size ({error!r})"
     if guesses and isinstance(mapper, DatasetMapper) and len(lists) == 1:
         return guesses[0][0]
 

@@ -16,6 +16,7 @@ from detectron2.evaluation import inference_on_dataset, print_csv_format
 from detectron2.utils import comm
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from d2dist.distributed import devices, identity, world
 from d2dist.engine import compat, wiring
@@ -84,7 +85,7 @@ def _prepare(
     )
     require_int("train.max_iter", cfg.train.max_iter, 0)
     require_int("train.log_period", cfg.train.log_period, 1)
-    if (total := cfg.dataloader.train.get("total_batch_size")) is not None:
+    if total := cfg.dataloader.train.get("total_batch_size"):
         require_even_split(total, comm.get_world_size())
     # First, since it refuses a folder that is in use, and default_setup would write to it.
     point = find_resume_point(cfg.train.output_dir, args.resume)
@@ -156,9 +157,10 @@ def _build_loader(cfg: DictConfig, settings: Settings) -> Any:
     with dataset_errors_explained():
         if not wiring.calls(node, build_detection_train_loader):
             return instantiate(node)
-        # Still the stock loader, with the stock arguments, but a stream gets its guard.
         arguments = {key: instantiate(value) for key, value in node.items() if key != "_target_"}
-        return build_train_loader(**arguments, group_by="stock", split_guard=settings.split_guard)
+        if isinstance(arguments.get("dataset"), IterableDataset):  # still stock's, behind the guard
+            return build_train_loader(**arguments, split_guard=settings.split_guard)
+        return build_detection_train_loader(**arguments)
 
 
 def _build_scheduler(cfg: DictConfig, optimizer: torch.optim.Optimizer) -> Any:

@@ -161,6 +161,7 @@ def test_exif_rotation_is_honoured(tmp_path):
         (None, {"group_by": "length"}, "needs d2dist.sampler.length"),
         (None, {"group_by": "length", "length": "widht"}, "Did you mean 'width'"),
         (None, {"group_by": "shapes"}, "Did you mean 'shape'"),
+        (None, {"ratios": [1]}, "has no argument 'ratios'"),
         (None, {"window_steps": 0}, "window_steps .* it is 0"),
         (None, {"total_batch_size": 5}, "5 is not divisible by the 2 ranks"),
     ],

@@ -99,3 +99,15 @@ def test_a_wrong_plan_is_reported_once_and_changes_no_image(dicts, caplog):
     batches = take(build_train_loader(dicts, mapper=mapper, total_batch_size=4, num_workers=2), 9)
     assert (shapes(batches) == (20, 30)).all()
     assert caplog.text.count("differ from the planned ones") == 1
+
+
+def test_a_rare_branch_that_needs_pixels_does_not_end_the_run(dicts):
+    class NeedsPixels(T.Augmentation):
+        def get_transform(self, image):
+            assert image.std() > 0
+            return T.NoOpTransform()
+
+    mapper = stock(T.RandomApply(NeedsPixels(), 0.002), resize())
+    loader = build_train_loader(dicts, mapper=mapper, total_batch_size=8, seed=0)
+    assert loader.check_shapes
+    assert len(take(loader.plan(), 400)) == 400  # about 6 of these visits take that branch
