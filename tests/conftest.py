@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from tests import support
 from tests.runs import Run
 
 torch.set_num_threads(1)  # a process that has used OpenMP's threads cannot fork safely
+# A shell's background job ignores Ctrl-C, and the processes that it starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def missing(what):

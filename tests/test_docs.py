@@ -22,7 +22,7 @@ def test_every_key_is_listed_with_its_default():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_sbatch_scripts_are_the_tested_ones(page):
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+    for target in re.findall(r"\]\((?!http|#)([^)# ]+)[)#]", page.read_text()):
         assert (page.parent / target).exists(), target
     tested = [each.read_text() for each in ROOT.glob("examples/*.sbatch")]
     for script in re.findall(r"```bash\n(#!/bin/bash.*?)```", page.read_text(), re.S):

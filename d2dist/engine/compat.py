@@ -48,7 +48,8 @@ def stock_sampler_recipe(sampler: Any) -> dict[str, Any] | None:
         own = {"size": len(factors), "repeat_factors": factors}
     else:
         return None
-    return {**own, "shuffle": sampler._shuffle, "seed": sampler._seed}
+    # The main branch hands its samplers yacs's SEED as it is, even when that is -1.
+    return {**own, "shuffle": sampler._shuffle, "seed": sampler._seed % 2**63}
 
 
 def indices_dealt_at_once(worker_dataset: Any) -> int | None:
