@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import signal
@@ -20,10 +21,10 @@ def missing(what):
 
 
 def needs_module(name):
-    try:
-        return __import__(name)
-    except ImportError:
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:  # the demo's datasets/ folder is no library
         missing(f"Needs {name}: pip install '.[interop]'")
+    return importlib.import_module(name)
 
 
 @pytest.fixture(autouse=True)

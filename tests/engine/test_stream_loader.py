@@ -57,9 +57,8 @@ def webdataset_stream(folder, split, rank):
 
 
 def datasets_stream(folder, split, rank):
-    from datasets.distributed import split_dataset_by_node
-
     from datasets import Dataset
+    from datasets.distributed import split_dataset_by_node
 
     stream = Dataset.from_dict({"txt": [b"%d" % n for n in range(40)]}).to_iterable_dataset(4)
     return split_dataset_by_node(stream, rank, 2) if split else stream
