@@ -77,7 +77,7 @@ def evaluating() -> Iterator[None]:
     try:
         yield
         if identity.is_distributed():
-            dist.barrier(current and current.cpu_group)
+            dist.barrier(current.cpu_group if current else None)
     finally:
         wait_for("timeout")
 
