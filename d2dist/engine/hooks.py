@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from detectron2.engine import HookBase
 from detectron2.engine.hooks import PeriodicWriter
 from detectron2.evaluation.testing import flatten_results_dict
@@ -34,12 +35,14 @@ def training_hooks(
     log_period: int = 20,
     writers: Sequence[EventWriter] | None = None,
     stopper: Stopper | None = None,
+    optimize_jit: bool = False,
     **saving: Any,
 ) -> list[HookBase | None]:
     """d2dist's hooks and the usual writers, in the order that they need. Register them last.
 
     Args:
         writers: beside metrics.json's. By default, the console's and TensorBoard's.
+        optimize_jit: let TorchScript optimise, at the price of an exact resume.
         saving: for `PeriodicCheckpointer`: `period`, and optionally `max_to_keep`.
     """
     saver = PeriodicCheckpointer(checkpointer, **saving)
@@ -53,7 +56,25 @@ def training_hooks(
             writers = [CommonMetricPrinter(max_iter), TensorboardXWriter(checkpointer.save_dir)]
         late = PeriodicWriter([*writers, metrics], log_period)
     evaluation = EvalHook(eval_period, evaluate, preemption)
-    return [UsefulShare(log_period), early, saver, evaluation, late, preemption]
+    jit = None if optimize_jit else _PlainTorchScript()
+    return [jit, UsefulShare(log_period), early, saver, evaluation, late, preemption]
+
+
+class _PlainTorchScript(HookBase):
+    """Runs scripted functions, such as RetinaNet's focal loss, as they are written.
+
+    TorchScript otherwise rewrites a function after its first calls in a process. The result rounds
+    differently, so a resumed run's first steps would not match an uninterrupted run's.
+    """
+
+    def __init__(self) -> None:
+        self._stack = contextlib.ExitStack()
+
+    def before_train(self) -> None:
+        self._stack.enter_context(torch.jit.optimized_execution(False))
+
+    def after_train(self) -> None:
+        self._stack.close()
 
 
 class PeriodicCheckpointer(HookBase):

@@ -80,6 +80,7 @@ class PreemptionSettings:
 class ResumeSettings:
     allow_changes: bool = _key(False, _flag)
     fixed_buckets: bool = _key(True, _flag)
+    optimize_jit: bool = _key(False, _flag)
 
 
 @dataclass(frozen=True)

@@ -129,6 +129,7 @@ def _prepare(
                 eval_period=cfg.train.eval_period,
                 log_period=cfg.train.log_period,
                 stopper=stopper,
+                optimize_jit=settings.resume.optimize_jit,
                 **{k: v for k, v in cfg.train.checkpointer.items() if k != "max_iter"},
             ),
         ]
