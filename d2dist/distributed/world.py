@@ -52,7 +52,7 @@ class World:
     options: Options
     roster: Roster
     watchdog: Watchdog
-    store: Any
+    store: Any  # held, since the hub's rank serves it until all have left
     cpu_group: Any
     local_group: Any
 

@@ -81,9 +81,6 @@ class Checkpointer(DetectionCheckpointer):
         on_main_rank(lambda: self.folder.begin(point.path.name if point else None))
         return rest
 
-    def has_checkpoint(self) -> bool:
-        return self.start_iter > 0 or super().has_checkpoint()
-
     def save(self, name: str, **kwargs: Any) -> None:
         """As stock, for hooks that run on the main rank alone. It lacks the other ranks' state."""
         if self.save_to_disk:

@@ -71,16 +71,16 @@ class _Outline(T.AugInput):
 class DryRun:
     """A list of augmentations as a function from (height, width) to the shape that they give.
 
-    It takes the same random draws as the real augmentations, up to the last that matters.
+    It takes the same random draws as the real augmentations, up to the last that changes a shape.
 
     Attributes:
         numpy_only: whether all that it runs is detectron2's own, which draws from `np.random`.
     """
 
-    def __init__(self, augmentations: Iterable[Any], *, keep_draws: bool = False) -> None:
+    def __init__(self, augmentations: Iterable[Any]) -> None:
         with randomness.preserved():
             self._steps = [_lighten(each) for each in T.AugmentationList(augmentations).augs]
-        while not keep_draws and self._steps and self._steps[-1].keeps_shape:
+        while self._steps and self._steps[-1].keeps_shape:
             self._steps.pop()
         self.numpy_only = all(step.numpy_only for step in self._steps)
 
