@@ -37,13 +37,13 @@ def permute(key: int, positions: np.ndarray, size: int) -> np.ndarray:
     mask = np.uint64((1 << int(half)) - 1)
     keys = [derive(key, "round", number) for number in range(_FEISTEL_ROUNDS)]
     values = positions.astype(np.uint64)
-    todo = np.arange(len(values))
-    while len(todo):
-        left, right = values[todo] >> half, values[todo] & mask
+    outside = np.arange(len(values))
+    while len(outside):
+        left, right = values[outside] >> half, values[outside] & mask
         for round_key in keys:
             left, right = right, left ^ (scramble(round_key, right) & mask)
-        values[todo] = (left << half) | right
-        todo = todo[values[todo] >= size]
+        values[outside] = (left << half) | right
+        outside = outside[values[outside] >= size]
     return values.astype(np.int64)
 
 
