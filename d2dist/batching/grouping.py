@@ -101,7 +101,8 @@ def _spread_repeats(slots: np.ndarray, samples: np.ndarray) -> None:
         return
     held = [Counter(row) for row in samples[slots].tolist()]
     # An image with more visits than the window has batches must share some of them.
-    room = {sample: -(-n // len(slots)) for sample, n in Counter(samples.tolist()).items()}
+    distinct, visits = np.unique(samples, return_counts=True)
+    room = dict(zip(distinct.tolist(), (-(-visits // len(slots))).tolist(), strict=True))
 
     def partner(batch: int, sample: int) -> tuple[int, int] | None:
         below, above = range(batch - 1, -1, -1), range(batch + 1, len(slots))
@@ -115,10 +116,10 @@ def _spread_repeats(slots: np.ndarray, samples: np.ndarray) -> None:
                     return other, column
         return None
 
-    for batch, column in itertools.product(crowded.tolist(), range(slots.shape[1])):
-        sample = int(samples[slots[batch, column]])
-        if held[batch][sample] > room[sample] and (found := partner(batch, sample)):
-            slots[batch, column], slots[found] = slots[found], slots[batch, column]
-            moved = int(samples[slots[batch, column]])
-            held[batch].update({sample: -1, moved: 1})
-            held[found[0]].update({sample: 1, moved: -1})
+    for batch in crowded.tolist():
+        for column, sample in enumerate(samples[slots[batch]].tolist()):
+            if held[batch][sample] > room[sample] and (found := partner(batch, sample)):
+                slots[batch, column], slots[found] = slots[found], slots[batch, column]
+                moved = int(samples[slots[batch, column]])
+                held[batch].update({sample: -1, moved: 1})
+                held[found[0]].update({sample: 1, moved: -1})

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from d2dist.batching import background
 from d2dist.batching.shuffle import derive, permute, scramble
 from d2dist.errors import DataError
 
@@ -80,15 +81,22 @@ class EpochOrder:
         count = -(-steps // window_steps)
         first_epoch, step = divmod(start_step, steps)
         first_window = ((step + 1) * count - 1) // steps
-        for number in itertools.count(first_epoch * count + first_window):
-            epoch, window = divmod(number, count)
-            begin, end = window * steps // count, (window + 1) * steps // count
-            positions = np.arange(begin * self.batch_size, end * self.batch_size)
-            seeds = scramble(derive(self._seed, "visit", epoch), positions)
-            yield Window(epoch * steps + begin, self._visits(epoch, positions), seeds)
+        numbers = itertools.count(first_epoch * count + first_window)
+        begun = (background.begin(self._window, number, count) for number in numbers)
+        for window, _ in itertools.pairwise(begun):  # one is always under way
+            yield window()
 
     def draw(self, key: int, count: int) -> np.ndarray:
         return self._samples_at(scramble(key, np.arange(count)) / 2**64 * self._turn)
+
+    def _window(self, number: int, count: int) -> Window:
+        """A window by its number in the run, given the count of them in an epoch."""
+        epoch, window = divmod(number, count)
+        steps = self.steps_per_epoch
+        begin, end = window * steps // count, (window + 1) * steps // count
+        positions = np.arange(begin * self.batch_size, end * self.batch_size)
+        seeds = scramble(derive(self._seed, "visit", epoch), positions)
+        return Window(epoch * steps + begin, self._visits(epoch, positions), seeds)
 
     def _visits(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         length = self.steps_per_epoch * self.batch_size

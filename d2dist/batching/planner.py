@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from d2dist.batching import background
 from d2dist.batching.grouping import Grouping, cut_batches
 from d2dist.batching.order import Order, Window
 from d2dist.batching.shuffle import derive, scramble
@@ -30,7 +31,7 @@ class Batch:
     seeds: np.ndarray
     measures: np.ndarray
 
-    def __getitem__(self, part: slice | np.ndarray) -> "Batch":
+    def __getitem__(self, part: int | slice | np.ndarray) -> "Batch":
         return Batch(self.indices[part], self.seeds[part], self.measures[part])
 
     def visits(self) -> list[Visit]:
@@ -46,21 +47,22 @@ class Planner:
 
     def batches(self, start_step: int = 0) -> Iterator[Batch]:
         """The batches of `start_step` and all later steps. Earlier windows cost nothing."""
-        size = self.order.batch_size
         windows = self.order.windows(start_step, self.window_steps)
-        window = next(windows)
-        measures = self.grouping.measure(window.indices, window.seeds)
+        first = next(windows)
+        steps = self._arrange(first, [self.grouping.measure(first.indices, first.seeds)])
+        steps = steps[max(0, start_step - first.first_step) :]
         for upcoming in windows:
-            visits = Batch(window.indices, window.seeds, measures)
-            key = derive(self.seed, "steps", window.first_step)
-            steps = cut_batches(self.grouping.sort(measures, size), window.indices, size, key)
-            steps = steps[max(0, start_step - window.first_step) :]
-            # Each step measures a piece of the next window, so that no step waits for all of it.
-            pieces = []
-            for positions, piece in zip(steps, _pieces(upcoming, len(steps)), strict=True):
-                yield visits[positions]
-                pieces.append(self.grouping.measure(*piece))
-            window, measures = upcoming, np.concatenate(pieces)
+            # No step waits for the next window. Measuring borrows the global generators, so the
+            # early steps each do a piece of it, and a thread sorts during the last tenth.
+            rows = range(len(steps.indices))
+            early = len(rows) - len(rows) // 10
+            measures = []
+            for row, piece in zip(rows[:early], _pieces(upcoming, early), strict=True):
+                yield steps[row]
+                measures.append(self.grouping.measure(*piece))
+            arranged = background.begin(self._arrange, upcoming, measures)
+            yield from (steps[row] for row in rows[early:])
+            steps = arranged()
 
     def substitutes(self, visit: Visit) -> Iterator[Visit]:
         """Random visits to take the place of one that the mapper refused, the most alike first."""
@@ -70,6 +72,13 @@ class Planner:
             others = Batch(indices, seeds, self.grouping.measure(indices, seeds))
             distance = np.abs(others.measures - np.array(visit.measure, float)).sum(axis=1)
             yield from others[np.argsort(distance, kind="stable")].visits()
+
+    def _arrange(self, window: Window, pieces: list[np.ndarray]) -> Batch:
+        """The window's visits, with one row for each step."""
+        size, measures = self.order.batch_size, np.concatenate(pieces)
+        key = derive(self.seed, "steps", window.first_step)
+        rows = cut_batches(self.grouping.sort(measures, size), window.indices, size, key)
+        return Batch(window.indices, window.seeds, measures)[rows]
 
 
 def _pieces(window: Window, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -1,6 +1,7 @@
 """Seeded property tests of the planner's promises."""
 
 import itertools
+import threading
 from collections import Counter
 
 import numpy as np
@@ -12,6 +13,7 @@ from d2dist.batching.grouping import ByLength, ByShape
 from d2dist.batching.order import EpochOrder
 from d2dist.batching.planner import Planner
 from d2dist.batching.shuffle import permute
+from tests.support import on_ranks
 
 
 def planner(size, batch_size, window, seed=0, **order):
@@ -103,7 +105,32 @@ def test_work_is_spread_over_steps_and_none_is_done_for_skipped_ones():
             return super().measure(indices, seeds)
 
     steps(Planner(EpochOrder(4000, 4, 0), Counting(np.ones(4000)), 100, 0), 250, 10**9)
-    assert measured == [400] + [4] * 249
+    assert (measured[0], max(measured[1:])) == (400, 5)
+    assert sum(measured) == 3 * 400 + 49 * 400 // 90
+
+
+def test_later_windows_are_sorted_beside_the_steps():
+    sorting, served = threading.Semaphore(0), threading.Event()
+
+    class Slow(ByLength):
+        def sort(self, measures, batch_size):
+            if threading.current_thread() is not trainer:
+                sorting.release()
+                served.wait(30)
+            return super().sort(measures, batch_size)
+
+    trainer = threading.current_thread()
+    batches = Planner(EpochOrder(4000, 4, 0), Slow(np.ones(4000)), 100, 0).batches()
+    first = list(itertools.islice(batches, 100))
+    assert sorting.acquire(timeout=30)
+
+    def rest_in_a_fork(_):  # which has no such thread
+        served.set()
+        return next(batches).visits()
+
+    (forked,) = on_ranks(1, rest_in_a_fork)
+    served.set()
+    assert forked == next(batches).visits() != first[0].visits()
 
 
 def test_the_cost_of_a_step_by_hand():
