@@ -1,11 +1,11 @@
 """AP after equal steps of the stock and the planned loader, over several seeds.
 
-    python benchmarks/accuracy.py shapes
+    python benchmarks/accuracy.py class-and-size   # or class, or little
     python benchmarks/accuracy.py FOLDER   # with train.json, val.json and images/, in COCO's format
 
-`shapes` trains the demo's model from scratch on 16,000 generated images, which fill the default
-window, and whose classes go with their shapes. A folder is learnt by the same detector on a
-pretrained ResNet-18. Each run has one thread, and time is the CPU time of loading and training.
+The first form trains the demo's model from scratch on 16,000 generated images, which fill the
+large window. A folder is learnt by the same detector on a pretrained ResNet-18. Each run has one
+thread, and time is the CPU time of loading and training.
 """
 
 import argparse
@@ -37,6 +37,12 @@ from d2dist.synthetic import draw_dataset
 
 DEMO = Path(__file__).parents[1] / "configs" / "demo.py"
 EVALUATIONS = 10
+# How each set is drawn, and the short edges to train at. The name says what a shape gives away.
+GENERATED: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
+    "class-and-size": ({"bias": 0.8, "varied": False}, (64, 96, 128)),
+    "class": ({"bias": 0.8, "varied": True}, (80, 96, 112, 128)),
+    "little": ({"bias": 0.2, "varied": True}, (80, 96, 112, 128)),
+}
 
 
 class ResNet18(Backbone):
@@ -61,11 +67,12 @@ def configure(data: str) -> Any:
     train, test = cfg.dataloader.train, cfg.dataloader.test
     train.num_workers = 0
     train.dataset.names, test.dataset.names = "train", "val"
-    if data == "shapes":
+    if data in GENERATED:
+        drawing, short_edges = GENERATED[data]
         for name, count, seed in [("train", 16_000, 2), ("val", 400, 3)]:
-            folder = draw_dataset(f"datasets/shapes_{count}", count, seed=seed)
+            folder = draw_dataset(f"datasets/{data}_{name}", count, seed=seed, **drawing)
             register_coco_instances(name, {}, str(folder / "annotations.json"), str(folder))
-        train.mapper.augmentations[0].short_edge_length = (64, 96, 128)
+        train.mapper.augmentations[0].short_edge_length = short_edges
         test.mapper.augmentations[0].short_edge_length = 96
         cfg.train.max_iter = 2000
         return cfg
@@ -85,14 +92,15 @@ def configure(data: str) -> Any:
 
 
 def run(data: str, loader: str, seed: int) -> dict[str, Any]:
-    """One training run. `loader` is "stock", "planned", or a window in steps."""
+    """One training run. `loader` is "stock", "default", or a window in steps."""
     torch.set_num_threads(1)
     cfg = configure(data)
     if loader != "stock":
         cfg.dataloader.train._target_ = d2dist.build_train_loader
-        cfg.dataloader.train.window_steps = None if loader == "planned" else int(loader)
+        cfg.dataloader.train.window_steps = None if loader == "default" else int(loader)
     seed_all_rng(seed)
     model = cfg.optimizer.params.model = instantiate(cfg.model)
+    model.to(memory_format=torch.channels_last)  # faster on a CPU
     optimizer, steps = instantiate(cfg.optimizer), cfg.train.max_iter
     schedule = LRMultiplier(optimizer, instantiate(cfg.lr_multiplier), steps)
     batches = iter(instantiate(cfg.dataloader.train))
@@ -126,15 +134,18 @@ def run_quietly(job: tuple[str, str, int]) -> dict[str, Any]:
 def summarise(results: list[dict[str, Any]], loaders: list[str]) -> str:
     runs = {name: [each for each in results if each["loader"] == name] for name in loaders}
     curves = {name: np.nan_to_num([each["curve"] for each in runs[name]]) for name in loaders}
-    goal = curves["stock"][:, -1, 1].mean()
+    stock = curves["stock"][:, -1, 1]
     rows = []
     for name, curve in curves.items():
         final, mean = curve[:, -1, 1], curve.mean(axis=0)
-        reached = mean[mean[:, 1] >= goal - 1e-9, 0]
+        reached = mean[mean[:, 1] >= stock.mean() - 1e-9, 0]
+        error = np.sqrt((final.var(ddof=1) + stock.var(ddof=1)) / len(stock))
+        gain = f"{final.mean() - stock.mean():+.1f} ± {error:.1f}"
         rows.append(
             {
                 "loader": name,
-                "AP": f"{final.mean():.2f} ± {final.std(ddof=1):.2f}",
+                "AP ± s.d.": f"{final.mean():.1f} ± {final.std(ddof=1):.1f}",
+                "against stock ± s.e.": "" if name == "stock" else gain,
                 "useful share": f"{np.mean([each['share'] for each in runs[name]]):.3f}",
                 "all steps, s": f"{mean[-1, 0]:.0f}",
                 "to stock's final AP, s": f"{reached[0]:.0f}" if len(reached) else "not reached",
@@ -150,7 +161,7 @@ def main() -> None:
     parser.add_argument("--windows", nargs="*", default=[], help="to try beside the default")
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
     args = parser.parse_args()
-    loaders = ["stock", "planned", *args.windows]
+    loaders = ["stock", "default", *args.windows]
     jobs = [(args.data, loader, seed) for seed in range(args.seeds) for loader in loaders]
     with multiprocessing.get_context("spawn").Pool(args.jobs, maxtasksperchild=1) as pool:
         print(summarise(pool.map(run_quietly, jobs, chunksize=1), loaders))

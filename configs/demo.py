@@ -19,7 +19,7 @@ from d2dist.synthetic import CLASSES, draw_dataset
 _root = os.environ.get("DETECTRON2_DATASETS", "datasets")
 for _name, _count, _seed in [("shapes_train", 2400, 0), ("shapes_val", 100, 1)]:
     if _name not in DatasetCatalog:
-        _folder = draw_dataset(os.path.join(_root, _name), _count, seed=_seed)
+        _folder = draw_dataset(f"{_root}/{_name}", _count, seed=_seed, bias=0.2, varied=True)
         register_coco_instances(_name, {}, str(_folder / "annotations.json"), str(_folder))
 
 dataloader = model_zoo.get_config("common/data/coco.py").dataloader

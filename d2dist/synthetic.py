@@ -15,11 +15,23 @@ _COLOURS = ((220, 70, 60), (70, 200, 90), (70, 110, 230))
 _RATIOS = (0.5, 0.67, 0.75, 1.0, 1.33, 1.5, 2.0)
 
 
-def draw_dataset(folder: str | Path, count: int, *, seed: int = 0, edge: int = 128) -> Path:
+def draw_dataset(
+    folder: str | Path,
+    count: int,
+    *,
+    seed: int = 0,
+    edge: int = 128,
+    bias: float = 0.8,
+    varied: bool = False,
+) -> Path:
     """Write `count` images of mixed shapes and their COCO `annotations.json`, unless they exist.
 
-    As in photographs, an image's shape says something of its content: triangles are most common
-    in tall images, and discs in wide ones. Many ranks may call this at once.
+    Many ranks may call this at once.
+
+    Args:
+        bias: how often an image's shape decides an object's class, which is otherwise random.
+            Tall images then hold triangles, and wide ones discs.
+        varied: the largest objects are about ten times as wide as the smallest, and not twice.
     """
     folder = Path(folder)
     if (folder / "annotations.json").exists():
@@ -30,7 +42,7 @@ def draw_dataset(folder: str | Path, count: int, *, seed: int = 0, edge: int = 1
     images = []
     annotations: list[dict] = []
     for number in range(1, count + 1):
-        image, objects = _draw_image(rng, edge)
+        image, objects = _draw_image(rng, edge, bias, varied)
         name = f"{number:06d}.jpg"
         image.save(draft / name, quality=90)
         images.append(
@@ -50,7 +62,9 @@ def draw_dataset(folder: str | Path, count: int, *, seed: int = 0, edge: int = 1
     return folder
 
 
-def _draw_image(rng: random.Random, edge: int) -> tuple[Image.Image, list[dict]]:
+def _draw_image(
+    rng: random.Random, edge: int, bias: float, varied: bool
+) -> tuple[Image.Image, list[dict]]:
     ratio = rng.choice(_RATIOS)
     width, height = round(edge * max(1, ratio)), round(edge / min(1, ratio))
     blotches = Image.frombytes("RGB", (5, 5), bytes(rng.randrange(120) for _ in range(75)))
@@ -58,9 +72,12 @@ def _draw_image(rng: random.Random, edge: int) -> tuple[Image.Image, list[dict]]
     pen = ImageDraw.Draw(image)
     usual = 0 if ratio < 0.7 else 2 if ratio > 1.4 else 1
     objects = []
-    for _ in range(rng.randint(1, 3)):
-        kind = usual if rng.random() < 0.8 else rng.randrange(len(CLASSES))
-        radius = rng.uniform(0.13, 0.25) * edge
+    count = rng.randint(1, 3)
+    # Large objects are drawn first, so that they hide no small one.
+    spans = sorted((rng.random() for _ in range(count)), reverse=True) if varied else []
+    for number in range(count):
+        kind = usual if rng.random() < bias else rng.randrange(len(CLASSES))
+        radius = edge * (0.05 * 9.6 ** spans[number] if varied else rng.uniform(0.13, 0.25))
         x, y = rng.uniform(radius, width - radius), rng.uniform(radius, height - radius)
         corners, turn = _CORNERS[kind], rng.uniform(0, math.tau)
         angles = [turn + math.tau * corner / corners for corner in range(corners)]
