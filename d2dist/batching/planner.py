@@ -12,8 +12,6 @@ from d2dist.batching.grouping import Grouping, cut_batches
 from d2dist.batching.order import Order, Window
 from d2dist.batching.shuffle import derive, scramble
 
-# Chosen for its useful share. docs/benchmarks.md has that, and what is known of its AP.
-DEFAULT_WINDOW_STEPS = 2000
 _SUBSTITUTES_AT_ONCE = 64
 
 

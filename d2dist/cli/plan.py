@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import sys
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,6 +26,8 @@ def main(argv: Sequence[str]) -> None:
         cfg = config_file.load_config(config_file.locate(args.config_file), args.opts)
         result = forecast(cfg, args.ranks)
     print(report(result))
+    if result.remark:
+        print(f"\n{textwrap.fill(result.remark, 100)}")
     if args.plot:
         draw(result, args.plot)
 

@@ -139,8 +139,7 @@ class Checkpointer(DetectionCheckpointer):
             return
         self.evaluated_at = part["evaluated_at"]
         if loader is not None and part["loader"]:
-            if loader.seed_was_drawn:
-                loader.seed = part["loader"]["seed"]
+            self._recall(part["loader"], loader)
             self._compare(part["loader"], {**loader.recipe, "seed": loader.seed}, point)
         for scheduler, state in zip(self._unsaved_schedulers(), part["schedulers"], strict=False):
             scheduler.load_state_dict(state)
@@ -151,6 +150,15 @@ class Checkpointer(DetectionCheckpointer):
             )
         if comm.get_rank() < len(part["ranks"]):
             self._rank_state.restore(part["ranks"][comm.get_rank()])
+
+    def _recall(self, saved: dict[str, Any], loader: PlannedLoader) -> None:
+        """Take what the config leaves open from the checkpoint, whatever the default is by now."""
+        if loader.seed_was_drawn:
+            loader.seed = saved["seed"]
+        changed = [key for key, value in loader.recipe.items() if saved.get(key, value) != value]
+        if loader.default_window and changed == ["window_steps"]:
+            loader.recipe["window_steps"] = saved["window_steps"]
+            logger.info(f"Keeping the checkpoint's window of {saved['window_steps']} steps.")
 
     def _compare(self, saved: dict[str, Any], now: dict[str, Any], point: ResumePoint) -> None:
         changes = "; ".join(

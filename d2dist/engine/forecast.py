@@ -3,7 +3,7 @@
 import itertools
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from omegaconf import DictConfig, OmegaConf
 from d2dist.batching.baselines import bucketed_steps, stock_groups
 from d2dist.batching.cost import Padding
 from d2dist.batching.grouping import ByShape
-from d2dist.batching.order import EpochOrder
 from d2dist.engine import compat, wiring
 from d2dist.engine.catalog import dataset_errors_explained
 from d2dist.engine.loader import build_train_loader
@@ -30,11 +29,12 @@ _FEWEST_STEPS = 500
 
 @dataclass(frozen=True)
 class Forecast:
-    """Shapes are (steps, ranks, one rank's batch size, 2)."""
+    """Shapes are (steps, ranks, one rank's batch size, 2). A `remark` explains a small window."""
 
     stock: np.ndarray
     planned: np.ndarray
     padding: Padding
+    remark: str | None = None
 
 
 def forecast(cfg: DictConfig, ranks: int) -> Forecast:
@@ -56,7 +56,7 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
         )
         arguments["sampler"] = None
 
-    def planner(**grouping: Any) -> Any:
+    def build(**grouping: Any) -> PlannedLoader:
         loader = build_train_loader(
             **arguments,
             **grouping,
@@ -70,23 +70,22 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
                 f"The shapes of this dataset and mapper cannot be known without the images, "
                 f"so there is nothing to forecast. {HOW_TO_STATE_SHAPES}"
             )
-        return loader.planner
+        return loader
 
     with dataset_errors_explained():  # a mapper of the user's own is tried on a few images
-        by_shape = chosen = planner()
+        by_shape = chosen = build()
     if wanted.group_by == "length":
-        chosen = planner(group_by="length", length=instantiate(wanted.length))
-    order: EpochOrder = by_shape.order
-    grouping: ByShape = by_shape.grouping
+        chosen = build(group_by="length", length=instantiate(wanted.length))
+    order, grouping = by_shape.planner.order, cast(ByShape, by_shape.planner.grouping)
     windows, steps = [], 0
-    for window in order.windows(0, chosen.window_steps):
+    for window in order.windows(0, chosen.planner.window_steps):
         windows.append(window)
         if (steps := steps + len(window.indices) // order.batch_size) >= _FEWEST_STEPS:
             break
     indices = np.concatenate([window.indices for window in windows])
     shapes = grouping.measure(indices, np.concatenate([window.seeds for window in windows]))
     groups = stock_groups(grouping.sizes[indices]) * node.get("aspect_ratio_grouping", True)
-    batches = itertools.islice(chosen.batches(), steps)
+    batches = itertools.islice(chosen.planner.batches(), steps)
     planned = [
         grouping.measure(b.indices, b.seeds) if chosen is not by_shape else b.measures
         for b in batches
@@ -95,6 +94,7 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
         bucketed_steps(shapes, groups, ranks, batch_size),
         np.reshape(planned, (steps, ranks, batch_size, 2)),
         padding,
+        chosen.default_window.reason if chosen.default_window else None,
     )
 
 

@@ -13,14 +13,22 @@ from torch.utils.data import IterableDataset
 from d2dist.batching.cost import Padding
 from d2dist.batching.grouping import ByLength, ByShape, Grouping
 from d2dist.batching.planner import Planner
+from d2dist.batching.window import LARGE_WINDOW, SMALL_WINDOW, WindowChoice, choose_window
 from d2dist.engine import compat, randomness, records
 from d2dist.engine.planned_loader import PlannedLoader, SeededMapper
 from d2dist.engine.sampling import interpret
 from d2dist.engine.settings import GROUPINGS
 from d2dist.engine.shapes import aspect_ratios, find_predictor
-from d2dist.engine.sizes import Survey, describes_images, fill_in_sizes, read_lengths, survey
+from d2dist.engine.sizes import (
+    Survey,
+    describes_images,
+    fill_in_sizes,
+    read_boxes,
+    read_lengths,
+    survey,
+)
 from d2dist.engine.stream_loader import StreamLoader
-from d2dist.engine.together import on_all_ranks
+from d2dist.engine.together import on_all_ranks, on_main_rank
 from d2dist.errors import ConfigError, DataError, require_choice, require_even_split, require_int
 
 logger = logging.getLogger(__name__)
@@ -64,7 +72,8 @@ def build_train_loader(
         start_step: the first step to serve. Earlier ones are not loaded.
         group_by: "shape" after augmentation, "length", or "stock" for detectron2's own loader.
         length: for "length": a key of the dataset dicts, or a function of a dict.
-        window_steps: how many steps are regrouped together. 1 regroups nothing.
+        window_steps: how many steps are regrouped together. 1 regroups nothing. The default is
+            large, unless an image's shape gives away its objects' sizes or classes.
         size_divisibility, square_size: how the model pads a batch.
         split_guard: refuse an `IterableDataset` whose items repeat across ranks or workers.
         rank, world_size: act as this rank, with no communication. By default, the process group's.
@@ -131,18 +140,28 @@ def build_train_loader(
     seed_was_drawn = seed is None
     if seed is None:
         seed = np.random.randint(2**31) if alone else comm.shared_random_seed()
-    window = require_int("window_steps", _given(window_steps, sampling.default_window_steps), 1)
+    seed = require_int("seed", seed, 0)
+    default_window = None
+    if window_steps is None:
+        default_window = WindowChoice(LARGE_WINDOW if sampling.shuffles else 1)
+        # No window is longer than an epoch, so a tiny dataset has no choice to make.
+        longest = min(default_window.steps, sampling.order_for(seed).steps_per_epoch)
+        if longest > SMALL_WINDOW and predictor and isinstance(grouping, ByShape):
+            default_window = _window_for(dataset, grouping, alone=alone)
+        window_steps = default_window.steps
+    window = require_int("window_steps", window_steps, 1)
 
     @functools.lru_cache(1)
-    def planner_for(seed: int) -> Planner:
-        return Planner(sampling.order_for(seed), grouping, window, seed)
+    def planner_for(seed: int, window_steps: int) -> Planner:
+        return Planner(sampling.order_for(seed), grouping, window_steps, seed)
 
     loader = PlannedLoader(
         planner_for,
         deliver,
         share=sampling.share,
-        seed=require_int("seed", seed, 0),
+        seed=seed,
         seed_was_drawn=seed_was_drawn,
+        default_window=default_window,
         start_step=start_step,
         recipe={
             "dataset": str(found),
@@ -188,6 +207,19 @@ def _prepare(dataset: Any, *, read_headers: bool, alone: bool) -> tuple[Any, Sur
         found = Survey(found.sizes.copy(), found.digest)
         fill_in_sizes(dataset, found.sizes)
     return dataset, found
+
+
+def _window_for(dataset: Any, grouping: ByShape, *, alone: bool) -> WindowChoice:
+    """One rank chooses, since ranks with different windows would repeat and miss samples."""
+
+    def choose() -> WindowChoice:
+        with randomness.preserved():
+            return choose_window(grouping, lambda index: read_boxes(dataset[index]))
+
+    choice = choose() if alone else on_main_rank(choose)
+    if choice.reason:
+        logger.info(choice.reason)
+    return choice
 
 
 def _torch_options(num_workers: int, options: dict[str, Any]) -> dict[str, Any]:

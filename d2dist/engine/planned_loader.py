@@ -12,6 +12,7 @@ from detectron2.utils.serialize import PicklableWrapper
 from torch.utils.data import DataLoader, Dataset
 
 from d2dist.batching.planner import Batch, Planner, Visit
+from d2dist.batching.window import WindowChoice
 from d2dist.engine import randomness
 from d2dist.engine.shapes import HOW_TO_STATE_SHAPES, delivered_shape
 from d2dist.errors import DataError
@@ -79,13 +80,15 @@ class PlannedLoader:
             for, so it can still be set after a trainer has called `iter`.
         recipe: all else that decides the batches, for a checkpoint to store and to compare.
         seed_was_drawn: nobody chose the seed, so a checkpoint's may take its place.
+        default_window: None if the window was given. Otherwise a checkpoint's may take its place.
     """
 
-    planner_for: Callable[[int], Planner]
+    planner_for: Callable[[int, int], Planner]
     deliver: SeededMapper
     share: slice
     seed: int
     seed_was_drawn: bool
+    default_window: WindowChoice | None
     start_step: int
     recipe: dict[str, Any]
     check_shapes: bool
@@ -94,7 +97,7 @@ class PlannedLoader:
 
     @property
     def planner(self) -> Planner:
-        return self.planner_for(self.seed)
+        return self.planner_for(self.seed, self.recipe["window_steps"])
 
     def plan(self) -> Iterator[Batch]:
         """What this rank will be given in each step, without loading any of it."""

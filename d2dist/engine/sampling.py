@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from d2dist.batching.order import EpochOrder, Order, SamplerOrder
-from d2dist.batching.planner import DEFAULT_WINDOW_STEPS
 from d2dist.engine import compat
 from d2dist.errors import ConfigError
 
@@ -32,7 +31,7 @@ class Sampling:
     share: slice
     description: str
     seed: int | None = None
-    default_window_steps: int = DEFAULT_WINDOW_STEPS
+    shuffles: bool = True
 
 
 def interpret(sampler: Any, size: int, batch_size: int, rank: int, world_size: int) -> Sampling:
@@ -64,7 +63,7 @@ def interpret(sampler: Any, size: int, batch_size: int, rank: int, world_size: i
         slice(rank * batch_size, (rank + 1) * batch_size),
         ", ".join(f"{key} {_shown(value)}" for key, value in recipe.items()),
         seed,
-        DEFAULT_WINDOW_STEPS if recipe["shuffle"] else 1,
+        bool(recipe["shuffle"]),
     )
 
 

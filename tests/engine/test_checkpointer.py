@@ -27,10 +27,12 @@ class Counter(HookBase):
         self.count = state["count"]
 
 
-def build(folder, kind=Checkpointer, total_batch_size=2, **options):
+def build(folder, kind=Checkpointer, total_batch_size=2, window_steps=None, **options):
     model = torch.nn.Linear(2, 1)
     records = [{"height": 10 + n, "width": 40 - n} for n in range(12)]
-    loader = build_train_loader(records, mapper=None, total_batch_size=total_batch_size)
+    loader = build_train_loader(
+        records, mapper=None, total_batch_size=total_batch_size, window_steps=window_steps
+    )
     trainer = SimpleTrainer(model, loader, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
     trainer.register_hooks([hook := Counter()])
     return kind(model, str(folder), trainer=trainer, **options), trainer, hook
@@ -88,6 +90,19 @@ def test_a_change_can_be_allowed(tmp_path, caplog):
         build(tmp_path, total_batch_size=4)[0].resume_or_load("")
     save(tmp_path, 5, total_batch_size=4, allow_changes=True)
     assert "new data order" in caplog.text
+
+
+def test_a_resume_keeps_its_window_when_the_default_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr("d2dist.engine.loader.LARGE_WINDOW", 2)
+    checkpointer, trainer, _ = build(shutil.copytree(VERSION_1, tmp_path / "run"))
+    assert trainer.data_loader.planner.window_steps == 2
+    checkpointer.resume_or_load("")
+    assert trainer.data_loader.planner.window_steps == 2000
+    assert [each["height"] for each in next(iter(trainer.data_loader))] == [21, 19]
+    with pytest.raises(D2DistError, match="window_steps was 2000 and is now 2"):
+        save(tmp_path / "run", window_steps=2)
+    other_data = save(tmp_path / "run", total_batch_size=4, allow_changes=True).data_loader
+    assert other_data.planner.window_steps == 2
 
 
 def test_a_newer_version_is_refused(tmp_path, monkeypatch):
