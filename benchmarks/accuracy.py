@@ -5,15 +5,19 @@
 
 The first form trains the demo's model from scratch on 16,000 generated images, which fill the
 large window. A folder is learnt by the same detector on a pretrained ResNet-18. Each run has one
-thread, and time is the CPU time of loading and training.
+thread, and time is the CPU time of loading and training. With --ranks, that thread works through
+each rank's part of a step in turn, and averages their gradients.
 """
 
 import argparse
 import contextlib
+import functools
 import io
+import itertools
 import json
 import multiprocessing
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +66,11 @@ class ResNet18(Backbone):
         return dict(zip(self._out_features, self.net(images), strict=True))
 
 
-def configure(data: str) -> Any:
+def configure(data: str, ranks: int = 1) -> Any:
     cfg = LazyConfig.load(str(DEMO))
+    if ranks > 1:  # a rank has too few images for batch statistics
+        for part in (cfg.model.backbone.bottom_up.stem, *cfg.model.backbone.bottom_up.stages):
+            part.norm = functools.partial(torch.nn.GroupNorm, 4)
     train, test = cfg.dataloader.train, cfg.dataloader.test
     train.num_workers = 0
     train.dataset.names, test.dataset.names = "train", "val"
@@ -91,30 +98,39 @@ def configure(data: str) -> Any:
     return cfg
 
 
-def run(data: str, loader: str, seed: int) -> dict[str, Any]:
-    """One training run. `loader` is "stock", "default", or a window in steps."""
+def steps_from(loader: str, node: Any, ranks: int) -> Iterator[list[list[dict]]]:
+    """Every rank's batch, for each step. `loader` is "stock", "default", or a window in steps."""
+    size = node.total_batch_size // ranks
+    if loader == "stock":  # its ranks never look at each other, so one's batches can serve all
+        node.total_batch_size = size
+        batches = iter(instantiate(node))
+        return ([next(batches) for _ in range(ranks)] for _ in itertools.count())
+    node._target_ = d2dist.build_train_loader
+    node.window_steps = None if loader == "default" else int(loader)
+    return ([step[n * size : (n + 1) * size] for n in range(ranks)] for step in instantiate(node))
+
+
+def run(data: str, ranks: int, loader: str, seed: int) -> dict[str, Any]:
     torch.set_num_threads(1)
-    cfg = configure(data)
-    if loader != "stock":
-        cfg.dataloader.train._target_ = d2dist.build_train_loader
-        cfg.dataloader.train.window_steps = None if loader == "default" else int(loader)
+    cfg = configure(data, ranks)
     seed_all_rng(seed)
     model = cfg.optimizer.params.model = instantiate(cfg.model)
     model.to(memory_format=torch.channels_last)  # faster on a CPU
     optimizer, steps = instantiate(cfg.optimizer), cfg.train.max_iter
     schedule = LRMultiplier(optimizer, instantiate(cfg.lr_multiplier), steps)
-    batches = iter(instantiate(cfg.dataloader.train))
+    upcoming = steps_from(loader, cfg.dataloader.train, ranks)
     curve, shapes, seconds = [], [], 0.0
     with EventStorage():
         for step in range(1, steps + 1):
             start = time.process_time()
-            batch = next(batches)
+            batches = next(upcoming)
             optimizer.zero_grad()
-            torch.stack(list(model(batch).values())).sum().backward()
+            for batch in batches:
+                (torch.stack(list(model(batch).values())).sum() / ranks).backward()
             optimizer.step()
             schedule.step()
             seconds += time.process_time() - start
-            shapes.append([[sample["image"].shape[1:] for sample in batch]])
+            shapes.append([[sample["image"].shape[1:] for sample in batch] for batch in batches])
             if step % (steps // EVALUATIONS) == 0:
                 test, evaluator = (
                     instantiate(cfg.dataloader.test),
@@ -124,7 +140,7 @@ def run(data: str, loader: str, seed: int) -> dict[str, Any]:
     return {"loader": loader, "curve": curve, "share": useful_share(np.array(shapes), Padding(32))}
 
 
-def run_quietly(job: tuple[str, str, int]) -> dict[str, Any]:
+def run_quietly(job: tuple[str, int, str, int]) -> dict[str, Any]:
     with contextlib.redirect_stdout(io.StringIO()):
         result = run(*job)
     print(f"{job}: {json.dumps(result)}", flush=True)
@@ -157,12 +173,13 @@ def summarise(results: list[dict[str, Any]], loaders: list[str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
+    parser.add_argument("--ranks", type=int, default=1, choices=(1, 2, 4, 8))
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--windows", nargs="*", default=[], help="to try beside the default")
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
     args = parser.parse_args()
     loaders = ["stock", "default", *args.windows]
-    jobs = [(args.data, loader, seed) for seed in range(args.seeds) for loader in loaders]
+    jobs = [(args.data, args.ranks, name, seed) for seed in range(args.seeds) for name in loaders]
     with multiprocessing.get_context("spawn").Pool(args.jobs, maxtasksperchild=1) as pool:
         print(summarise(pool.map(run_quietly, jobs, chunksize=1), loaders))
 
