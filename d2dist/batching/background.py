@@ -1,4 +1,4 @@
-"""Pure NumPy work, done beside the training loop so that no step waits for it."""
+"""Work with no side effects, done beside the training loop so that no step waits for it."""
 
 import functools
 import threading

@@ -50,8 +50,8 @@ class Planner:
         steps = self._arrange(first, [self.grouping.measure(first.indices, first.seeds)])
         steps = steps[max(0, start_step - first.first_step) :]
         for upcoming in windows:
-            # No step waits for the next window. Measuring borrows the global generators, so the
-            # early steps each do a piece of it, and a thread sorts during the last tenth.
+            # The next window is planned during this one. Measuring borrows the global generators,
+            # so the early steps each do a piece of it, and a thread sorts during the last tenth.
             rows = range(len(steps.indices))
             early = len(rows) - len(rows) // 10
             measures = []

@@ -11,12 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from d2dist.batching.grouping import ByShape
+from d2dist.batching.order import Order
 from d2dist.batching.shuffle import derive, scramble
 
 LARGE_WINDOW = 2000
 SMALL_WINDOW = 8
-_MOST_EXPLAINED = 0.1
-_VISITS = 2000
+_MOST_EXPLAINED = 0.1  # the large window has cost no AP at about half of this
+_MOST_VISITS = 2000
+_MOST_BOXES = 100_000  # reading them delays the start
+_MOST_DRAWS = 20_000  # most images may be empty, and a fit to a few would find patterns by chance
 _LEAST_VARIANCE = 0.01  # one class, or widths within 5% of each other, leave nothing to mix
 
 
@@ -27,42 +30,49 @@ class Box(NamedTuple):
     label: str
 
 
+BoxReader = Callable[[int], Sequence[Box]]
+
+
 class WindowChoice(NamedTuple):
     steps: int
     reason: str | None = None
 
 
-def choose_window(grouping: ByShape, boxes_in: Callable[[int], Sequence[Box]]) -> WindowChoice:
-    """The default for a dataset and its augmentations. The run's seed has no part in it."""
-    what, explained = max(explained_by_shape(grouping, boxes_in).items(), key=lambda pair: pair[1])
-    if explained <= _MOST_EXPLAINED:
+def choose_window(order: Order, grouping: ByShape, boxes_in: BoxReader) -> WindowChoice:
+    """The default for a dataset, its sampler and its augmentations."""
+    if order.steps_per_epoch <= SMALL_WINDOW:  # no window is longer than an epoch
         return WindowChoice(LARGE_WINDOW)
+    fits = explained_by_shape(order, grouping, boxes_in)
+    what, explained = max(fits.items(), key=lambda pair: pair[1])
+    if not explained:
+        return WindowChoice(LARGE_WINDOW)
+    finding = f"An image's shape explains {explained:.0%} of the variance in its objects' {what}."
+    if explained <= _MOST_EXPLAINED:
+        return WindowChoice(
+            LARGE_WINDOW, f"{finding} That is little, so the window is {LARGE_WINDOW} steps."
+        )
     return WindowChoice(
         SMALL_WINDOW,
-        f"An image's shape explains {explained:.0%} of the variance in its objects' {what}. Steps "
-        f"of one shape could cost AP, so the window is {SMALL_WINDOW} steps, which mixes more and "
-        f"pads more. For the least padding, set d2dist.sampler.window_steps={LARGE_WINDOW}.",
+        f"{finding} Steps of one shape could cost AP, so the window is {SMALL_WINDOW} steps, which "
+        f"mixes more and pads more. For the least padding, set "
+        f"d2dist.sampler.window_steps={LARGE_WINDOW}.",
     )
 
 
-def explained_by_shape(
-    grouping: ByShape, boxes_in: Callable[[int], Sequence[Box]]
-) -> dict[str, float]:
+def explained_by_shape(order: Order, grouping: ByShape, boxes_in: BoxReader) -> dict[str, float]:
     """How well padded shapes predict their objects' "sizes" and "classes", as a linear fit's R²."""
-    seeds = scramble(derive(0, "window"), np.arange(_VISITS))
-    indices = (seeds % np.uint64(len(grouping.sizes))).astype(np.int64)
-    found = [
-        (visit, *box) for visit, index in enumerate(indices.tolist()) for box in boxes_in(index)
-    ]
+    indices, found = _sample(order, boxes_in)
     if not found:
         return {"sizes": 0.0, "classes": 0.0}
     visits, areas, labels = map(np.array, zip(*found, strict=True))
+    seeds = scramble(derive(0, "window seeds"), np.arange(len(indices)))
     shapes = np.maximum(grouping.measure(indices, seeds), 1)[visits]
     padded = grouping.padding.pad(shapes)
     features = _whitened(np.log(np.c_[padded, padded.min(axis=1)]))
 
     # A crop counts as a zoom, since a shape does not say how it came about.
     sizes = np.log(areas * (shapes / grouping.sizes[indices[visits]]).prod(axis=1))
+    sizes = sizes.clip(*np.quantile(sizes, [0.03, 0.97]))  # a few slivers must not drown the rest
     _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     # The classes are one-hot columns, which are never built: LVIS has over a thousand.
     class_sums = np.array([np.bincount(classes, feature) for feature in features.T])
@@ -70,6 +80,19 @@ def explained_by_shape(
         "sizes": _r_squared(sizes @ features / len(found), sizes.var()),
         "classes": _r_squared(class_sums / len(found), 1 - np.square(counts / len(found)).sum()),
     }
+
+
+def _sample(order: Order, boxes_in: BoxReader) -> tuple[np.ndarray, list[tuple[int, float, str]]]:
+    """Random visits that hold objects: their indices, and (visit, area, label) for each object."""
+    indices: list[int] = []
+    found: list[tuple[int, float, str]] = []
+    for index in order.draw(derive(0, "window"), _MOST_DRAWS).tolist():
+        if boxes := boxes_in(index):
+            found += [(len(indices), *box) for box in boxes]
+            indices.append(index)
+        if len(indices) == _MOST_VISITS or len(found) >= _MOST_BOXES:
+            break
+    return np.array(indices), found
 
 
 def _whitened(columns: np.ndarray) -> np.ndarray:

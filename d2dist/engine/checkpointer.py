@@ -155,9 +155,9 @@ class Checkpointer(DetectionCheckpointer):
         """Take what the config leaves open from the checkpoint, whatever the default is by now."""
         if loader.seed_was_drawn:
             loader.seed = saved["seed"]
-        changed = [key for key, value in loader.recipe.items() if saved.get(key, value) != value]
-        if loader.default_window and changed == ["window_steps"]:
-            loader.recipe["window_steps"] = saved["window_steps"]
+        recipe, same_data = loader.recipe, saved["dataset"] == loader.recipe["dataset"]
+        if loader.default_window and same_data and saved["window_steps"] != recipe["window_steps"]:
+            recipe["window_steps"] = saved["window_steps"]
             logger.info(f"Keeping the checkpoint's window of {saved['window_steps']} steps.")
 
     def _compare(self, saved: dict[str, Any], now: dict[str, Any], point: ResumePoint) -> None:

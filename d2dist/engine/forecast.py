@@ -29,7 +29,7 @@ _FEWEST_STEPS = 500
 
 @dataclass(frozen=True)
 class Forecast:
-    """Shapes are (steps, ranks, one rank's batch size, 2). A `remark` explains a small window."""
+    """Shapes are (steps, ranks, one rank's batch size, 2). A `remark` explains the window."""
 
     stock: np.ndarray
     planned: np.ndarray

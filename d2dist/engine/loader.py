@@ -13,12 +13,12 @@ from torch.utils.data import IterableDataset
 from d2dist.batching.cost import Padding
 from d2dist.batching.grouping import ByLength, ByShape, Grouping
 from d2dist.batching.planner import Planner
-from d2dist.batching.window import LARGE_WINDOW, SMALL_WINDOW, WindowChoice, choose_window
+from d2dist.batching.window import LARGE_WINDOW, WindowChoice, choose_window
 from d2dist.engine import compat, randomness, records
 from d2dist.engine.planned_loader import PlannedLoader, SeededMapper
-from d2dist.engine.sampling import interpret
+from d2dist.engine.sampling import Sampling, interpret
 from d2dist.engine.settings import GROUPINGS
-from d2dist.engine.shapes import aspect_ratios, find_predictor
+from d2dist.engine.shapes import agreed_predictor, aspect_ratios, find_predictor
 from d2dist.engine.sizes import (
     Survey,
     describes_images,
@@ -126,7 +126,8 @@ def build_train_loader(
         grouping = ByLength(read_lengths(dataset, length))
     elif found.sizes.all():
         with randomness.preserved():
-            predictor = find_predictor(mapper, found.sizes, deliver)
+            find = find_predictor if alone else agreed_predictor
+            predictor = find(mapper, found.sizes, deliver)
         padding = Padding(size_divisibility, square_size) if predictor else Padding(1)
         grouping = ByShape(found.sizes, predictor or aspect_ratios, padding)
     else:
@@ -143,11 +144,7 @@ def build_train_loader(
     seed = require_int("seed", seed, 0)
     default_window = None
     if window_steps is None:
-        default_window = WindowChoice(LARGE_WINDOW if sampling.shuffles else 1)
-        # No window is longer than an epoch, so a tiny dataset has no choice to make.
-        longest = min(default_window.steps, sampling.order_for(seed).steps_per_epoch)
-        if longest > SMALL_WINDOW and predictor and isinstance(grouping, ByShape):
-            default_window = _window_for(dataset, grouping, alone=alone)
+        default_window = _default_window(dataset, sampling, grouping, alone=alone)
         window_steps = default_window.steps
     window = require_int("window_steps", window_steps, 1)
 
@@ -209,12 +206,19 @@ def _prepare(dataset: Any, *, read_headers: bool, alone: bool) -> tuple[Any, Sur
     return dataset, found
 
 
-def _window_for(dataset: Any, grouping: ByShape, *, alone: bool) -> WindowChoice:
+def _default_window(
+    dataset: Any, sampling: Sampling, grouping: Grouping, *, alone: bool
+) -> WindowChoice:
     """One rank chooses, since ranks with different windows would repeat and miss samples."""
+    if not sampling.shuffles:
+        return WindowChoice(1)
+    if not isinstance(grouping, ByShape):
+        return WindowChoice(LARGE_WINDOW)
 
     def choose() -> WindowChoice:
+        order = sampling.order_for(0)  # runs that differ in their seeds get the same window
         with randomness.preserved():
-            return choose_window(grouping, lambda index: read_boxes(dataset[index]))
+            return choose_window(order, grouping, lambda index: read_boxes(dataset[index]))
 
     choice = choose() if alone else on_main_rank(choose)
     if choice.reason:

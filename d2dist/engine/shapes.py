@@ -1,5 +1,6 @@
 """Works out the shape that a mapper will give a visit, without opening its image."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from d2dist.batching.cost import Padding
 from d2dist.batching.shuffle import derive
 from d2dist.engine import compat, randomness
 from d2dist.engine.dry_run import DryRun, Shape
+from d2dist.engine.together import on_all_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -72,8 +74,7 @@ def find_predictor(
     if callable(getattr(mapper, "output_shape", None)):
         return Predictor(mapper.output_shape)
 
-    indices = np.array([derive(0, "probe", n) % len(sizes) for n in range(10 * _PROBES)])
-    seeds = np.array([derive(0, "probe seed", n) for n in range(len(indices))], np.uint64)
+    indices, seeds = _probes(len(sizes))
     lists = _augmentation_lists(mapper)
     guesses = []
     reason = "it holds no list of augmentations that explains its output"
@@ -101,9 +102,35 @@ def find_predictor(
     return None
 
 
+def agreed_predictor(
+    mapper: Any, sizes: np.ndarray, deliver: Callable[[int, int], Any]
+) -> Predictor | None:
+    """`find_predictor` on every rank, or None on all if their predictions differ.
+
+    A mapper with a generator of its own can pass the probes on one rank and fail them on another.
+    Those ranks would make different plans, and so repeat and miss samples.
+    """
+    find = functools.cache(lambda: find_predictor(mapper, sizes, deliver))
+    indices, seeds = _probes(len(sizes))
+    views = on_all_ranks(lambda: (found := find()) and found(sizes[indices], seeds).tolist())
+    if all(view == views[0] for view in views):
+        return find()
+    logger.warning(
+        f"The ranks expect different shapes from {name_of(mapper)}, which may have a random "
+        f"generator of its own. Images are grouped by aspect ratio instead."
+    )
+    return None
+
+
 def aspect_ratios(sizes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     """Stands in for an unknown mapper: all images at one scale, so only their ratios differ."""
     return np.minimum(800.0 * sizes / sizes.min(axis=1, keepdims=True), 8000).astype(np.int64)
+
+
+def _probes(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The indices and seeds of some visits, with many to spare, since a mapper may refuse some."""
+    indices = np.array([derive(0, "probe", n) % size for n in range(10 * _PROBES)])
+    return indices, np.array([derive(0, "probe seed", n) for n in range(len(indices))], np.uint64)
 
 
 def _augmentation_lists(mapper: Any) -> list[list[Any]]:

@@ -27,9 +27,9 @@ class Counter(HookBase):
         self.count = state["count"]
 
 
-def build(folder, kind=Checkpointer, total_batch_size=2, window_steps=None, **options):
+def build(folder, kind=Checkpointer, total_batch_size=2, window_steps=None, count=12, **options):
     model = torch.nn.Linear(2, 1)
-    records = [{"height": 10 + n, "width": 40 - n} for n in range(12)]
+    records = [{"height": 10 + n, "width": 40 - n} for n in range(count)]
     loader = build_train_loader(
         records, mapper=None, total_batch_size=total_batch_size, window_steps=window_steps
     )
@@ -93,7 +93,7 @@ def test_a_change_can_be_allowed(tmp_path, caplog):
 
 
 def test_a_resume_keeps_its_window_when_the_default_has_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr("d2dist.engine.loader.LARGE_WINDOW", 2)
+    monkeypatch.setattr("d2dist.batching.window.LARGE_WINDOW", 2)
     checkpointer, trainer, _ = build(shutil.copytree(VERSION_1, tmp_path / "run"))
     assert trainer.data_loader.planner.window_steps == 2
     checkpointer.resume_or_load("")
@@ -101,7 +101,9 @@ def test_a_resume_keeps_its_window_when_the_default_has_changed(tmp_path, monkey
     assert [each["height"] for each in next(iter(trainer.data_loader))] == [21, 19]
     with pytest.raises(D2DistError, match="window_steps was 2000 and is now 2"):
         save(tmp_path / "run", window_steps=2)
-    other_data = save(tmp_path / "run", total_batch_size=4, allow_changes=True).data_loader
+    with pytest.raises(D2DistError, match=r"batches: total_batch_size was 2 and is now 4\. Undo"):
+        save(tmp_path / "run", total_batch_size=4)
+    other_data = save(tmp_path / "run", count=10, allow_changes=True).data_loader
     assert other_data.planner.window_steps == 2
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 import d2dist
 from d2dist import LengthGroupedTrainingSampler, build_train_loader
 from d2dist.engine import records
-from tests.engine.recipes import Tint, resize, stock
+from tests.engine.recipes import Custom, Tint, resize, stock
 from tests.engine.test_shapes import take
 from tests.support import on_ranks
 
@@ -172,6 +172,16 @@ def test_bad_input_is_refused_on_every_rank(dicts, record, options, message):
             contents(dicts + [record] * bool(record), **options)
 
     on_ranks(2, check)
+
+
+@pytest.mark.parametrize("odd_one", [resize(33), None], ids=["another guess", "no guess"])
+def test_ranks_that_expect_different_shapes_still_share_one_plan(dicts, odd_one):
+    def epoch(rank):
+        held = {"usual": [resize()], "odd": [odd_one] if odd_one else []}
+        mapper = Custom(lambda m: m.odd if rank else m.usual, **held)
+        return contents(dicts, 10, mapper=mapper, total_batch_size=4)
+
+    assert sorted(ids(joined(on_ranks(2, epoch)))) == list(range(1, 41))
 
 
 def test_ranks_with_different_datasets_are_refused(dicts):

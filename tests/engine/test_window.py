@@ -5,11 +5,12 @@ import logging
 import detectron2.data.transforms as T
 import numpy as np
 import pytest
-from detectron2.data.samplers import TrainingSampler
+import torch
+from detectron2.data.samplers import RepeatFactorTrainingSampler, TrainingSampler
 from detectron2.structures import BoxMode
 
 from d2dist import build_train_loader
-from d2dist.batching.window import LARGE_WINDOW, SMALL_WINDOW, explained_by_shape
+from d2dist.batching.window import LARGE_WINDOW, SMALL_WINDOW, Box, explained_by_shape
 from d2dist.engine.sizes import read_boxes
 from tests.engine.recipes import Custom, resize, stock
 from tests.support import on_ranks
@@ -35,7 +36,8 @@ def with_classes(bias, classes=2, count=400):
 
 
 def explained(dataset):
-    return explained_by_shape(plan(dataset).grouping, lambda index: read_boxes(dataset[index]))
+    planner = plan(dataset)
+    return explained_by_shape(planner.order, planner.grouping, lambda n: read_boxes(dataset[n]))
 
 
 def plan(dataset, augmentation=SCALES, **options):
@@ -73,6 +75,35 @@ def test_objects_of_one_size_get_mixed_steps_and_a_reason(caplog):
     assert (alike.window_steps, varied.window_steps) == (SMALL_WINDOW, LARGE_WINDOW)
     assert scales_in_a_step(alike) > 1.15 > 1.05 > scales_in_a_step(varied)
     assert caplog.text.count("set d2dist.sampler.window_steps=2000") == 1
+    assert caplog.text.count("That is little") == 1
+
+
+def test_slivers_do_not_hide_objects_of_one_size():
+    dataset = with_objects(0.1)
+    for record in dataset[::100]:
+        record["annotations"].append({"bbox": [1, 1, 1e-3, 1e-3], "bbox_mode": BoxMode.XYWH_ABS})
+    assert plan(dataset).window_steps == SMALL_WINDOW
+
+
+def test_empty_images_do_not_leave_the_fit_to_chance():
+    dataset = with_classes(0, count=200) + [{"height": 200, "width": 200}] * 19_800
+    for seed in range(4):
+        np.random.default_rng(seed).shuffle(dataset)
+        assert plan(dataset, resize(96)).window_steps == LARGE_WINDOW
+
+
+def test_crowded_images_are_read_sparingly():
+    planner, reads = plan(with_objects(0)), []
+    crowd = [Box(area, "cell") for area in range(1, 1001)]
+    explained_by_shape(planner.order, planner.grouping, lambda n: reads.append(n) or crowd)
+    assert len(reads) == 100
+
+
+def test_only_what_the_sampler_visits_counts():
+    dataset = with_objects(0.1) + with_objects(1.2, 3600)
+    sampler = RepeatFactorTrainingSampler(torch.tensor([1.0] * 400 + [0.0] * 3600))
+    assert plan(dataset).window_steps == LARGE_WINDOW
+    assert plan(dataset, sampler=sampler).window_steps == SMALL_WINDOW
 
 
 @pytest.mark.parametrize(
@@ -95,6 +126,10 @@ def test_an_opaque_mapper_mixes_scales_anyway(dicts):
     dataset = [each | {"annotations": with_objects(0, 1)[0]["annotations"]} for each in dicts]
     assert plan(dataset * 9).window_steps == SMALL_WINDOW
     assert plan(dataset * 9, mapper=Custom(lambda _: [SCALES])).window_steps == LARGE_WINDOW
+
+
+def test_an_opaque_mapper_still_sorts_classes_by_their_ratios():
+    assert plan(with_classes(0.8), mapper=lambda record: record).window_steps == SMALL_WINDOW
 
 
 def test_a_sampler_that_does_not_shuffle_keeps_its_order():
