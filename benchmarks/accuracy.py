@@ -37,6 +37,8 @@ from tabulate import tabulate
 
 import d2dist
 from d2dist.batching.cost import Padding, useful_share
+from d2dist.batching.window import explained_by_shape
+from d2dist.engine.sizes import read_boxes
 from d2dist.synthetic import draw_dataset
 
 DEMO = Path(__file__).parents[1] / "configs" / "demo.py"
@@ -147,6 +149,17 @@ def run_quietly(job: tuple[str, int, str, int]) -> dict[str, Any]:
     return result
 
 
+def explained(data: str) -> str:
+    node = configure(data).dataloader.train
+    node.update(_target_=d2dist.build_train_loader, seed=0)
+    dicts, planner = instantiate(node.dataset), instantiate(node).planner
+    fits = explained_by_shape(planner.order, planner.grouping, lambda n: read_boxes(dicts[n]))
+    return (
+        f"Shape explains {fits['sizes']:.0%} of the sizes and {fits['classes']:.0%} of the "
+        f"classes. The default window is {planner.window_steps}."
+    )
+
+
 def summarise(results: list[dict[str, Any]], loaders: list[str]) -> str:
     runs = {name: [each for each in results if each["loader"] == name] for name in loaders}
     curves = {name: np.nan_to_num([each["curve"] for each in runs[name]]) for name in loaders}
@@ -155,7 +168,7 @@ def summarise(results: list[dict[str, Any]], loaders: list[str]) -> str:
     for name, curve in curves.items():
         final, mean = curve[:, -1, 1], curve.mean(axis=0)
         reached = mean[mean[:, 1] >= stock.mean() - 1e-9, 0]
-        error = np.sqrt((final.var(ddof=1) + stock.var(ddof=1)) / len(stock))
+        error = np.sqrt(sum(each.var(ddof=1) / len(each) for each in (final, stock)))
         gain = f"{final.mean() - stock.mean():+.1f} ± {error:.1f}"
         rows.append(
             {
@@ -178,6 +191,7 @@ def main() -> None:
     parser.add_argument("--windows", nargs="*", default=[], help="to try beside the default")
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
     args = parser.parse_args()
+    print(explained(args.data), flush=True)
     loaders = ["stock", "default", *args.windows]
     jobs = [(args.data, args.ranks, name, seed) for seed in range(args.seeds) for name in loaders]
     with multiprocessing.get_context("spawn").Pool(args.jobs, maxtasksperchild=1) as pool:

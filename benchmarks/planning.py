@@ -33,6 +33,15 @@ def first_batch(build: Callable[[], Iterable]) -> float:
     return time.perf_counter() - start
 
 
+def delays(steps: Iterable, step_seconds: float = 0.01) -> np.ndarray:
+    """What planning adds to each step after the first, where a sleep stands in for the training."""
+    stamps = []
+    for _ in steps:
+        stamps.append(time.perf_counter())
+        time.sleep(step_seconds)
+    return np.diff(stamps) - step_seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", help=SIZES_HELP)
@@ -60,8 +69,7 @@ def main() -> None:
         print(f"first batch, 8 x 2, from step {step}: d2dist {seconds:.2f} s")
 
     for ranks in (8, 64):
-        stamps = [time.perf_counter() for _ in itertools.islice(planned(ranks=ranks).plan(), 2100)]
-        waits = 1000 * np.diff(stamps)
+        waits = 1000 * delays(itertools.islice(planned(ranks=ranks).plan(), 2100))
         print(
             f"a step, {ranks} x 2: median {np.median(waits):.2f} ms, longest {waits.max():.0f} ms"
         )

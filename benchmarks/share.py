@@ -35,8 +35,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", help=SIZES_HELP)
     parser.add_argument("--window-steps", type=int)
+    parser.add_argument("--images", type=int, help="take only this many, at random")
     args = parser.parse_args()
-    dicts, rows = as_dicts(read_sizes(args.sizes)), []
+    dicts, rows = as_dicts(read_sizes(args.sizes)[: args.images]), []
     for name, mapper, ranks, size in RECIPES:
         steps = max(20, len(dicts) // (ranks * size))
         np.random.seed(0)

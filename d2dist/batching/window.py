@@ -15,7 +15,8 @@ from d2dist.batching.order import Order
 from d2dist.batching.shuffle import derive, scramble
 
 LARGE_WINDOW = 2000
-SMALL_WINDOW = 8
+# By what a shape gives away, the strictest first. Two steps mix about as stock's batches do.
+SMALL_WINDOWS = {"classes": 2, "sizes": 8}
 _MOST_EXPLAINED = 0.1  # the large window has cost no AP at about half of this
 _MOST_VISITS = 2000
 _MOST_BOXES = 100_000  # reading them delays the start
@@ -40,22 +41,24 @@ class WindowChoice(NamedTuple):
 
 def choose_window(order: Order, grouping: ByShape, boxes_in: BoxReader) -> WindowChoice:
     """The default for a dataset, its sampler and its augmentations."""
-    if order.steps_per_epoch <= SMALL_WINDOW:  # no window is longer than an epoch
+    if order.steps_per_epoch <= max(SMALL_WINDOWS.values()):  # too few images for a fit
         return WindowChoice(LARGE_WINDOW)
     fits = explained_by_shape(order, grouping, boxes_in)
-    what, explained = max(fits.items(), key=lambda pair: pair[1])
-    if not explained:
+    for what, steps in SMALL_WINDOWS.items():
+        if fits[what] > _MOST_EXPLAINED:
+            return WindowChoice(
+                steps,
+                f"An image's shape explains {fits[what]:.0%} of the variance in its objects' "
+                f"{what}. Steps of one shape could cost AP, so the window is {steps} steps, which "
+                f"mixes more and pads more. For the least padding, set "
+                f"d2dist.sampler.window_steps={LARGE_WINDOW}.",
+            )
+    if not any(fits.values()):
         return WindowChoice(LARGE_WINDOW)
-    finding = f"An image's shape explains {explained:.0%} of the variance in its objects' {what}."
-    if explained <= _MOST_EXPLAINED:
-        return WindowChoice(
-            LARGE_WINDOW, f"{finding} That is little, so the window is {LARGE_WINDOW} steps."
-        )
     return WindowChoice(
-        SMALL_WINDOW,
-        f"{finding} Steps of one shape could cost AP, so the window is {SMALL_WINDOW} steps, which "
-        f"mixes more and pads more. For the least padding, set "
-        f"d2dist.sampler.window_steps={LARGE_WINDOW}.",
+        LARGE_WINDOW,
+        f"An image's shape explains {fits['sizes']:.0%} of the variance in its objects' sizes, and "
+        f"{fits['classes']:.0%} of that in their classes. So the window is {LARGE_WINDOW} steps.",
     )
 
 

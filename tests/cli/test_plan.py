@@ -26,4 +26,4 @@ def test_a_small_window_is_explained_and_its_advice_works(tmp_path, capsys, over
     plan.main(["--config-file", str(tmp_path / "config.py"), "--ranks", "2", *overrides])
     output = capsys.readouterr().out
     share = float(re.search(r"\nd2dist +([\d.]+) ", output)[1])
-    assert ("objects' sizes" in output) == (share < 0.95) == (not overrides)
+    assert ("objects' sizes." in output) == (share < 0.95) == (not overrides)

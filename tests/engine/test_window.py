@@ -10,7 +10,7 @@ from detectron2.data.samplers import RepeatFactorTrainingSampler, TrainingSample
 from detectron2.structures import BoxMode
 
 from d2dist import build_train_loader
-from d2dist.batching.window import LARGE_WINDOW, SMALL_WINDOW, Box, explained_by_shape
+from d2dist.batching.window import LARGE_WINDOW, Box, explained_by_shape
 from d2dist.engine.sizes import read_boxes
 from tests.engine.recipes import Custom, resize, stock
 from tests.support import on_ranks
@@ -56,7 +56,15 @@ def test_the_explained_variance_is_that_of_the_scales(spread):
 def test_classes_that_go_with_shapes_get_a_small_window(bias, classes):
     dataset = with_classes(bias, classes, 4000)
     assert explained(dataset)["classes"] == pytest.approx(bias**2, abs=0.07)
-    assert plan(dataset).window_steps == (SMALL_WINDOW if bias > 0.5 else LARGE_WINDOW)
+    assert plan(dataset).window_steps == (2 if bias > 0.5 else LARGE_WINDOW)
+
+
+def test_classes_count_before_sizes():
+    dataset = with_classes(0.6)
+    for record in dataset:
+        record["annotations"][0]["bbox"] = [5, 5, 30, 30]
+    assert explained(dataset)["sizes"] > explained(dataset)["classes"] > 0.1
+    assert plan(dataset).window_steps == 2
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
@@ -72,17 +80,17 @@ def test_objects_of_one_size_get_mixed_steps_and_a_reason(caplog):
 
     with caplog.at_level(logging.INFO, "d2dist"):
         alike, varied = plan(with_objects(0.1)), plan(with_objects(1.2))
-    assert (alike.window_steps, varied.window_steps) == (SMALL_WINDOW, LARGE_WINDOW)
+    assert (alike.window_steps, varied.window_steps) == (8, LARGE_WINDOW)
     assert scales_in_a_step(alike) > 1.15 > 1.05 > scales_in_a_step(varied)
     assert caplog.text.count("set d2dist.sampler.window_steps=2000") == 1
-    assert caplog.text.count("That is little") == 1
+    assert caplog.text.count("So the window is 2000 steps") == 1
 
 
 def test_slivers_do_not_hide_objects_of_one_size():
     dataset = with_objects(0.1)
     for record in dataset[::100]:
         record["annotations"].append({"bbox": [1, 1, 1e-3, 1e-3], "bbox_mode": BoxMode.XYWH_ABS})
-    assert plan(dataset).window_steps == SMALL_WINDOW
+    assert plan(dataset).window_steps == 8
 
 
 def test_empty_images_do_not_leave_the_fit_to_chance():
@@ -103,7 +111,7 @@ def test_only_what_the_sampler_visits_counts():
     dataset = with_objects(0.1) + with_objects(1.2, 3600)
     sampler = RepeatFactorTrainingSampler(torch.tensor([1.0] * 400 + [0.0] * 3600))
     assert plan(dataset).window_steps == LARGE_WINDOW
-    assert plan(dataset, sampler=sampler).window_steps == SMALL_WINDOW
+    assert plan(dataset, sampler=sampler).window_steps == 8
 
 
 @pytest.mark.parametrize(
@@ -124,12 +132,12 @@ def test_the_window_stays_large(options):
 
 def test_an_opaque_mapper_mixes_scales_anyway(dicts):
     dataset = [each | {"annotations": with_objects(0, 1)[0]["annotations"]} for each in dicts]
-    assert plan(dataset * 9).window_steps == SMALL_WINDOW
+    assert plan(dataset * 9).window_steps == 8
     assert plan(dataset * 9, mapper=Custom(lambda _: [SCALES])).window_steps == LARGE_WINDOW
 
 
 def test_an_opaque_mapper_still_sorts_classes_by_their_ratios():
-    assert plan(with_classes(0.8), mapper=lambda record: record).window_steps == SMALL_WINDOW
+    assert plan(with_classes(0.8), mapper=lambda record: record).window_steps == 2
 
 
 def test_a_sampler_that_does_not_shuffle_keeps_its_order():
@@ -138,7 +146,7 @@ def test_a_sampler_that_does_not_shuffle_keeps_its_order():
 
 def test_ranks_agree_even_if_their_annotations_do_not():
     windows = on_ranks(2, lambda rank: plan(with_objects(1.2 * rank)).window_steps)
-    assert windows == [SMALL_WINDOW] * 2
+    assert windows == [8] * 2
 
 
 def test_areas_are_read_in_every_box_mode_and_odd_ones_are_skipped():
