@@ -179,7 +179,7 @@ def test_ranks_that_expect_different_shapes_still_share_one_plan(dicts, odd_one)
     def epoch(rank):
         held = {"usual": [resize()], "odd": [odd_one] if odd_one else []}
         mapper = Custom(lambda m: m.odd if rank else m.usual, **held)
-        return contents(dicts, 10, mapper=mapper, total_batch_size=4)
+        return contents(dicts, 10, mapper=mapper, total_batch_size=4, num_workers=2)
 
     assert sorted(ids(joined(on_ranks(2, epoch)))) == list(range(1, 41))
 
