@@ -1,23 +1,38 @@
-# Every target builds .venv/ first. `make test PYTHON=/path/to/python` uses that Python instead.
-.PHONY: setup demo test test-slow lint pytest-installed
+# Targets build .venv/ first, with CUDA where there is a driver. These change that:
+#   CUDA=12.9       for GPU nodes whose nvidia-smi shows that version, or CUDA=none. It is remembered
+#   TORCH=2.4       an environment of its own with that torch. PY=3.13 chooses its Python
+#   PYTHON=/a/python    use that environment, and build none
+.PHONY: setup demo test test-slow test-gpu bench-gpu lint pytest-installed
+
+TORCH :=
+PY :=
+VENV := .venv$(if $(TORCH),-torch$(TORCH))$(if $(PY),-py$(PY))
+CUDA := $(patsubst $(VENV)/.ready-%,%,$(wildcard $(VENV)/.ready-*))
+
+# A GPU machine may have no network, so the GPU targets never build. Without .venv/ they use python3.
+GPU_PYTHON := $(or $(PYTHON),$(wildcard $(VENV)/bin/python),python3)
 
 ifdef PYTHON
 ENVIRONMENT :=
 else
-PYTHON := .venv/bin/python
-ENVIRONMENT := .venv/.ready
+PYTHON := $(VENV)/bin/python
+ENVIRONMENT := $(VENV)/.ready$(if $(CUDA),-$(CUDA))
 endif
 
 setup: $(ENVIRONMENT)
 
-.venv/.ready: environment.yml pyproject.toml setup.py
+ifdef ENVIRONMENT
+$(ENVIRONMENT): environment.yml pyproject.toml setup.py tools/bootstrap.py
+	$(if $(TORCH),$(MAKE) setup MAKEFLAGS= TORCH= PY=)
 	python3 -m pip install --quiet --upgrade --target .bootstrap "py-rattler>=0.20,<0.31" pyyaml
-	PYTHONPATH=.bootstrap python3 tools/bootstrap.py environment.yml .venv
-	rm -rf .bootstrap
-	.venv/bin/python -m pip install --quiet --editable ".[test]"
+	PYTHONPATH=.bootstrap python3 tools/bootstrap.py $(VENV) \
+		--torch="$(TORCH)" --python="$(PY)" --cuda="$(CUDA)"
+	rm -rf .bootstrap $(VENV)/.ready*
+	$(PYTHON) -m pip install --quiet --editable ".[test]"
 	@# conda would compile these, and rattler does not. A few files are not meant to compile.
-	-.venv/bin/python -m compileall -qq -j0 .venv/lib/python3.12/site-packages
+	-$(PYTHON) -W ignore -m compileall -qq -j0 $(VENV)/lib/python3.??/site-packages
 	touch $@
+endif
 
 demo: $(ENVIRONMENT)
 	"$(PYTHON)" tools/demo.py
@@ -31,6 +46,12 @@ test: pytest-installed
 
 test-slow: pytest-installed
 	"$(PYTHON)" -m pytest -m slow $(ARGS)
+
+test-gpu:
+	"$(GPU_PYTHON)" -m tests.gpu $(ARGS)
+
+bench-gpu:
+	PYTHONPATH=".$${PYTHONPATH:+:$$PYTHONPATH}" "$(GPU_PYTHON)" benchmarks/gpu.py $(ARGS)
 
 lint: $(ENVIRONMENT)
 	"$(PYTHON)" -m pip install --quiet import-linter mypy ruff
