@@ -5,7 +5,12 @@ the command line starts without torch, and the collectives work without detectro
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.version_info < (3, 10):  # noqa: UP036  # nothing else in d2dist would even import
+    _FOUND = "{}.{}.{}".format(*sys.version_info)
+    sys.exit(f"d2dist: error: d2dist needs Python 3.10 or later, but {sys.executable} is {_FOUND}.")
 
 from d2dist.errors import explain_missing_detectron2
 
@@ -90,6 +95,8 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'd2dist' has no attribute {name!r}")
     with explain_missing_detectron2():
+        if _MODULE_OF[name] != "errors":
+            importlib.import_module("d2dist.compat")  # refuses a torch that is too old
         module = importlib.import_module(f"d2dist.{_MODULE_OF[name]}")
     globals()[name] = getattr(module, name)
     return globals()[name]

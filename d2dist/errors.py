@@ -35,7 +35,7 @@ class CheckpointError(D2DistError, RuntimeError):
 
 
 class NotInstalledError(D2DistError, ImportError):
-    """detectron2, or the torch under it, cannot be imported."""
+    """detectron2, or the torch under it, is missing or too old."""
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from d2dist import launch  # isort: skip  # first, as torch 2.16 needs
 from detectron2.config import LazyConfig, instantiate
 from detectron2.engine import SimpleTrainer, default_argument_parser, default_setup, hooks
 from detectron2.evaluation import inference_on_dataset
@@ -46,4 +47,4 @@ def main(args: Namespace) -> None:
 
 if __name__ == "__main__":
     args = default_argument_parser().parse_args()
-    d2dist.launch(main, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, (args,))
+    launch(main, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, (args,))

@@ -1,4 +1,4 @@
 #!/bin/bash
-#SBATCH --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=2
+#SBATCH --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=6
 #SBATCH --time=4:00:00 --requeue --open-mode=append
-srun python tools/train_net.py "$@"
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" python tools/train_net.py "$@"

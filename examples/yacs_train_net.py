@@ -3,11 +3,10 @@
 import os
 from argparse import Namespace
 
+from d2dist import DefaultTrainer, launch  # isort: skip  # first, as torch 2.16 needs
 from detectron2.config import CfgNode, get_cfg
 from detectron2.engine import default_argument_parser, default_setup
 from detectron2.evaluation import COCOEvaluator
-
-from d2dist import DefaultTrainer, launch
 
 
 class Trainer(DefaultTrainer):

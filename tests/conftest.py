@@ -6,9 +6,15 @@ import signal
 import pytest
 import torch
 
+import d2dist.engine  # noqa: F401  # before detectron2, which cannot import alone on torch 2.16
+from d2dist.cluster import job
 from d2dist.synthetic import draw_dataset
-from tests import support
-from tests.runs import Run
+
+# Here and not in __init__.py, since tests/gpu runs without pytest.
+pytest.register_assert_rewrite("tests.runs", "tests.support")
+
+from tests import support  # noqa: E402
+from tests.runs import Run  # noqa: E402
 
 torch.set_num_threads(1)  # a process that has used OpenMP's threads cannot fork safely
 # A shell's background job ignores Ctrl-C, and the processes that it starts would inherit that.
@@ -30,8 +36,7 @@ def needs_module(name):
 @pytest.fixture(autouse=True)
 def _end_what_was_started():
     yield
-    while support.started:
-        support.started.pop().kill()
+    support.end_what_was_started()
 
 
 @pytest.fixture(scope="session")
@@ -51,6 +56,20 @@ def cluster(_cluster):
     yield _cluster
     _cluster.ask("scancel", "--me")
     support.wait_until(lambda: not _cluster.ask("squeue", "-h"))
+
+
+@pytest.fixture
+def scontrol(tmp_path, monkeypatch):
+    """Make a shell script the only scontrol, for answers that a real SLURM gives too seldom."""
+
+    def install(script):
+        (program := tmp_path / "scontrol").write_text(f"#!/bin/sh\ncd {tmp_path}\n{script}\n")
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.setattr("d2dist.cluster.scontrol._PAUSE_S", 0)
+        job._restarts.cache_clear()
+
+    return install
 
 
 @pytest.fixture(scope="session")

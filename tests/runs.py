@@ -47,7 +47,7 @@ class Run:
         return json_lines(self.folder / "metrics.json")
 
     def checkpoint(self, name="model_final"):
-        return torch.load(self.folder / f"{name}.pth", weights_only=True)
+        return torch.load(self.folder / f"{name}.pth", map_location="cpu", weights_only=True)
 
     def checkpoints(self):
         return sorted(each.stem for each in self.folder.glob("*.pth"))

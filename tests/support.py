@@ -23,6 +23,8 @@ TRAIN_NET = ROOT / "tools" / "train_net.py"
 TINY = PROGRAMS / "tiny_config.py"
 PYTHON = sys.executable
 
+# detectron2 may be found through it.
+_INHERITED_PATH = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(":") if p]
 _LAUNCHERS_OWN = (
     "SLURM",
     "SBATCH",
@@ -86,7 +88,7 @@ class Command:
         env = {
             **inherited,
             "PATH": f"{Path(PYTHON).parent}:{os.environ['PATH']}",
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": os.pathsep.join([str(ROOT), *_INHERITED_PATH]),
             "OMP_NUM_THREADS": "1",
             "D2DIST_TEST_MARK": self._mark,
             **{key: str(value) for key, value in (env or {}).items()},
@@ -150,7 +152,12 @@ class Command:
                 os.kill(pid, number)
 
 
-started = []  # what the current test has started; conftest.py ends it afterwards
+started = []  # what the current test has started
+
+
+def end_what_was_started():
+    while started:
+        started.pop().kill()
 
 
 class Cluster:
@@ -158,6 +165,16 @@ class Cluster:
 
     def __init__(self, folder):
         self._script, self._folder = ROOT / "tests" / "mini-cluster", folder
+
+    @contextlib.contextmanager
+    def with_hosts_file(self, text):
+        hosts = self._folder / "hosts"
+        before = hosts.read_text()
+        hosts.write_text(text)
+        try:
+            yield
+        finally:
+            hosts.write_text(before)
 
     def control(self, action):
         return subprocess.run([self._script, action, self._folder], capture_output=True, text=True)

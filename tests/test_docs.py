@@ -32,10 +32,10 @@ def test_links_lead_somewhere_and_sbatch_scripts_are_the_tested_ones(page):
 def test_type_checkers_see_every_public_name():
     imports = [
         n
-        for n in ast.walk(ast.parse((ROOT / "d2dist/__init__.py").read_text()))
+        for n in ast.parse((ROOT / "d2dist/__init__.py").read_text()).body
         if isinstance(n, ast.If)
     ]
-    declared = [name.name for statement in imports[0].body for name in statement.names]
+    declared = [name.name for statement in imports[-1].body for name in statement.names]
     assert sorted(declared) == d2dist.__all__
     assert all(callable(getattr(d2dist, name)) for name in declared)
 

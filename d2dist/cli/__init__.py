@@ -32,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         notice.listen()  # before the imports, which take seconds
     try:
         with explain_missing_detectron2():
+            importlib.import_module("d2dist.compat")  # refuses a torch that is too old
             module = importlib.import_module(f"d2dist.cli.{command}")
         module.main(argv[1:])
     except KeyboardInterrupt:

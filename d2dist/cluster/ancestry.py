@@ -1,5 +1,6 @@
 """This process's ancestors, which show which launcher set a variable last."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,21 +12,28 @@ from d2dist.cluster.placement import Environment
 class Process(NamedTuple):
     pid: int
     env: Environment
+    command: Sequence[str] = ()
+    has_terminal: bool = True  # unless /proc shows otherwise
 
 
 def lineage(env: Environment) -> list[Process]:
-    """This process, its parent and so on, for as long as /proc lets them be read."""
-    processes = [Process(os.getpid(), env)]
-    pid = os.getppid()
-    while pid > 0:
-        try:
-            entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
-            parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-        except (OSError, ValueError, IndexError):
-            break
-        processes.append(Process(pid, dict(entry.partition("=")[::2] for entry in entries)))
-        pid = parent
-    return processes
+    """This process, its parent and so on, for as long as /proc shows them."""
+    processes, pid = [], os.getpid()
+    with contextlib.suppress(OSError):
+        while pid > 0:
+            stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            its_env = dict(entry.partition("=")[::2] for entry in _strings(pid, "environ"))
+            processes.append(Process(pid, its_env, _strings(pid, "cmdline"), int(stat[4]) != 0))
+            pid = int(stat[1])
+    own, *ancestors = processes or [Process(os.getpid(), env)]
+    return [own._replace(env=env), *ancestors]
+
+
+def _strings(pid: int, name: str) -> list[str]:
+    try:
+        return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).rstrip("\0").split("\0")
+    except OSError:  # another user's, such as slurmstepd's
+        return []
 
 
 def age(names: Sequence[str], processes: Sequence[Process]) -> int:

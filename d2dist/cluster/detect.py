@@ -80,8 +80,7 @@ def _starter(env: Environment, processes: Sequence[Process]) -> Placement | None
     """The placement from the launcher that started this process, not from one further out."""
     present = [name for name, reader in _READERS.items() if reader.is_present(env)]
     task_pid = env.get("SLURM_TASK_PID")
-    # Under `srun --pty bash` only the first task has a terminal to type this command into.
-    if "slurm" in present and "SLURM_PTY_PORT" in env and task_pid != str(processes[0].pid):
+    if "slurm" in present and not slurm.runs_on_every_task(env, processes):
         present.remove("slurm")
     if not present:
         return None

@@ -1,19 +1,18 @@
 """The SLURM job around this process: when it ends, why it is stopping, and how to requeue it."""
 
 import contextlib
-import os
-import re
+import functools
 import signal
-import subprocess
-import time
 from dataclasses import dataclass
 from datetime import datetime
 
+from d2dist.cluster import scontrol
 from d2dist.cluster.placement import Environment
 from d2dist.errors import LaunchError
 
-# TERM that the job itself asked for, with --signal=TERM@N, comes about this near the limit.
-_NEAR_THE_END_S = 600
+# SIGNALING shows for a moment after the CONT that SLURM sends before each warning.
+_LIVE = ("RUNNING", "SIGNALING", "CONFIGURING", "RESIZING", "STOPPED", "SUSPENDED")
+_DIED_OF_A_STOP_SIGNAL = [f"0:{n:d}" for n in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)]
 
 
 @dataclass(frozen=True)
@@ -33,91 +32,117 @@ class Status:
         # SLURM gives a job with no limit an end time too, a year away.
         return None if self.fields.get("TimeLimit") == "UNLIMITED" else self.time("EndTime")
 
+    @property
+    def restarts(self) -> int | None:
+        return _number(self.fields, "Restarts")
+
+    @property
+    def is_live(self) -> bool:
+        """Whether SLURM has not begun to end this attempt."""
+        return self.fields.get("JobState", "RUNNING") in _LIVE
+
+    @property
+    def is_held(self) -> bool:
+        return self.fields.get("Priority") == "0"
+
+    @property
+    def is_in_grace_time(self) -> bool:
+        return self.is_live and self.time("PreemptTime") is not None
+
+    @property
+    def can_be_requeued(self) -> bool:
+        return "0" not in (self.fields.get("BatchFlag"), self.fields.get("Requeue"))
+
+    @property
+    def ended_by(self) -> str | None:
+        """What has ended this attempt: "slurm", "scancel" or "script". All send the same TERM.
+
+        While its tasks live, an ended job's state is COMPLETING whatever the cause.
+        """
+        state, reason = self.fields.get("JobState"), self.fields.get("Reason", "")
+        if self.is_live:
+            return None
+        if state in ("PREEMPTED", "TIMEOUT") or reason == "TimeLimit":
+            return "slurm"
+        if reason.startswith(("RaisedSignal", "JobLaunchFailure")):  # the second before 23.02
+            # `--signal=B:...` warns the batch shell alone, which dies of it unless it has a trap.
+            return "slurm" if self.fields.get("ExitCode") in _DIED_OF_A_STOP_SIGNAL else "script"
+        # A preemption that ends a job sets both times. After scancel in the grace time they differ.
+        preempted, end = self.time("PreemptTime"), self.time("EndTime")
+        if state == "COMPLETING" and preempted and end and end - preempted <= 1:
+            return "slurm"
+        return "script" if reason == "NonZeroExitCode" else "scancel"
+
 
 @dataclass(frozen=True)
 class Job:
     """The job as its environment describes it.
 
+    sbatch copies the submitting shell's variables into a new job, and overwrites only those that
+    apply to it. So the array and the restart count there may be those of the job that submitted it.
+
     Attributes:
-        id: for scontrol. In an array it names the element, since one element has the array's id.
+        id: for scontrol. One element of an array has the array's id, and is named as an element.
         name: the same for all attempts of this job, and for no other job.
-        restarts: how often it has been requeued.
+        former_name: what release 0.1.0 stored for an array's element instead.
         start_time, end_time: known from SLURM 23.02 on.
     """
 
     id: str
     name: str
-    restarts: int
+    former_name: str
+    restarts_in_env: int
     start_time: float | None = None
     end_time: float | None = None
 
     @classmethod
     def from_env(cls, env: Environment) -> "Job | None":
-        def number(name: str) -> int | None:
-            return int(env[name]) if env.get(name, "").isdecimal() else None
-
-        job = number("SLURM_JOB_ID")
+        job = _number(env, "SLURM_JOB_ID")
         if job is None:
             return None
-        array, element = number("SLURM_ARRAY_JOB_ID"), number("SLURM_ARRAY_TASK_ID")
-        own_id = str(job) if array is None or element is None else f"{array}_{element}"
+        array, task = _number(env, "SLURM_ARRAY_JOB_ID"), _number(env, "SLURM_ARRAY_TASK_ID")
+        element = str(job) if array is None or task is None else f"{array}_{task}"
+        cluster = env.get("SLURM_CLUSTER_NAME", "")
         return cls(
-            id=own_id,
-            name=f"{env.get('SLURM_CLUSTER_NAME', '')}/{own_id}",
-            restarts=number("SLURM_RESTART_COUNT") or 0,
-            start_time=number("SLURM_JOB_START_TIME"),
-            end_time=number("SLURM_JOB_END_TIME"),
+            id=element if array == job else str(job),
+            name=f"{cluster}/{job}",
+            former_name=f"{cluster}/{element}",
+            restarts_in_env=_number(env, "SLURM_RESTART_COUNT") or 0,
+            start_time=_number(env, "SLURM_JOB_START_TIME"),
+            end_time=_number(env, "SLURM_JOB_END_TIME"),
         )
+
+    @property
+    def restarts(self) -> int:
+        """How often it had been requeued when this attempt began. The first call may ask SLURM."""
+        return _restarts(self)
+
+    def is_among(self, names: list[str]) -> bool:
+        return self.name in names or self.former_name in names
 
     def status(self) -> Status:
-        line = _scontrol("--oneliner", "show", "job", self.id, tries=3)
-        # Free text may look like fields. The name is cut out, and the rest follows the real ones.
-        line = re.sub(r"JobName=.*? UserId=", "UserId=", line)
-        return Status(dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", line))))
+        return Status(scontrol.show("job", self.id))
+
+    def is_requeued(self, status: Status) -> bool:
+        """Whether SLURM, or someone with scontrol, has put the job back in the queue."""
+        if status.is_live or status.fields.get("JobState") == "CANCELLED":
+            return False
+        return (status.restarts or 0) > self.restarts
 
     def requeue(self) -> None:
-        _scontrol("requeue", self.id)
+        scontrol.run("requeue", self.id)
 
 
-def is_requeued(job: Job, status: Status) -> bool:
-    """Whether SLURM, or someone with scontrol, has already put the job back in the queue."""
-    restarts = status.fields.get("Restarts", "")
-    return restarts.isdecimal() and int(restarts) > job.restarts
+@functools.cache
+def _restarts(job: Job) -> int:
+    """SLURM sets the variable from the first restart on. Before that, a count is inherited."""
+    if job.restarts_in_env:
+        with contextlib.suppress(LaunchError):
+            known = job.status().restarts
+            if known is not None and known < job.restarts_in_env:
+                return 0
+    return job.restarts_in_env
 
 
-def was_cancelled(status: Status, signal_number: int | None, now: float) -> bool:
-    """Whether a person ended the job. SLURM sends the same TERM for that as for everything else."""
-    state = status.fields.get("JobState", "RUNNING")
-    if state == "TIMEOUT" or status.fields.get("Reason") == "TimeLimit":
-        return False
-    if state != "RUNNING":
-        return state != "PREEMPTED"
-    if signal_number != signal.SIGTERM or status.time("PreemptTime"):
-        return False
-    start, end = status.time("StartTime"), status.end_time
-    return not (start and end and end - now < min(_NEAR_THE_END_S, now - start))
-
-
-def _scontrol(*arguments: str, tries: int = 1) -> str:
-    env = {**os.environ, "SLURM_TIME_FORMAT": "%s"}
-    try:
-        # In a session of its own, so that a signal to this job's process group spares it.
-        done = subprocess.run(
-            ["scontrol", *arguments],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=20,
-            start_new_session=True,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise LaunchError(f"scontrol cannot be run here ({error})") from None
-    if done.returncode and tries > 1:  # a busy controller drops requests
-        time.sleep(1)
-        return _scontrol(*arguments, tries=tries - 1)
-    if done.returncode:
-        said = (done.stderr or done.stdout).strip()
-        raise LaunchError(f"`scontrol {' '.join(arguments)}` failed ({said})")
-    return done.stdout
+def _number(fields: Environment, name: str) -> int | None:
+    return int(fields[name]) if fields.get(name, "").isdecimal() else None

@@ -1,6 +1,6 @@
 """Where the ranks really are, and which device each takes, from what they say of themselves."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +16,8 @@ class Arrival:
         gpus: an id for each GPU that it sees; none on the CPU. An index would not do, since
             under `--gpus-per-task=1` every task calls its own GPU 0.
         node_mates: the ranks that the launcher says are on its node.
+        cpus: those that it may run on.
+        cpus_on_node: how many SLURM has given the step here. It need not bind tasks to them.
     """
 
     rank: int
@@ -24,6 +26,8 @@ class Arrival:
     backend: str
     gpus: Sequence[str] = ()
     node_mates: Sequence[int] = ()
+    cpus: Sequence[int] = ()
+    cpus_on_node: int | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Roster:
     nodes: Sequence[str]
     gpu_indices: Sequence[int | None]
     warnings: Sequence[str] = ()
+    fewest_cpus: int | None = None
 
     def ranks_by_node(self) -> dict[str, list[int]]:
         """Nodes come in the order of their lowest ranks."""
@@ -84,7 +89,17 @@ def seat(arrivals: Sequence[Arrival]) -> Roster:
             f"Start one task per GPU (--ntasks-per-node), or one per node with --num-gpus."
         )
     nodes = [each.node for each in arrivals]
-    return Roster(nodes, [indices.get(each.rank) for each in arrivals], warnings)
+    gpu_indices = [indices.get(each.rank) for each in arrivals]
+    return Roster(nodes, gpu_indices, warnings, _fewest_cpus(arrivals))
+
+
+def _fewest_cpus(arrivals: Sequence[Arrival]) -> int | None:
+    """Ranks that may run on the same CPUs divide them."""
+    ranks_on = Counter(each.node for each in arrivals)
+    sharing = Counter((each.node, tuple(each.cpus)) for each in arrivals)
+    counts = [len(cpus) // ranks for (_, cpus), ranks in sharing.items() if cpus]
+    counts += [each.cpus_on_node // ranks_on[each.node] for each in arrivals if each.cpus_on_node]
+    return max(1, min(counts)) if counts else None
 
 
 def spans(numbers: Iterable[int]) -> str:

@@ -1,11 +1,22 @@
 """Placement under srun, where each task is one rank."""
 
+import contextlib
+import re
+import socket
+from collections.abc import Sequence
+from dataclasses import replace
+
+from d2dist.cluster import scontrol
+from d2dist.cluster.ancestry import Process
 from d2dist.cluster.hostlist import expand_counts, expand_hosts
 from d2dist.cluster.placement import LOOPBACK, Environment, Placement, read_int, venue_from
+from d2dist.errors import LaunchError
 
 MARKERS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID")
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, salloc's interactive shell and the like
+# A batch script's file, or the title of the slurmstepd above a special step.
+_NOT_FROM_SRUN = re.compile(r"/slurm_script$|^slurmstepd: \[.*\.(batch|interactive)\]")
 
 
 def is_present(env: Environment) -> bool:
@@ -13,6 +24,27 @@ def is_present(env: Environment) -> bool:
     step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID", "0"))
     in_step = "SLURM_PROCID" in env and "SLURM_STEP_NUM_TASKS" in env
     return in_step and step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+
+
+def runs_on_every_task(env: Environment, processes: Sequence[Process]) -> bool:
+    """Whether the step's other tasks run this command too. Its variables may be inherited.
+
+    Args:
+        processes: this process and its ancestors.
+    """
+    pids = [str(each.pid) for each in processes]
+    depth = pids.index(task) if (task := env.get("SLURM_TASK_PID", "")) in pids else len(pids)
+    task_and_parent = processes[depth : depth + 2]
+    # A job that was submitted from a task has that task's step variables in its batch script.
+    if any(_NOT_FROM_SRUN.search(word) for each in task_and_parent for word in each.command[:3]):
+        return False
+    # Under `srun --pty bash`, only the first task has a terminal to type this command into.
+    if "SLURM_PTY_PORT" not in env or not any(each.has_terminal for each in processes[: depth + 1]):
+        return True
+    # Unless srun was given the command itself, perhaps behind a wrapper such as `conda run`.
+    arguments = list(processes[0].command[1:])
+    given = list(task_and_parent[0].command) if task_and_parent else []
+    return depth == 0 or (bool(arguments) and given[-len(arguments) :] == arguments)
 
 
 def place(env: Environment) -> Placement:
@@ -52,6 +84,36 @@ def place(env: Environment) -> Placement:
         or (world_size == nnodes and distribution != "arbitrary"),
         node_mates=mates,
     )
+
+
+def with_reachable_nodes(placement: Placement, env: Environment) -> Placement:
+    """Add other addresses for a node of the job whose `NodeName` does not resolve."""
+    listed = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")
+    addresses = list(placement.venue.addresses)
+    if placement.nnodes == 1 or not listed:
+        return placement
+    for name in set(expand_hosts(listed)).intersection(addresses):
+        if _resolves(name):  # so that a thousand ranks seldom ask the controller at once
+            continue
+        with contextlib.suppress(LaunchError):
+            node = scontrol.show("node", name)
+            addresses += [node[key] for key in ("NodeAddr", "NodeHostName") if key in node]
+        # For containers without scontrol. In a batch job, srun itself runs on the first node.
+        addresses += filter(None, [env.get("SLURM_LAUNCH_NODE_IPADDR")])
+    venue = replace(placement.venue, addresses=tuple(dict.fromkeys(addresses)))
+    return replace(placement, venue=venue)
+
+
+def _resolves(name: str) -> bool:
+    try:
+        return bool(socket.getaddrinfo(name, None))
+    except (socket.gaierror, UnicodeError):
+        return False
+
+
+def cpus_on_node(env: Environment) -> int | None:
+    count = env.get("SLURM_CPUS_ON_NODE", "")
+    return int(count) if count.isdecimal() else None
 
 
 def job_attempt(env: Environment) -> str:

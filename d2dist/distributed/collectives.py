@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 
+from d2dist import compat
 from d2dist.distributed import identity
 from d2dist.distributed.envelopes import Envelope, Team
 from d2dist.distributed.groups import team_of
-from d2dist.distributed.payloads import NATIVE, collect, describe, value_in
+from d2dist.distributed.payloads import collect, describe, value_in
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,10 +62,12 @@ def all_reduce(tensor: Any, op: str = "SUM", group: Any = None) -> Any:
         return _OPS[op].on_numbers([value_in(each) for each in envelopes])
     if len(team.ranks) == 1:
         return tensor.detach().clone()
-    if "values" in envelopes[0] or envelopes[0]["dtype"] not in NATIVE:  # reduced on each rank
-        parts = collect(team, dict(enumerate(envelopes)), tensor)
+    if "values" in envelopes[0] or not compat.reduces_natively(envelopes[0]["dtype"]):
+        parts = collect(team, dict(enumerate(envelopes)), tensor)  # and reduced on each rank
         if tensor.dim():
             parts = parts.view(len(envelopes), *tensor.shape)
+        if parts.dtype == torch.float16:  # older torch has no product of these on the CPU
+            parts = parts.float()
         return _OPS[op].on_tensors(parts, 0).to(tensor.device, tensor.dtype)
     result = tensor.detach().to(team.device, memory_format=torch.contiguous_format, copy=True)
     dist.all_reduce(result, getattr(dist.ReduceOp, op), team.group)

@@ -5,6 +5,7 @@ import socket
 
 import torch
 
+from d2dist import compat
 from d2dist.errors import ConfigError
 
 
@@ -52,5 +53,8 @@ def _gpu_id(index: int) -> str:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     if index < len(visible) and visible[index].startswith("MIG-"):
         return visible[index]
-    properties = torch.cuda.get_device_properties(index)
-    return f"{socket.gethostname()} {getattr(properties, 'uuid', None) or (visible, index)}"
+    if uuid := compat.gpu_uuid(index):
+        return f"{socket.gethostname()} {uuid}"
+    # Under --gpus-per-task=1 each task sees a GPU 0 of its own. If it is shared, NCCL will say so.
+    task = os.environ.get("SLURM_PROCID") if torch.cuda.device_count() == 1 else None
+    return f"{socket.gethostname()} {visible} {index} {task}"

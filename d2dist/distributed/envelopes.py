@@ -84,7 +84,7 @@ class Team:
             )
         else:
             everyone, mine = (_view(each).to(self.device) for each in (joined, bytearray(message)))
-            dist.all_gather_into_tensor(everyone, mine, group=self.group)
+            dist.all_gather(list(everyone.chunk(size)), mine, group=self.group)
             _view(joined).copy_(everyone)
         return [joined[start : start + width] for start in range(0, len(joined), width)]
 

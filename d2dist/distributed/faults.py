@@ -8,9 +8,13 @@ from typing import Literal
 
 from d2dist.errors import D2DistError
 
-_FROM_A_BACKEND = re.compile(
-    r"gloo[/\]]|NCCL|c10d|Connection (closed|reset) by peer|Socket Timeout"
+# A backend also refuses wrong calls, in messages that name it. So its name alone proves nothing.
+_NETWORK_ERROR = re.compile(
+    r"gloo/transport/|connectFullMesh|Connection (closed|reset) by peer|Socket Timeout"
+    r"|nccl(System|Remote)Error|no socket interface|NCCL communicator was aborted"
+    r"|collective operation timeout|NCCL timeout"
 )
+_NETWORK_ERROR_TYPES = ("DistNetworkError", "DistStoreError")  # from torch 2.2
 _TIMED_OUT = re.compile(r"[Tt]imed? ?out")
 _MOST_NAMED = 4
 
@@ -35,6 +39,14 @@ class GroupError(RuntimeError):
 class Report:
     state: State
     text: str = ""  # the exception, or the stack of a rank that has none
+    collectives: int | None = None  # how many it has entered on the default group
+
+
+def is_network_error(error: BaseException) -> bool:
+    """Whether a backend or the store could not reach another rank, or gave up waiting for it."""
+    return isinstance(error, RuntimeError) and (
+        type(error).__name__ in _NETWORK_ERROR_TYPES or bool(_NETWORK_ERROR.search(str(error)))
+    )
 
 
 def report_of(error: BaseException) -> Report:
@@ -43,14 +55,19 @@ def report_of(error: BaseException) -> Report:
         return Report("refused", str(error))
     if isinstance(error, GroupError):
         return Report("cut off", str(error))
-    from_torch = type(error).__module__.startswith("torch.distributed")
-    if isinstance(error, RuntimeError) and (from_torch or _FROM_A_BACKEND.search(text)):
+    if is_network_error(error):
         return Report("timed out" if _TIMED_OUT.search(text) else "cut off", text)
     return Report("raised", text)
 
 
 def death_of(name: str) -> str:
     return f"{name} was killed, or crashed. If nobody ended it, check for lack of memory."
+
+
+def _furthest_behind(ranks: list[int], reports: Mapping[int, Report]) -> list[int]:
+    """A rank that has entered a collective that another has not is only waiting for that one."""
+    counts = {rank: count for rank in ranks if (count := reports[rank].collectives) is not None}
+    return [rank for rank in ranks if rank not in counts or counts[rank] == min(counts.values())]
 
 
 def verdict(reports: Mapping[int, Report], name: Callable[[int], str]) -> str:
@@ -73,6 +90,7 @@ def verdict(reports: Mapping[int, Report], name: Callable[[int], str]) -> str:
         return death_of(named(ranks))
     waited = having("timed out")
     if waited and (ranks := having("running", "silent") or having("waiting")):
+        ranks = _furthest_behind(ranks, reports)
         stacks = [
             f"\nStack of {name(rank)}:\n{reports[rank].text.rstrip()}"
             if reports[rank].text

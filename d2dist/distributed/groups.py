@@ -33,8 +33,8 @@ def new_group(ranks: Any) -> Any:
     envelopes = team.exchange("new_group", lambda: {"ranks": _members(ranks, len(team.ranks))})
     team.agree(envelopes, "the new group's ranks", lambda each: list(each["ranks"]))
     members = tuple(envelopes[0]["ranks"])
-    timeout = world.current and world.current.options.timeout
-    made[members] = dist.new_group(list(members), timeout=timeout or None)
+    options: dict[str, Any] = {"timeout": world.current.options.timeout} if world.current else {}
+    made[members] = dist.new_group(list(members), **options)
     return made[members]
 
 

@@ -10,7 +10,7 @@ import socket
 
 from d2dist.cluster.placement import Placement
 from d2dist.cluster.roster import Arrival, Roster, seat
-from d2dist.distributed import faults, wire
+from d2dist.distributed import faults, interfaces, wire
 from d2dist.distributed.faults import Report
 from d2dist.errors import LaunchError
 
@@ -94,8 +94,14 @@ class Hub:
             except LaunchError as error:
                 self._fail(str(error))
             else:
-                self._tell_all("roster", roster=dataclasses.asdict(self._roster), hub=mine.rank)
+                roster, address = dataclasses.asdict(self._roster), self._routable_address()
+                self._tell_all("roster", roster=roster, hub=mine.rank, address=address)
         return True
+
+    def _routable_address(self) -> str | None:
+        """An address at which another node has reached this one."""
+        used = (interfaces.routable_ipv4(line.own_address) for line in self._lines.values())
+        return next(filter(None, used), None)
 
     def _handle(self, rank: int, message: wire.Message) -> None:
         kind = message.pop("kind")
@@ -103,6 +109,8 @@ class Hub:
             self._on_report(rank, Report(**message))
         elif kind == "give up" and self._roster is None:
             self._fail(f"{self._absentees()} never arrived {message['context']}")
+        elif kind == "any fault?" and self._inquiry is None:  # otherwise its diagnosis answers
+            self._lines[rank].send("no fault")
         elif kind in ("notice", "exit"):
             self._tell_all(kind, **message)
 

@@ -24,6 +24,7 @@ class Seat:
     node_rank: int = 0
     nnodes: int = 1
     device: torch.device | None = None
+    fewest_cpus: int | None = None
 
 
 _launched: Seat | None = None
@@ -86,6 +87,11 @@ def device() -> torch.device:
     if torch.cuda.is_available() and backend() != "gloo":
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def fewest_cpus() -> int | None:
+    """The CPUs of the rank that has the fewest to itself. It is known only inside a launch."""
+    return _seat().fewest_cpus
 
 
 def _seat() -> Seat:

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from d2dist.distributed.envelopes import Envelope, Team
 
-# What both gloo and NCCL reduce. JSON holds these exactly, too.
-NATIVE = {"float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"}
+# JSON holds these exactly.
+_INLINE = {"float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"}
 _MOST_INLINE = 3
 
 
@@ -25,7 +25,7 @@ def describe(value: Any, *kinds: str) -> Envelope:
             "dtype": str(value.dtype)[6:],
             "shape": list(value.shape),
         }
-        if envelope["dtype"] in NATIVE and value.numel() <= _MOST_INLINE:
+        if envelope["dtype"] in _INLINE and value.numel() <= _MOST_INLINE:
             envelope["values"] = value.flatten().tolist() if value.dim() else [value.item()]
         return envelope
     if isinstance(value, str) and "string" in kinds:

@@ -1,5 +1,6 @@
 """Makes sure that a rank's child processes end with it, and not before."""
 
+import atexit
 import contextlib
 import functools
 import multiprocessing
@@ -15,6 +16,7 @@ from typing import Any, NoReturn
 from d2dist.distributed import notice
 
 _EXIT_GRACE_S = 8
+_SHUTDOWN_S = 30
 
 
 def in_background(work: Callable[[], Any]) -> threading.Thread:
@@ -41,6 +43,26 @@ def bound_exit(status: int) -> None:
         exit_now(status)
 
     in_background(wait)
+    bound_shutdown(_EXIT_GRACE_S)
+
+
+def bound_shutdown(seconds: int = _SHUTDOWN_S) -> None:
+    """Have the kernel end this process if Python's last clean-up hangs, as NCCL's destructor can.
+
+    No thread can do that, since none runs by then. The time counts from the end of the last
+    `atexit` handler, which is when Python drops their arguments: one may be uploading results.
+    """
+    atexit.register(lambda _: None, _AlarmWhenDropped(seconds))
+
+
+class _AlarmWhenDropped:
+    def __init__(self, seconds: int) -> None:
+        self._seconds = seconds
+
+    def __del__(self) -> None:
+        if not threading.main_thread().is_alive():  # a forked child may drop it at its start
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(self._seconds)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import socket
+import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent import futures
@@ -35,18 +36,23 @@ class Watchdog:
 
     Args:
         announce: shows a verdict, just before this thread ends the process.
+
+    Attributes:
+        routable_address: the coordinator's, if some rank has reached it from another node.
     """
 
     def __init__(
         self, placement: Placement, timeout_s: float, announce: Callable[[Verdict], None]
     ) -> None:
         self.listener: socket.socket | None = None
+        self.routable_address: str | None = None
         self._placement = placement
         self._announce = announce
         self._pulse = Pulse(timeout_s)
         self._hub: Hub | None = None
         self._hub_name = "the meeting's host"
         self._verdict: futures.Future[Verdict] = futures.Future()
+        self._no_fault = threading.Event()
         self._main_thread_waits = False
         self._loop = asyncio.new_event_loop()
         self._thread = in_background(self._loop.run_forever)
@@ -68,6 +74,12 @@ class Watchdog:
 
     def tell(self, kind: str, **fields: Any) -> None:
         self._loop.call_soon_threadsafe(lambda: self._line.send(kind, **fields))
+
+    def all_ranks_are_sound(self) -> bool:
+        """Whether none has failed so far. If one has, this process will most likely end in here."""
+        self._no_fault.clear()
+        self.tell("any fault?")
+        return self._no_fault.wait(_VERDICT_S)
 
     def fail(self, report: Report) -> Verdict:
         """Report the main thread's own failure, and learn whose fault it was."""
@@ -132,7 +144,7 @@ class Watchdog:
             await self._linger()
             raise LaunchError(answer["text"])
         roster = Roster(**answer["roster"])
-        self._hub_name = roster.name(answer["hub"])
+        self._hub_name, self.routable_address = roster.name(answer["hub"]), answer["address"]
         self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._tick())]
         return roster
 
@@ -144,6 +156,8 @@ class Watchdog:
                 self._line.send("report", **dataclasses.asdict(main_thread_report()))
             elif kind == "notice":
                 notice.note(message["signal"])
+            elif kind == "no fault":
+                self._no_fault.set()
             elif kind == "exit":
                 await self._linger()
                 exit_now(message["status"])

@@ -10,7 +10,7 @@ import socket
 import weakref
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 LONGEST_LINE = 2**24
 
 Message = dict[str, Any]
@@ -27,6 +27,7 @@ class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self.socket = writer.get_extra_info("socket")
+        self.own_address = writer.get_extra_info("sockname")[0]
         self.peer = writer.get_extra_info("peername")
         # A node that loses power sends no goodbye. The kernel notices within about a minute.
         with contextlib.suppress(OSError):

@@ -9,31 +9,24 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
+from d2dist import compat
 from d2dist.cluster import slurm
 from d2dist.cluster.placement import Placement
 from d2dist.cluster.roster import Arrival, Roster, seat
-from d2dist.distributed import devices, identity, processes
-from d2dist.distributed.faults import GroupError, report_of
+from d2dist.distributed import devices, identity, interfaces, process_groups, processes
+from d2dist.distributed.faults import report_of
+from d2dist.distributed.process_groups import Groups, Options
 from d2dist.distributed.watchdog import Verdict, Watchdog
 from d2dist.errors import LaunchError, mark_announced
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Options:
-    device: str
-    backend: str
-    startup_timeout: timedelta
-    timeout: timedelta
-    eval_timeout: timedelta
 
 
 class Stopped(SystemExit):
@@ -47,39 +40,62 @@ class Stopped(SystemExit):
 
 @dataclass
 class World:
-    """The groups of a launch with several ranks."""
+    """A launch with several ranks.
+
+    Attributes:
+        evaluator: the thread that is inside `evaluating`, if any.
+    """
 
     options: Options
     roster: Roster
     watchdog: Watchdog
-    store: Any  # held, since the hub's rank serves it until all have left
-    cpu_group: Any
-    local_group: Any
+    groups: Groups
+    evaluator: threading.Thread | None = None
+
+    def cpu_group(self) -> Any:
+        """The gloo group for detectron2's `comm`."""
+        return self.groups.evaluation if self._is_evaluating() else self.groups.cpu
+
+    def own_group(self) -> Any:
+        return self.groups.evaluation if self._is_evaluating() else self.groups.own
+
+    def _is_evaluating(self) -> bool:
+        # Another thread's collective may have begun before the evaluation on some ranks only.
+        return self.evaluator is threading.current_thread()
 
 
 current: World | None = None
 
+# Under another launcher, by its default group.
+_own_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def own_group() -> Any:
+    """The gloo group that only d2dist uses, or None for a lone rank. Every rank must call this."""
+    if current is not None:
+        return current.own_group()
+    if not identity.is_distributed():
+        return None
+    if dist.group.WORLD not in _own_groups:
+        _own_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+    return _own_groups[dist.group.WORLD]
+
 
 @contextlib.contextmanager
 def evaluating() -> Iterator[None]:
-    """Collectives inside wait for `eval_timeout`, since the main rank may score for hours.
+    """Collectives inside wait for `eval_timeout`, since the main rank may evaluate for hours.
 
     That includes those between one evaluator and the next, and a barrier at the end.
     """
-    set_timeout = getattr(dist.distributed_c10d, "_set_pg_timeout", None)  # from torch 2.2
-
-    def wait_for(limit: str) -> None:
-        if current is not None and set_timeout is not None:
-            for group in (dist.group.WORLD, current.cpu_group):
-                set_timeout(getattr(current.options, limit), group)
-
-    wait_for("eval_timeout")
-    try:
+    with contextlib.ExitStack() as stack:
+        if current is not None and current.evaluator is None:
+            limits = current.options.eval_timeout, current.options.timeout
+            stack.enter_context(compat.default_group_timeout(*limits, current.groups.evaluation))
+            stack.callback(setattr, current, "evaluator", None)
+            current.evaluator = threading.current_thread()
         yield
         if identity.is_distributed():
-            dist.barrier(current.cpu_group if current else None)
-    finally:
-        wait_for("timeout")
+            dist.barrier(own_group())
 
 
 @contextlib.contextmanager
@@ -91,19 +107,31 @@ def joined(
     Args:
         announce: shows why the run failed, where there is no exception to carry that.
     """
-    global current
+    compat.keep_forking_workers()
     backend, gpus = devices.survey(options.device, options.backend)
     node = placement.node or socket.gethostname()
     arrival = Arrival(
-        placement.rank, placement.world_size, node, backend, gpus, placement.node_mates
+        *(placement.rank, placement.world_size, node, backend, gpus, placement.node_mates),
+        cpus=sorted(os.sched_getaffinity(0)),
+        cpus_on_node=slurm.cpus_on_node(os.environ),
     )
-    if placement.world_size == 1:
-        roster = seat([arrival])
-        if gpus and (index := options.device.partition(":")[2]).isdecimal():
-            roster = replace(roster, gpu_indices=[int(index)])
-        with _seated(placement, roster, "none"):
-            yield None
+    if placement.world_size > 1:
+        with connected(placement, arrival, options, announce) as world:
+            yield world
         return
+    roster = seat([arrival])
+    if gpus and (index := options.device.partition(":")[2]).isdecimal():
+        roster = replace(roster, gpu_indices=[int(index)])
+    with _seated(placement, roster, "none"):
+        yield None
+
+
+@contextlib.contextmanager
+def connected(
+    placement: Placement, arrival: Arrival, options: Options, announce: Callable[[str], None]
+) -> Iterator[World]:
+    """Find the other ranks, make the groups, and end with all of them if one fails."""
+    global current
 
     def pronounce(verdict: Verdict) -> None:
         announce(verdict.text)
@@ -114,18 +142,22 @@ def joined(
     watchdog = Watchdog(placement, options.timeout.total_seconds(), pronounce)
     with contextlib.closing(watchdog):
         roster = watchdog.meet(arrival, options.startup_timeout.total_seconds())
+        index = roster.gpu_indices[placement.rank]
         try:
-            with _seated(placement, roster, backend):
-                current = _make_groups(placement, options, roster, watchdog, backend)
+            with (
+                _seated(placement, roster, arrival.backend),
+                interfaces.gloo_reaching(watchdog.routable_address),
+            ):
+                current = _make_world(placement, options, roster, watchdog, arrival.backend)
                 yield current
         except BaseException as error:
             if isinstance(error, Stopped) or (isinstance(error, SystemExit) and not error.code):
-                _leave(watchdog, options, pronounce)
+                _leave(watchdog, options, index, pronounce)
             else:
                 _fail(watchdog, error, roster.name(placement.rank), pronounce)
             raise
         else:
-            _leave(watchdog, options, pronounce)
+            _leave(watchdog, options, index, pronounce)
         finally:
             current = None
 
@@ -144,54 +176,34 @@ def _seated(placement: Placement, roster: Roster, backend: str) -> Iterator[None
         for warning in (*placement.warnings, *roster.warnings):
             logger.warning(warning)
     place = (mates.index(placement.rank), len(mates), list(nodes).index(node), len(nodes))
-    with identity.seated(identity.Seat(*place, device)):
+    with identity.seated(identity.Seat(*place, device, roster.fewest_cpus)):
         yield
 
 
-def _make_groups(
+def _make_world(
     placement: Placement, options: Options, roster: Roster, watchdog: Watchdog, backend: str
 ) -> World:
-    rank, size, timeout = placement.rank, placement.world_size, options.timeout
-    advice = (
-        "The ranks met, but could not form their process groups. If a node has several network "
-        "interfaces, or its name resolves to loopback, set GLOO_SOCKET_IFNAME (and "
-        "NCCL_SOCKET_IFNAME) to one that reaches the other nodes."
+    patience = max(options.timeout, options.startup_timeout)
+    groups = process_groups.create(
+        lambda: compat.tcp_store(*watchdog.hub_address, watchdog.listener, patience),
+        placement.rank,
+        list(roster.ranks_by_node().values()),
+        backend,
+        options,
+        give_up=lambda advice: watchdog.tell("report", state="cut off", text=advice),
     )
-    # Towards an address that drops packets, gloo would wait for the whole of `timeout`.
-    overdue = threading.Timer(
-        options.startup_timeout.total_seconds(),
-        lambda: watchdog.tell("report", state="cut off", text=advice),
-    )
-    overdue.daemon = True
-    overdue.start()
-    try:
-        listener = watchdog.listener
-        store = dist.TCPStore(
-            *watchdog.hub_address,
-            is_master=listener is not None,
-            timeout=max(timeout, options.startup_timeout),
-            wait_for_workers=False,
-            master_listen_fd=None if listener is None else listener.detach(),
-        )
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        cpu_group = dist.group.WORLD
-        if backend != "gloo":
-            cpu_group = dist.new_group(backend="gloo", timeout=timeout)
-        nodes = list(roster.ranks_by_node().values())
-        local_group, _ = dist.new_subgroups_by_enumeration(nodes, timeout=timeout)
-        dist.barrier(cpu_group)
-    except (RuntimeError, ValueError) as error:
-        raise GroupError(f"{advice} The error was: {error}") from error
-    finally:
-        overdue.cancel()
-    return World(options, roster, watchdog, store, cpu_group, local_group)
+    return World(options, roster, watchdog, groups)
 
 
-def _leave(watchdog: Watchdog, options: Options, pronounce: Callable[[Verdict], None]) -> None:
+def _leave(
+    watchdog: Watchdog,
+    options: Options,
+    gpu_index: int | None,
+    pronounce: Callable[[Verdict], None],
+) -> None:
     if current is not None:  # nothing may keep gloo's sockets open, or peers would wait in vain
-        current.cpu_group = current.local_group = None
-    if dist.is_initialized():
-        dist.destroy_process_group()
+        current.groups = Groups(None, None, None, None, current.groups.store)
+    process_groups.destroy(gpu_index)
     limits = options.timeout.total_seconds(), options.eval_timeout.total_seconds()
     if verdict := watchdog.leave(*limits):
         if verdict.frozen:

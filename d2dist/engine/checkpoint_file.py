@@ -3,9 +3,12 @@
 import logging
 import os
 import pickle
+import re
 import socket
+import struct
 import time
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +20,7 @@ import torch
 from detectron2.utils import comm
 from omegaconf import ListConfig
 
+from d2dist.compat import globals_that_load_refuses, load_checkpoint
 from d2dist.engine.run_folder import RunFolder
 from d2dist.engine.together import on_all_ranks, on_main_rank
 from d2dist.errors import CheckpointError
@@ -26,6 +30,23 @@ logger = logging.getLogger(__name__)
 KEY = "d2dist"
 VERSION = 1
 _APPEARS_WITHIN_S = 5  # a network filesystem may show a new file late
+
+# How reading fails on damaged bytes. None of these is how torch refuses a call.
+_DAMAGED_ARCHIVE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    ValueError,
+    RuntimeError,
+    struct.error,
+)
+_DAMAGED_PICKLE = (pickle.UnpicklingError, EOFError, IndexError, struct.error)
+_DAMAGED_FOR_TORCH = re.compile(r"PytorchStreamReader|inline_container|unexpected EOF")
+_LEGACY_HEADER = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)  # before torch 1.6
+
+
+class _Corrupt(Exception):
+    """A file does not hold the bytes that were written to it."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +81,7 @@ def plain(state: Any) -> Any:
 
 def warn_if_unloadable(path: Path) -> None:
     """Say now what would otherwise show only when the job comes back."""
-    find = getattr(torch.serialization, "get_unsafe_globals_in_checkpoint", None)  # from torch 2.6
-    if refused := find and find(path):
+    if refused := globals_that_load_refuses(path):
         logger.warning(
             f"{path} holds {', '.join(refused)}, which torch.load will refuse on resume. Have "
             f"state_dict return only numbers, strings, tensors, lists and dicts."
@@ -75,9 +95,7 @@ def _newest_whole(folder: RunFolder, resume: bool) -> ResumePoint | None:
         path = folder.path / name
         try:
             part = _read_whole(path).get(KEY, {})
-        except CheckpointError:
-            raise
-        except Exception as error:  # a torn file can fail in any way
+        except (_Corrupt, OSError) as error:
             why = "is missing" if isinstance(error, FileNotFoundError) else "is torn or unreadable"
             problems.append(f"{name} {why}")
             continue
@@ -98,20 +116,37 @@ def _newest_whole(folder: RunFolder, resume: bool) -> ResumePoint | None:
 
 
 def _read_whole(path: Path) -> dict[str, Any]:
-    is_archive = zipfile.is_zipfile(path)
-    if is_archive:
-        with zipfile.ZipFile(path) as archive:
-            if damaged := archive.testzip():  # torch.load does not check the sums
-                raise zipfile.BadZipFile(damaged)
+    is_archive = _verify(path)
     try:
-        return torch.load(path, map_location="cpu", mmap=is_archive)
-    except pickle.UnpicklingError:
-        if not is_archive:
+        return load_checkpoint(path, mmap=is_archive)
+    except _DAMAGED_PICKLE as error:
+        if not is_archive:  # the legacy format has no checksums
+            raise _Corrupt from error
+        if not isinstance(error, pickle.UnpicklingError):
             raise
+    except RuntimeError as error:
+        if _DAMAGED_FOR_TORCH.search(str(error)):  # in a header field that zipfile does not read
+            raise _Corrupt from error
+        raise
     raise CheckpointError(
         f"{path} is whole, but holds objects that torch.load refuses. If you trust it, set "
         f"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
     )
+
+
+def _verify(path: Path) -> bool:
+    """Whether it is a zip archive. If so, its checksums are verified, which torch.load omits."""
+    with path.open("rb") as file:
+        if file.read(len(_LEGACY_HEADER)) == _LEGACY_HEADER:
+            return False
+        try:
+            with zipfile.ZipFile(file) as archive:
+                damaged = archive.testzip()
+        except _DAMAGED_ARCHIVE as error:
+            raise _Corrupt from error
+    if damaged:
+        raise _Corrupt
+    return True
 
 
 def _require_visible(point: ResumePoint) -> None:

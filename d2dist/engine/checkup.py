@@ -77,8 +77,8 @@ def _try_groups() -> Iterator[tuple]:
         return
     groups = [
         ("all", dist.group.WORLD),
-        ("comm.all_gather", joined.cpu_group),
-        ("node", joined.local_group),
+        ("comm.all_gather", joined.groups.cpu),
+        ("node", joined.groups.local),
     ]
     for name, group in groups:
         backend, size = dist.get_backend(group), dist.get_world_size(group)

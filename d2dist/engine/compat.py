@@ -16,19 +16,14 @@ from detectron2.utils import comm
 
 
 @contextlib.contextmanager
-def groups_in_comm(local_group: Any, cpu_group: Any) -> Iterator[None]:
+def groups_in_comm(local_group: Any, cpu_group: Callable[[], Any]) -> Iterator[None]:
     """Have `comm` use these groups. Its own gloo group would be made late, with no timeout."""
     saved = comm._LOCAL_PROCESS_GROUP, comm._get_global_gloo_group
-    comm._LOCAL_PROCESS_GROUP, comm._get_global_gloo_group = local_group, lambda: cpu_group
+    comm._LOCAL_PROCESS_GROUP, comm._get_global_gloo_group = local_group, cpu_group
     try:
         yield
     finally:
         comm._LOCAL_PROCESS_GROUP, comm._get_global_gloo_group = saved
-
-
-def cpu_group() -> Any:
-    """The gloo group of all ranks."""
-    return comm._get_global_gloo_group()
 
 
 def stock_sampler_recipe(sampler: Any) -> dict[str, Any] | None:

@@ -9,16 +9,24 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from d2dist.compat import broadcast_buffers_allowed
+from d2dist.engine.randomness import can_resume_exactly
+
 logger = logging.getLogger(__name__)
 
 
 def create_ddp_model(
-    model: nn.Module, *, fp16_compression: bool = False, fixed_buckets: bool = True, **kwargs: Any
+    model: nn.Module,
+    *,
+    fp16_compression: bool = False,
+    fixed_buckets: bool | None = None,
+    **kwargs: Any,
 ) -> nn.Module:
     """detectron2's `create_ddp_model`, but right on the CPU and where a task sees one GPU.
 
     Args:
         fixed_buckets: lay the gradient buckets out before the first step, for an exact resume.
+            By default, on CUDA only in torch's deterministic mode.
         kwargs: for `DistributedDataParallel`.
     """
     if comm.get_world_size() == 1:
@@ -26,9 +34,12 @@ def create_ddp_model(
     devices = {parameter.device for parameter in model.parameters()}
     if len(devices) == 1 and (device := devices.pop()).type != "cpu":
         kwargs.setdefault("device_ids", [device])
-    ddp = DistributedDataParallel(model, **kwargs)
+    with broadcast_buffers_allowed():
+        ddp = DistributedDataParallel(model, **kwargs)
     if fp16_compression:
         ddp.register_comm_hook(state=None, hook=fp16_compress_hook)
+    if fixed_buckets is None:
+        fixed_buckets = can_resume_exactly(model)
     # Two ranks have only one order to add in, and find_unused_parameters never rearranges.
     if fixed_buckets and comm.get_world_size() > 2 and not ddp.find_unused_parameters:
         _fix_buckets(ddp)

@@ -14,11 +14,14 @@ def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float, **options:
 
     def clip(*_: Any) -> None:
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        # Under AMP, a fused optimizer is handed gradients that are still scaled.
-        scale = getattr(optimizer, "grad_scale", None)
-        nn.utils.clip_grad_norm_(
-            parameters, max_norm * (1 if scale is None else float(scale)), **options
-        )
+        # Under AMP, a fused optimizer is handed gradients that are still scaled. The scale is on
+        # the GPU, so scaling max_norm by it would wait for the backward pass.
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            for each in parameters:
+                if each.grad is not None:
+                    each.grad.div_(scale)
+            vars(optimizer)["grad_scale"] = None
+        nn.utils.clip_grad_norm_(parameters, max_norm, **options)
 
     optimizer.register_step_pre_hook(clip)
 

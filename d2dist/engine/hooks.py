@@ -14,6 +14,7 @@ from detectron2.utils import comm
 from detectron2.utils.events import CommonMetricPrinter, EventWriter, TensorboardXWriter
 
 from d2dist.distributed import notice, world
+from d2dist.distributed.step_message import messages
 from d2dist.engine import randomness
 from d2dist.engine.checkpointer import Checkpointer
 from d2dist.engine.metrics import MetricsFile
@@ -35,14 +36,15 @@ def training_hooks(
     log_period: int = 20,
     writers: Sequence[EventWriter] | None = None,
     stopper: Stopper | None = None,
-    optimize_jit: bool = False,
+    optimize_jit: bool | None = None,
     **saving: Any,
 ) -> list[HookBase | None]:
     """d2dist's hooks and the usual writers, in the order that they need. Register them last.
 
     Args:
         writers: beside metrics.json's. By default, the console's and TensorBoard's.
-        optimize_jit: let TorchScript optimise, at the price of an exact resume.
+        optimize_jit: let TorchScript optimise, at the price of an exact resume. By default it
+            does on CUDA, unless torch's deterministic mode is on.
         saving: for `PeriodicCheckpointer`: `period`, and optionally `max_to_keep`.
     """
     saver = PeriodicCheckpointer(checkpointer, **saving)
@@ -56,7 +58,7 @@ def training_hooks(
             writers = [CommonMetricPrinter(max_iter), TensorboardXWriter(checkpointer.save_dir)]
         late = PeriodicWriter([*writers, metrics], log_period)
     evaluation = EvalHook(eval_period, evaluate, preemption)
-    jit = None if optimize_jit else _PlainTorchScript()
+    jit = None if optimize_jit else _PlainTorchScript(always=optimize_jit is not None)
     return [jit, UsefulShare(log_period), early, saver, evaluation, late, preemption]
 
 
@@ -67,11 +69,13 @@ class _PlainTorchScript(HookBase):
     differently, so a resumed run's first steps would not match an uninterrupted run's.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, always: bool) -> None:
+        self._always = always
         self._stack = contextlib.ExitStack()
 
     def before_train(self) -> None:
-        self._stack.enter_context(torch.jit.optimized_execution(False))
+        if self._always or randomness.can_resume_exactly(self.trainer.model):
+            self._stack.enter_context(torch.jit.optimized_execution(False))
 
     def after_train(self) -> None:
         self._stack.close()
@@ -146,8 +150,13 @@ class Preemption(HookBase):
         self._listens_alone = stopper is None
         self._stopper = stopper or Stopper(saver.checkpointer.save_dir, PreemptionSettings())
 
+    def before_train(self) -> None:
+        messages.reset()
+
     def after_step(self) -> None:
-        if self.trainer.iter + 1 < self.trainer.max_iter and self._stopper.is_due():
+        if self.trainer.iter + 1 < self.trainer.max_iter and self._stopper.is_due(
+            self.trainer.iter
+        ):
             logger.info(f"Stopping after iteration {self.trainer.iter}, on {reason()}.")
             self.saver.save()
             on_main_rank(self._stopper.settle_job)

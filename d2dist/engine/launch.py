@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from d2dist.cluster import slurm
 from d2dist.cluster.detect import detect
 from d2dist.cluster.placement import Placement
 from d2dist.distributed import world
@@ -72,6 +73,7 @@ def launch(
         dist_url=dist_url,
         port=port,
     )
+    placement = slurm.with_reachable_nodes(placement, os.environ)
     run_rank = functools.partial(_run_rank, main_func, args, options, quiet_ranks)
     if placement.spawn > 1:
         return spawn(placement, run_rank)
@@ -90,7 +92,7 @@ def _run_rank(
         stack.enter_context(output.logging_like_detectron2(placement.rank == 0))
         stack.enter_context(output.only_tracebacks_that_help())
         if joined := stack.enter_context(world.joined(placement, options, announce)):
-            stack.enter_context(compat.groups_in_comm(joined.local_group, joined.cpu_group))
+            stack.enter_context(compat.groups_in_comm(joined.groups.local, joined.cpu_group))
         if quiet_ranks:
             stack.enter_context(output.printing_on_main_rank(placement.rank == 0))
         return main_func(*args)

@@ -14,6 +14,8 @@ from d2dist.batching.cost import Padding
 from d2dist.batching.grouping import ByLength, ByShape, Grouping
 from d2dist.batching.planner import Planner
 from d2dist.batching.window import LARGE_WINDOW, WindowChoice, choose_window
+from d2dist.compat import keep_forking_workers
+from d2dist.distributed import identity
 from d2dist.engine import compat, randomness, records
 from d2dist.engine.planned_loader import PlannedLoader, SeededMapper
 from d2dist.engine.sampling import Sampling, interpret
@@ -82,7 +84,8 @@ def build_train_loader(
     """
     require_choice("group_by", group_by, GROUPINGS)
     require_int("start_step", start_step, 0)
-    require_int("num_workers", num_workers, 0)
+    warn_of_few_cpus(require_int("num_workers", num_workers, 0))
+    keep_forking_workers()
     alone = rank is not None or world_size is not None
     world_size = require_int("world_size", _given(world_size, comm.get_world_size()), 1)
     rank = require_int("rank", _given(rank, comm.get_rank()), 0, world_size - 1)
@@ -176,6 +179,19 @@ def build_train_loader(
         f"windows of up to {min(window, loader.planner.order.steps_per_epoch)} steps. Seed: {seed}."
     )
     return loader
+
+
+def warn_of_few_cpus(num_workers: int) -> None:
+    cpus = identity.fewest_cpus()
+    if cpus is not None and cpus < num_workers and comm.is_main_process():
+        _warn_once(
+            f"A rank has {cpus} CPU{'s' * (cpus > 1)} for its {num_workers} loader workers, so it "
+            f"may wait for data. Give each rank {num_workers + 1}, with --cpus-per-task on both "
+            f"sbatch and srun, or lower dataloader.train.num_workers."
+        )
+
+
+_warn_once = functools.cache(logger.warning)
 
 
 def _prepare(dataset: Any, *, read_headers: bool, alone: bool) -> tuple[Any, Survey]:

@@ -9,6 +9,12 @@ import numpy as np
 import torch
 
 
+def can_resume_exactly(model: torch.nn.Module) -> bool:
+    """On CUDA, kernels such as ROIAlign's vary from run to run, except in deterministic mode."""
+    on_cuda = any(each.is_cuda for each in model.parameters())
+    return not on_cuda or torch.are_deterministic_algorithms_enabled()
+
+
 def seed_numpy(seed: int) -> None:
     np.random.seed(seed & 0xFFFFFFFF)
 

@@ -9,6 +9,7 @@ import torch
 from detectron2.utils import comm
 from torch import nn
 
+from d2dist.distributed import world
 from d2dist.engine import randomness
 
 
@@ -24,9 +25,8 @@ class RankState:
         # Only those that training changed, so that the config keeps its say over the rest.
         initial = self._initial_numbers
         changed = {k: v for k, v in self._numbers().items() if k not in initial or initial[k] != v}
-        return comm.gather(
-            {"random": randomness.capture(), "buffers": self._own_buffers(), "numbers": changed}
-        )
+        state = {"random": randomness.capture(), "buffers": self._own_buffers(), "numbers": changed}
+        return comm.gather(state, group=world.own_group())
 
     def restore(self, state: dict[str, Any]) -> None:
         for name, buffer in self._models.named_buffers():
@@ -58,7 +58,7 @@ class RankState:
             for name, each in buffers.items()
             if each.layout == torch.strided and each.numel()
         }
-        main = comm.all_gather(sums if comm.is_main_process() else None)[0]
+        main = comm.all_gather(sums if comm.is_main_process() else None, world.own_group())[0]
         return {name: buffers[name].clone() for name in sums if sums[name] != main.get(name)}
 
 

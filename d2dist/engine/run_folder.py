@@ -102,6 +102,8 @@ class RunFolder:
             self._sync()
         except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            if not isinstance(cause, OSError):
+                raise
             raise CheckpointError(
                 f"Cannot write {self.path / name}: {cause}. Earlier checkpoints are whole. If the "
                 f"disk or quota is full, free some space, and continue with --resume."
@@ -127,13 +129,15 @@ class RunFolder:
 
     def is_requeued_here(self) -> bool:
         """Whether an earlier attempt of this very job trained in this folder."""
-        return bool(self.job and self.job.restarts and self.job.name in self.journal().jobs)
+        return bool(self.job and self.job.restarts and self.job.is_among(self.journal().jobs))
 
     def stalled_attempts(self) -> int:
         """How many attempts of this job in a row, this one included, have saved nothing."""
         journal = self.journal()
-        progress_at = journal.progress_at if journal.jobs[-1:] == self._own_jobs else -1
-        return self.job.restarts - progress_at if self.job else 0
+        if self.job is None:
+            return 0
+        ran_last = self.job.is_among(journal.jobs[-1:])
+        return self.job.restarts - (journal.progress_at if ran_last else -1)
 
     def candidates(self, resume: bool) -> list[str]:
         """The checkpoints to continue from, best first."""
@@ -141,7 +145,7 @@ class RunFolder:
         own = journal.checkpoints
         if self.is_requeued_here():
             return own[::-1]
-        if self.job and self.job.restarts and self.job.name in journal.former_jobs:
+        if self.job and self.job.restarts and self.job.is_among(journal.former_jobs):
             raise CheckpointError(
                 f"Another experiment has started in {self.path} since this job last ran there. "
                 f"Going on would overwrite its files. Give each run its own train.output_dir."

@@ -79,8 +79,8 @@ class PreemptionSettings:
 @dataclass(frozen=True)
 class ResumeSettings:
     allow_changes: bool = _key(False, _flag)
-    fixed_buckets: bool = _key(True, _flag)
-    optimize_jit: bool = _key(False, _flag)
+    fixed_buckets: bool | None = _key(None, _flag)
+    optimize_jit: bool | None = _key(None, _flag)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from detectron2.engine import HookBase
 from detectron2.utils import comm
 
 from d2dist.batching.cost import paid_pixels, real_pixels
+from d2dist.distributed.step_message import messages
 from d2dist.engine.shapes import delivered_shape, padding_of
 
 logger = logging.getLogger(__name__)
@@ -18,27 +19,30 @@ class UsefulShare(HookBase):
 
     def __init__(self, period: int = 20) -> None:
         self._period = period
-        self._steps: list[tuple[int, int]] = []  # real and padded pixels, since the last report
-        self._real = self._paid = 0
+        self._real = self._padded = 0  # this rank's pixels in this step
+        self._all_real = self._all_paid = 0
 
     def before_train(self) -> None:
+        messages.reset()
         self._padding = padding_of(self.trainer.model)
         self._watching = self.trainer.model.register_forward_pre_hook(self._see)
 
     def before_step(self) -> None:
-        self._steps.append((0, 0))
+        self._real = self._padded = 0
 
     def after_step(self) -> None:
         done = self.trainer.iter + 1
-        if done % self._period and done != self.trainer.max_iter:
-            return
-        ranks, self._steps = comm.gather(self._steps), []
-        if comm.is_main_process():
-            real, padded = np.array(ranks).T
-            self._real += int(real.sum())
-            self._paid += paid_pixels(padded)
-        if self._paid:
-            share = self._real / self._paid
+        messages.outgoing["real_pixels"] = self._real
+        messages.outgoing["padded_pixels"] = self._padded
+        if done == self.trainer.max_iter:  # a stream's messages carry them a step late
+            messages.exchange()
+        messages.end_step(self.trainer.iter)
+        for ranks in messages.read():
+            self._all_real += int(ranks["real_pixels"].sum())
+            self._all_paid += paid_pixels(ranks["padded_pixels"][None])
+        due = done % self._period == 0 or done == self.trainer.max_iter
+        if due and self._all_paid and comm.is_main_process():
+            share = self._all_real / self._all_paid
             self.trainer.storage.put_scalar("useful_share", share, smoothing_hint=False)
             logger.info(f"useful_share: {share:.3f}")
 
@@ -49,9 +53,6 @@ class UsefulShare(HookBase):
     def _see(self, model: Any, inputs: tuple) -> None:
         batch = inputs[0] if inputs and isinstance(inputs[0], list | tuple) else ()
         shapes = [delivered_shape(sample) for sample in batch]
-        if model.training and self._steps and shapes and all(shapes):
-            array, (real, padded) = np.array(shapes), self._steps[-1]
-            self._steps[-1] = (
-                real + int(real_pixels(array)),
-                padded + int(self._padding.pixels(array)),
-            )
+        if model.training and shapes and all(shapes):
+            self._real += int(real_pixels(np.array(shapes)))
+            self._padded += int(self._padding.pixels(np.array(shapes)))

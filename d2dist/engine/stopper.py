@@ -9,14 +9,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-import torch
-import torch.distributed as dist
 from detectron2.utils import comm
 
-from d2dist.cluster.job import Job, is_requeued, was_cancelled
+from d2dist.cluster.job import Job
 from d2dist.distributed import notice, processes, world
-from d2dist.engine import compat
-from d2dist.engine.run_folder import RunFolder
+from d2dist.distributed.step_message import messages
+from d2dist.engine import requeue
 from d2dist.engine.settings import PreemptionSettings
 from d2dist.errors import D2DistError, LaunchError, show_error
 
@@ -34,7 +32,6 @@ class Stopper:
         self.output_dir = output_dir
         self.settings = settings
         self._job = Job.from_env(os.environ)
-        self._flag = torch.zeros(1, dtype=torch.int32)
         self._lock = threading.Lock()
         self._save: Callable[[], None] | None = None  # set while the run can stop at any moment
         notice.listen()
@@ -44,12 +41,14 @@ class Stopper:
             if self._job is not None:
                 processes.in_background(self._watch_the_clock)
 
-    def is_due(self) -> bool:
-        """Whether any rank has had a notice. All must call this, and get the same answer."""
-        self._flag[0] = notice.received() or 0
-        if comm.get_world_size() > 1:
-            dist.all_reduce(self._flag, dist.ReduceOp.MAX, compat.cpu_group())
-        number = int(self._flag)
+    def is_due(self, iteration: int | None = None) -> bool:
+        """Whether any rank has had a stop signal. All must call this, and get the same answer.
+
+        Args:
+            iteration: the step that has just ended, whose message then serves.
+        """
+        ranks = messages.exchange() if iteration is None else messages.end_step(iteration)
+        number = int(ranks["stop_signal"].max())
         if number:
             notice.note(number)
         return number > 0
@@ -69,41 +68,7 @@ class Stopper:
 
     def settle_job(self) -> None:
         """On the main rank, after the save: requeue the job, or say how to continue."""
-        try:
-            why_not = self._requeue()
-        except LaunchError as error:
-            why_not = str(error)
-        if why_not:
-            logger.warning(
-                f"The run has stopped, and is not requeued: {why_not}. To continue, run the same "
-                f"command with --resume."
-            )
-        else:
-            logger.info("The run has stopped, and its job is requeued. It will resume by itself.")
-
-    def _requeue(self) -> str | None:
-        """Why the job is not back in the queue, if it is not."""
-        if self._job is None:
-            return "it is not a SLURM job"
-        if not self.settings.requeue:
-            return "d2dist.preemption.requeue is false"
-        status = self._job.status()
-        if is_requeued(self._job, status):
-            return None
-        if was_cancelled(status, notice.received(), time.time()):
-            return "it was cancelled"
-        if "0" in (status.fields.get("BatchFlag"), status.fields.get("Requeue")):
-            return "SLURM requeues only jobs from sbatch, with --requeue"
-        stalled = self._job.restarts + 1
-        if self.output_dir:
-            stalled = RunFolder(self.output_dir).stalled_attempts()
-        if stalled >= self.settings.max_stalled_attempts:
-            return (
-                f"{stalled} attempts in a row made no progress. Give the job more time, or raise "
-                f"d2dist.preemption.max_stalled_attempts"
-            )
-        self._job.requeue()
-        return None
+        requeue.settle(self._job, self.output_dir, self.settings)
 
     def _stop_when_idle(self) -> None:
         while True:
@@ -117,8 +82,10 @@ class Stopper:
         try:
             logger.info(f"Stopping on {reason()}.")
             save()
-            self.settle_job()
-            status = world.Stopped.STATUS
+            # torchrun, mpirun and `srun -K` send TERM to the other ranks when one has failed.
+            if world.current is None or world.current.watchdog.all_ranks_are_sound():
+                self.settle_job()
+                status = world.Stopped.STATUS
         except D2DistError as error:
             show_error(str(error))
         except Exception:
@@ -132,6 +99,7 @@ class Stopper:
     def _watch_the_clock(self) -> None:
         assert self._job is not None
         start, end = self._job.start_time or time.time(), self._job.end_time
+        _ = self._job.restarts  # settled now, while SLURM's count is still this attempt's
         # Asked again now and then, and when it is due, since a running job's limit can change.
         while True:
             with contextlib.suppress(LaunchError):  # then the last answer stands

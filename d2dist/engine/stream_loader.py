@@ -7,6 +7,8 @@ from typing import Any
 from detectron2.utils import comm
 
 from d2dist.data.guard import Fingerprinted, refuse_overlap
+from d2dist.distributed import world
+from d2dist.distributed.step_message import messages
 from d2dist.errors import DataError
 
 _END = object()
@@ -28,10 +30,11 @@ class StreamLoader:
         for step in itertools.count():
             batch = next(batches, _END)
             if self._unchecked is not None:
-                refuse_overlap(comm.all_gather(self._unchecked.fingerprints()))
+                refuse_overlap(comm.all_gather(self._unchecked.fingerprints(), world.own_group()))
                 self._unchecked = None
             # A rank that ran dry alone would leave the others waiting for its gradients.
-            ended = [rank for rank, end in enumerate(comm.all_gather(batch is _END)) if end]
+            messages.outgoing["stream_ended"] = batch is _END
+            ended = messages.exchange()["stream_ended"].nonzero()[0].tolist()
             if len(ended) == comm.get_world_size():
                 return
             if ended:

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from detectron2.utils import comm
 
+from d2dist.distributed import world
 from d2dist.errors import D2DistError
 
 T = TypeVar("T")
@@ -16,7 +17,7 @@ def on_all_ranks(work: Callable[[], T]) -> list[T]:
         outcome: T | D2DistError = work()
     except D2DistError as error:
         outcome = error
-    outcomes = comm.all_gather(outcome)
+    outcomes = comm.all_gather(outcome, world.own_group())
     for each in outcomes:
         if isinstance(each, D2DistError):
             raise each

@@ -27,7 +27,7 @@ from d2dist.engine.config_file import Preview, load_config, preview
 from d2dist.engine.ddp import create_ddp_model
 from d2dist.engine.extras import MovingAverage, clip_gradients
 from d2dist.engine.hooks import training_hooks
-from d2dist.engine.loader import build_train_loader
+from d2dist.engine.loader import build_train_loader, warn_of_few_cpus
 from d2dist.engine.settings import Settings, read_settings
 from d2dist.engine.shapes import padding_of
 from d2dist.engine.stopper import Stopper
@@ -155,6 +155,8 @@ def _build_model(cfg: DictConfig) -> nn.Module:
 
 def _build_loader(cfg: DictConfig, settings: Settings) -> Any:
     node = cfg.dataloader.train
+    if isinstance(workers := node.get("num_workers"), int):  # whichever loader it is
+        warn_of_few_cpus(workers)
     with dataset_errors_explained():
         if not wiring.calls(node, build_detection_train_loader):
             return instantiate(node)

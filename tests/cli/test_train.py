@@ -13,6 +13,7 @@ def test_a_stock_mask_rcnn_trains_and_evaluates_across_two_nodes(cluster, run):
         "trian.max_iter=3", "train.max_itr=3", config=PROGRAMS / "mask_rcnn_config.py"
     )
     output = cluster.run("srun", "-N2", "-n2", *words, env=run.env()).succeeds().output
+    assert output.count("A rank has 1 CPU for its 2 loader workers") == 1
     left = {each.name for each in run.folder.iterdir()}
     assert {"log.txt", "config.yaml", "metrics.json", "model_final.pth", "last_checkpoint"} <= left
     keys = {key for line in run.metrics() for key in line}
@@ -23,6 +24,19 @@ def test_a_stock_mask_rcnn_trains_and_evaluates_across_two_nodes(cluster, run):
     (seed,) = re.findall(r"Config: train.seed=(\d+) \(drawn", log)
     assert f"train.seed={seed} " in (run.folder / "log.txt.rank1").read_text()
     assert output.count("top-level key 'trian'") == output.count("Nothing reads train.max_itr") == 1
+
+
+@pytest.mark.smoke
+def test_mask_rcnn_stops_and_resumes_exactly_across_two_nodes(cluster, run):
+    def srun(run, **env):
+        words = run.words("--resume", config=PROGRAMS / "thin_config.py")
+        return cluster.run("srun", "-N2", "-n2", *words, env=run.env() | env)
+
+    assert srun(run, STOP_AT=1).fails("Stopping after iteration 1, on SIGUSR1").status == 75
+    assert "Starting training from iteration 2" in srun(run).succeeds().output
+    srun(whole := run.beside("whole")).succeeds()
+    run.assert_ends_like(whole)
+    assert "segm/AP" in run.metrics()[-1]
 
 
 @pytest.mark.parametrize(
@@ -38,6 +52,7 @@ def test_the_documented_sbatch_scripts_run_as_written(cluster, run, script, rank
     job = cluster.sbatch("-o", log, f"examples/{script}", *arguments, env=run.env(), cwd=ROOT)
     assert cluster.final_state(job) == "COMPLETED", log.read_text()
     assert sorted(each["rank"] for each in run.trace()) == list(range(ranks))
+    assert min(each["slurm_cpus"] for each in run.trace()) > 4 * ranks // 2  # stock's 4 workers
 
 
 def test_eval_only_scores_the_given_weights(run):
@@ -83,6 +98,24 @@ def test_every_task_exits_non_zero_on_bad_input(cluster, run):
 
 def test_without_detectron2_it_says_how_to_get_it():
     assert_refused(Command(PYTHON, "-S", TRAIN_NET), "detectron2 is not installed", "conda-forge")
+
+
+@pytest.mark.parametrize(
+    ("pretend", "phrase"),
+    [
+        ("sys.version_info = (3, 9, 18)", "needs Python 3.10 or later, but .* is 3.9.18"),
+        ("import torch; torch.__version__ = '2.0.1+cu117'", "torch 2.1 or later, .* torch 2.0.1"),
+    ],
+)
+def test_an_older_python_or_torch_gets_one_line(pretend, phrase):
+    code = f"import sys; {pretend}; from d2dist.cli import main; sys.exit(main(['train']))"
+    (line,) = Command(PYTHON, "-c", code).fails().output.splitlines()
+    assert re.match(f"d2dist: error: .*{phrase}", line)
+
+
+def test_detectron2_imports_on_a_torch_without_jit_script():
+    code = "import torch; vars(torch.jit).pop('script', 0); from d2dist import DefaultTrainer"
+    Command(PYTHON, "-c", code).succeeds()
 
 
 def test_launch_keys_in_the_file_count(run, tmp_path):

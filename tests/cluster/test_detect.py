@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from d2dist.cluster import slurm
 from d2dist.cluster.ancestry import Process
 from d2dist.cluster.detect import detect
 from d2dist.errors import D2DistError
@@ -113,3 +114,11 @@ def test_stock_flags_work_under_a_scheduler_that_starts_one_copy_a_machine():
 
 def test_two_runs_in_one_task_do_not_meet():
     assert place(task("1x1"), num_gpus=2).run_id != place(task("1x1"), num_gpus=2).run_id
+
+
+def test_a_node_whose_name_does_not_resolve_is_looked_up(scontrol, monkeypatch):
+    scontrol('echo "NodeName=$4 NodeAddr=$4-ib NodeHostName=$4.site Reason=x NodeAddr=free-text"')
+    env = task("2x2")
+    for resolves, addresses in [(True, ("n1",)), (False, ("n1", "n1-ib", "n1.site"))]:
+        monkeypatch.setattr(slurm, "_resolves", lambda _, answer=resolves: answer)
+        assert slurm.with_reachable_nodes(place(env), env).venue.addresses == addresses

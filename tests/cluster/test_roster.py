@@ -40,3 +40,17 @@ def test_a_node_without_gpus_is_named():
 
 def test_table():
     assert roster("abc", "abc", "abc").table().split()[3:] == ["n1", "0-2", "cuda:0-2"]
+
+
+@pytest.mark.parametrize(
+    ("masks", "on_node", "fewest"),
+    [
+        ([range(12)] * 2, None, 6),  # spawned by one task
+        ([range(6), range(6, 8)], 8, 2),  # bound by srun
+        ([range(64)] * 2, 4, 2),  # not bound
+        ([range(1)] * 2, None, 1),
+    ],
+)
+def test_ranks_divide_the_cpus_that_they_share(masks, on_node, fewest):
+    ranks = [Arrival(n, 2, "n1", "gloo", cpus=m, cpus_on_node=on_node) for n, m in enumerate(masks)]
+    assert seat(ranks).fewest_cpus == fewest

@@ -10,12 +10,16 @@ import torch.distributed as dist
 
 import d2dist
 from d2dist import all_gather, all_reduce, broadcast, evenly_divisible_all_gather
+from d2dist.compat import TORCH
 from tests.support import on_ranks
+
+pytestmark = pytest.mark.smoke
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64),
 ]
+STORAGE_ONLY = [torch.uint16, torch.float8_e4m3fn] if TORCH >= (2, 3) else []
 
 
 @pytest.fixture(params=[None, 1, 2, 3])
@@ -56,7 +60,7 @@ def test_random_shapes_and_dtypes(everywhere):
     def check(rank, size):
         rng = random.Random(0)
         for case in range(60):
-            dtype = rng.choice([*DTYPES, torch.uint16, torch.float8_e4m3fn])
+            dtype = rng.choice([*DTYPES, *STORAGE_ONLY])
             trailing = [rng.choice([0, 1, 2, 9]) for _ in range(rng.randrange(3))]
             parts = [
                 random_tensor(case + r, (rng.choice([0, 0, 1, 7]), *trailing), dtype)
@@ -83,9 +87,10 @@ def test_tensors_reduce(everywhere):
         for dtype in DTYPES:
             for shape in [(), (0, 2), (5, 9)]:
                 parts = [random_tensor(r, shape, dtype) for r in range(size)]
+                stacked = torch.stack(parts).to(torch.float32 if dtype == torch.float16 else dtype)
                 for op in list(ops)[: 2 if dtype.is_complex else 4]:
                     result = all_reduce(parts[rank], op)
-                    assert_same(result, ops[op](torch.stack(parts), 0).to(dtype))
+                    assert_same(result, ops[op](stacked, 0).to(dtype))
                     result.zero_()
                     assert_same(parts[rank], random_tensor(rank, shape, dtype))
 

@@ -1,5 +1,7 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic, sleep
+from types import SimpleNamespace
 
 import torch.distributed as dist
 
@@ -31,3 +33,14 @@ def test_a_rank_that_fell_behind_shows_its_own_stack(monkeypatch):
         pulse.stop()
 
     on_ranks(1, check)
+
+
+def test_under_nccl_a_rank_whose_gpu_never_drains_is_waiting(monkeypatch):
+    def state(drains_after_s):
+        stream = SimpleNamespace(synchronize=lambda: sleep(drains_after_s))
+        monkeypatch.setattr("torch.cuda.default_stream", lambda _: stream)
+        return stacks.main_thread_report().state
+
+    monkeypatch.setattr(stacks, "_IN_A_COLLECTIVE", re.compile("^$"))
+    monkeypatch.setattr(stacks.identity, "backend", lambda: "nccl")
+    assert (state(0), state(3)) == ("running", "waiting")

@@ -1,4 +1,6 @@
 import collections
+import json
+import random
 import resource
 import shutil
 import signal
@@ -11,6 +13,7 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.engine import AMPTrainer, HookBase, SimpleTrainer
 
 from d2dist import Checkpointer, D2DistError, build_train_loader
+from d2dist.compat import TORCH
 from d2dist.engine import checkpoint_file
 from tests.support import on_ranks
 
@@ -48,6 +51,7 @@ def save(folder, iteration=4, **options):
     return trainer
 
 
+@pytest.mark.smoke
 def test_a_version_1_checkpoint_opens_whole(tmp_path):
     checkpointer, trainer, hook = build(shutil.copytree(VERSION_1, tmp_path / "run"))
     checkpointer.resume_or_load("")
@@ -71,6 +75,7 @@ def test_stock_and_d2dist_open_each_others_files(tmp_path):
     assert checkpointer.start_iter == trainer.data_loader.start_step == 10
 
 
+@pytest.mark.skipif(TORCH < (2, 3), reason="Its GradScaler needs CUDA")
 def test_the_amp_scaler_is_restored(tmp_path):
     def with_scale(scale):
         model = torch.nn.Linear(1, 1)
@@ -134,6 +139,50 @@ def test_no_whole_file_is_an_error_on_every_rank(tmp_path):
     on_ranks(2, check)
 
 
+@pytest.mark.smoke
+@pytest.mark.parametrize("legacy", [False, True])
+def test_any_damage_falls_back(tmp_path, legacy):
+    save(tmp_path, 4), save(tmp_path, 9)
+    path, rng = tmp_path / "model_0000009.pth", random.Random(0)
+    contents = torch.load(path, weights_only=True)
+    torch.save(contents, path, _use_new_zipfile_serialization=not legacy)
+    intact = path.read_bytes()
+    assert checkpoint_file.find_resume_point(tmp_path, True).path == path
+    for _ in range(100):
+        place = rng.choice([rng.randrange(len(intact)), len(intact) - 1 - rng.randrange(700)])
+        flipped = bytearray(intact)
+        flipped[place] ^= 1 << rng.randrange(8)
+        # The legacy format has no checksums, so only a cut shows.
+        path.write_bytes(intact[:place] if legacy or rng.random() < 0.2 else flipped)
+        if checkpoint_file.find_resume_point(tmp_path, True).path == path:  # an unused byte
+            torch.testing.assert_close(torch.load(path)["model"], contents["model"])
+
+
+@pytest.mark.parametrize("call", ["load", "save"])
+@pytest.mark.parametrize("kind", [TypeError, ValueError, RuntimeError])
+def test_a_wrong_call_into_torch_is_no_corrupt_file_or_full_disk(tmp_path, monkeypatch, call, kind):
+    def refuse(*_, **__):
+        raise kind("f must be a string")
+
+    save(tmp_path)
+    monkeypatch.setattr(torch, call, refuse)
+    with pytest.raises(kind, match=r"^f must be a string$"):
+        save(tmp_path, 9)
+
+
+def test_an_array_element_that_0_1_0_stopped_still_resumes(tmp_path, monkeypatch):
+    folder = shutil.copytree(VERSION_1, tmp_path / "run")
+    manifest = json.loads((folder / "d2dist_run.json").read_text())
+    (folder / "d2dist_run.json").write_text(json.dumps(manifest | {"jobs": ["main/7_0"]}))
+    names = ("CLUSTER_NAME", "JOB_ID", "ARRAY_JOB_ID", "ARRAY_TASK_ID", "RESTART_COUNT")
+    for name, value in zip(names, ("main", "8", "7", "0", "1"), strict=True):
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setenv("PATH", "")
+    checkpointer, *_ = build(folder)
+    checkpointer.resume_or_load("", resume=False)
+    assert checkpointer.start_iter == 5
+
+
 def test_a_node_that_cannot_see_the_file_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint_file, "_APPEARS_WITHIN_S", 0)
 
@@ -167,6 +216,7 @@ def test_a_full_disk_spares_the_earlier_checkpoints(tmp_path):
 
 def test_a_queued_job_survives_a_resume_by_another_but_not_a_new_experiment(tmp_path, monkeypatch):
     def start(job, restarts, resume):
+        monkeypatch.setenv("PATH", "")  # no real SLURM is to be asked about these jobs
         monkeypatch.setenv("SLURM_JOB_ID", job)
         monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
         checkpointer, *_ = build(tmp_path)
@@ -186,4 +236,6 @@ def test_state_that_would_not_load_is_reported_when_it_is_saved(tmp_path, caplog
     checkpointer, _, hook = build(tmp_path)
     hook.count = collections.deque()
     checkpointer.save("model_best")
-    assert "holds collections.deque" in caplog.text
+    assert ("holds collections.deque" in caplog.text) == (TORCH >= (2, 6))
+    if TORCH < (2, 6):  # which loads anything
+        torch.load(tmp_path / "model_best.pth")

@@ -16,7 +16,7 @@ from tests.support import ROOT, on_ranks
 def test_comm_uses_the_groups_that_it_is_given():
     def check(rank):
         own, _ = torch.distributed.new_subgroups(1)
-        with compat.groups_in_comm(own, own):
+        with compat.groups_in_comm(own, lambda: own):
             assert (comm.get_local_size(), comm.all_gather(rank)) == (1, [rank])
         assert comm.all_gather(rank) == [0, 1]
 

@@ -74,6 +74,16 @@ LAYOUTS = {
         "1122",
     ),
     "mpirun": ("-N2 --ntasks-per-node=2", "mpirun --bind-to none {task}", "1122"),
+    "inherited from a --pty shell": (
+        "-N2 -n2",
+        "SLURM_PTY_PORT=40123 srun --unbuffered bash -c '{task}; true'",
+        "12",
+    ),
+    "--pty runs a wrapper": (
+        None,
+        "script -qec 'srun -N2 -n2 --pty timeout --foreground 200 {task}' /dev/null",
+        "12",
+    ),
     "--pty runs the program": (None, "script -qec 'srun -N2 -n2 --pty {task}' /dev/null", "12"),
 }
 
@@ -111,6 +121,29 @@ def test_without_srun_it_runs_alone_and_warns_once(cluster, tmp_path, options, c
     output = run_on(cluster, tmp_path, options, command)
     assert_right(tmp_path / "ranks", [host])
     assert output.count("put srun before the command") == 1
+
+
+def test_a_job_that_a_task_submitted_is_no_task_of_that_step(cluster, tmp_path):
+    submit = (
+        f"sbatch --parsable -n1 -w n3 -o {tmp_path}/log --wrap 'exec python {PROBE} {tmp_path}/r'"
+    )
+    job = cluster.ask("srun", "-N2", "-n2", "bash", "-c", f"[ $SLURM_PROCID = 0 ] || {submit}")
+    assert cluster.final_state(job, 100) == "COMPLETED"
+    assert_right(tmp_path / "r", ["n3"])
+
+
+@pytest.mark.parametrize(
+    ("hosts", "options", "command"),
+    [
+        ("", None, "srun -N2 -n3 {task}"),
+        ("127.0.1.1 n2", "-N2 -n3", f"srun env PATH={os.path.dirname(PYTHON)} {{task}}"),
+    ],
+    ids=["only NodeAddr works", "no scontrol, and a name on loopback"],
+)
+def test_node_names_need_not_resolve(cluster, tmp_path, hosts, options, command):
+    with cluster.with_hosts_file(f"127.0.0.1 localhost\n10.77.0.254 login\n{hosts}\n"):
+        run_on(cluster, tmp_path, options, command)
+    assert_right(tmp_path / "ranks", ["n1", "n1", "n2"])
 
 
 def test_two_steps_at_once_form_two_worlds(cluster, tmp_path):

@@ -64,8 +64,9 @@ def test_a_stuck_rank_is_shown_at_the_timeout(cluster, tmp_path, flags, phrases)
     assert_ends(command, tmp_path, *phrases, after=5)
 
 
+@pytest.mark.smoke
 def test_ranks_wait_for_scoring_beyond_the_timeout(tmp_path):
-    flags = ["--num-gpus=2", "--fault=score", "--seconds=7", "--timeout=5"]
+    flags = ["--num-gpus=2", "--fault=score", "--seconds=6", "--timeout=5"]
     Command(PYTHON, PROBE, tmp_path, *flags).succeeds()
 
 

@@ -1,20 +1,24 @@
 """Stops and requeues on real SLURM. A requeued job waits about 20 s, so most of these are slow."""
 
 import shlex
+import shutil
+import time
+from pathlib import Path
 
 import pytest
 
-from tests.support import wait_until
+from tests.support import PYTHON, wait_until
 
 THREE_RANKS = ("-N2", "-n3")
+ENDLESS = ("train.max_iter=9999", "train.eval_period=0", "dataloader.train.num_workers=0")
 
 
 class Job:
-    def __init__(self, cluster, run, *overrides, options=("-n1",), **acts):
+    def __init__(self, cluster, run, *overrides, options=("-n1",), env=None, **acts):
         self.cluster, self.run, self.log = cluster, run, run.folder.with_suffix(".log")
         command = shlex.join(map(str, ["srun", *run.words("model.step_s=0.3", *overrides)]))
         flags = ["-o", self.log, "--open-mode=append", *options]
-        self.id = cluster.sbatch(*flags, "--wrap", command, env=run.env(**acts))
+        self.id = cluster.sbatch(*flags, "--wrap", command, env=run.env(**acts) | (env or {}))
 
     @property
     def output(self):
@@ -23,6 +27,12 @@ class Job:
     def after_steps(self, count):
         wait_until(lambda: len(self.run.steps()) >= count, explain=lambda: self.output)
         return self
+
+    def assert_is_requeued(self, reason):
+        wait_until(lambda: "The run has stopped" in self.output, explain=lambda: self.output)
+        assert "its job is requeued" in self.output, self.output[-3000:]
+        assert f"Stopping after iteration {self.run.steps()[-1]}, on {reason}" in self.output
+        assert self.cluster.field(self.id, "Restarts") == "1"
 
     def assert_ends(self, state, restarts):
         found = self.cluster.final_state(self.id, 360), self.cluster.field(self.id, "Restarts")
@@ -62,6 +72,52 @@ def test_only_the_stopped_element_of_an_array_is_requeued(cluster, run):
         "RUNNING",
         "0",
     ]
+
+
+def test_preemption_that_cancels_is_no_scancel(cluster, run):
+    job = Job(cluster, run, *ENDLESS, options=("-n1", "-p", "low")).after_steps(2)
+    cluster.sbatch("-p", "high", "-N4", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+    job.assert_is_requeued("SIGTERM")
+
+
+@pytest.mark.parametrize("to", ["", pytest.param("B:", marks=pytest.mark.slow)])
+def test_term_as_a_warning_of_the_time_limit_requeues(cluster, run, to):
+    options = ("-n1", "--time=60", f"--signal={to}TERM@900")
+    job = Job(cluster, run, *ENDLESS, options=options).after_steps(1)
+    cluster.ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=15")
+    job.assert_is_requeued("SIGTERM")
+
+
+def test_a_job_from_a_requeued_array_task_does_not_take_its_state(cluster, run):
+    parent = cluster.sbatch("--array=3", "-o", "/dev/null", "--wrap", "true")
+    cluster.final_state(parent)
+    inherited = {"SLURM_ARRAY_JOB_ID": parent, "SLURM_ARRAY_TASK_ID": 3, "SLURM_RESTART_COUNT": 5}
+    # With no checkpoint yet, five restarts would be five attempts without progress.
+    job = Job(cluster, run, *ENDLESS, env=inherited, dataset=[0, "SIGUSR1"])
+    wait_until(lambda: "The run has stopped" in job.output, explain=lambda: job.output)
+    assert "its job is requeued" in job.output, job.output[-3000:]
+    assert [cluster.field(each, "Restarts") for each in (job.id, parent)] == ["1", "0"]
+
+
+def test_a_requeue_that_kills_its_own_scontrol_is_reported_as_one(cluster, run, tmp_path):
+    real = shutil.which("scontrol")
+    (slow := tmp_path / "scontrol").write_text(
+        f'#!/bin/bash\n{real} "$@" || exit\n[ "$1" != requeue ] || exec sleep 5\n'
+    )
+    slow.chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{Path(PYTHON).parent}:{Path(real).parent}:/usr/bin:/bin"}
+    Job(cluster, run, *ENDLESS, env=env, **{"step 1": [0, "SIGUSR1"]}).assert_is_requeued("SIGUSR1")
+
+
+@pytest.mark.slow
+def test_scancel_in_the_grace_time_stays_cancelled(cluster, run):
+    job = Job(cluster, run, *ENDLESS, **{"step 1": [0, 8]}).after_steps(2)
+    cluster.sbatch("-p", "high", "-N4", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+    wait_until(lambda: cluster.field(job.id, "PreemptTime") != "None")
+    time.sleep(2.5)
+    cluster.ask("scancel", job.id)
+    job.assert_ends("CANCELLED", restarts=0)
+    assert "not requeued: it was cancelled" in job.output
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """However a run is stopped, it ends with the weights of an uninterrupted one."""
 
+import os
 import shutil
 import signal
 
@@ -71,6 +72,17 @@ def test_a_notice_at_start_up_is_prompt_and_a_second_run_is_refused(run):
     first.process.send_signal(signal.SIGUSR2)
     assert first.wait(10).status == STOPPED
     assert run.checkpoints() == []
+
+
+def test_term_that_follows_another_ranks_death_is_no_stop(run):
+    """torchrun, mpirun and `srun -K` send one. A stop would have requeued the job."""
+    command = run.start("--num-gpus=2", "train.eval_period=1", scoring=[0, 200])
+    command.until(lambda: run.trace("scoring"))
+    pids = {each["rank"]: each["pid"] for each in run.trace()}
+    os.kill(pids[1], signal.SIGKILL)
+    os.kill(pids[0], signal.SIGTERM)
+    assert command.fails("rank 1 (", "was killed").status == 1
+    assert "The run has stopped" not in command.output
 
 
 def test_a_torn_file_falls_back_and_changes_are_refused(run, whole):

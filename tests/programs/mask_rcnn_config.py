@@ -17,6 +17,7 @@ dataloader.train.update(total_batch_size=2, num_workers=2)
 dataloader.train.mapper.augmentations[0].short_edge_length = (48, 64)
 dataloader.test.num_workers = 0
 dataloader.test.mapper.augmentations[0].short_edge_length = 32
+dataloader.evaluator.use_fast_impl = False  # so that an uncompiled detectron2 will do
 model.pixel_std = [58.0] * 3
 model.proposal_generator.post_nms_topk = (16, 4)
 model.roi_heads.num_classes = 3

@@ -66,6 +66,8 @@ def main(args):
     if args.fault == "score":
         with evaluating():
             time.sleep(args.seconds * (rank == 0))
+            comm.synchronize()
+            time.sleep(args.seconds * (rank == 0))
             comm.gather("the next evaluator's")
     elif args.fault == "return" and rank == args.at:
         return

@@ -86,6 +86,8 @@ class Toy(nn.Module):
             first_slot=comm.get_rank() * len(batch),
             samples=[[d["image_id"], zlib.crc32(d["image"].numpy().tobytes())] for d in batch],
             world_size=_world_size,
+            pid=os.getpid(),
+            slurm_cpus=int(os.environ.get("SLURM_CPUS_ON_NODE", 0)),
         )
         act(f"step {iteration}")
         time.sleep(self.step_s)

@@ -1,0 +1,146 @@
+"""Every difference between the versions of torch and Python that d2dist runs on.
+
+Elsewhere, only calls that torch 2.1 has are used. engine/compat.py does the same for detectron2.
+"""
+
+import contextlib
+import ctypes
+import multiprocessing
+import re
+import socket
+import sys
+import uuid
+import warnings
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from d2dist.errors import NotInstalledError
+
+OLDEST_TORCH = (2, 1)
+TORCH = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+if TORCH < OLDEST_TORCH:  # its TCPStore cannot take over a socket
+    raise NotInstalledError(
+        f"d2dist needs torch {'.'.join(map(str, OLDEST_TORCH))} or later, but {sys.executable} "
+        f"has torch {torch.__version__}. Upgrade it, or run `make setup` in d2dist's checkout."
+    )
+
+
+def reduces_natively(dtype: str) -> bool:
+    """Whether both gloo and NCCL can reduce it."""
+    usual = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
+    return dtype in usual or (dtype == "bfloat16" and TORCH >= (2, 3))
+
+
+def supply_jit_script() -> None:
+    """torch 2.16 has no `torch.jit.script`, which fvcore and detectron2 call as they are imported.
+
+    They use it only to speed up a few functions, which then run as they are written.
+    """
+    if not hasattr(torch.jit, "script"):
+        vars(torch.jit)["script"] = lambda function, *_, **__: function
+
+
+def tcp_store(host: str, port: int, listener: socket.socket | None, timeout: timedelta) -> Any:
+    """A store's client, or with `listener` its server, which takes that socket over."""
+    # libuv became the default in 2.4, and takes no socket before 2.8.
+    options = {"use_libuv": False} if (2, 4) <= TORCH < (2, 8) else {}
+    return dist.TCPStore(
+        host,
+        port,
+        is_master=listener is not None,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=None if listener is None else listener.detach(),
+        **options,
+    )
+
+
+@contextlib.contextmanager
+def default_group_timeout(timeout: timedelta, usual: timedelta, gloo_group: Any) -> Iterator[None]:
+    """Have collectives that name no group wait for `timeout`, which `gloo_group` was made with.
+
+    gloo ignores a changed timeout before 2.9, so that group becomes the default one. NCCL obeys
+    from 2.2 on, and a second NCCL group would cost GPU memory.
+    """
+    change = getattr(dist, "set_timeout", getattr(dist.distributed_c10d, "_set_pg_timeout", None))
+    with contextlib.ExitStack() as undo:
+        if change is not None and dist.get_backend() == "nccl":
+            change(timeout)
+            undo.callback(change, usual)
+        else:
+            undo.callback(setattr, dist.group, "WORLD", dist.group.WORLD)
+            dist.group.WORLD = gloo_group
+        yield
+
+
+def destroy_process_groups() -> None:
+    """Before 2.10 a group's destructor holds the GIL while it joins gloo's threads.
+
+    One that is still freeing the last collective's tensors needs the GIL, so both wait for ever.
+    A backend's own destructor releases it, so the backends are made to outlive their groups.
+    """
+    cpu, known = torch.device("cpu"), dist.distributed_c10d._world.pg_map if TORCH < (2, 10) else {}
+    backends = [each._get_backend(cpu) for each in known if dist.get_backend(each) == "gloo"]
+    dist.destroy_process_group()
+    backends.clear()
+
+
+def collectives_started() -> int | None:
+    """How many collectives this rank has entered on the default group, if torch tells."""
+    count = getattr(dist.group.WORLD, "_get_sequence_number_for_group", None)
+    try:
+        return count() if count else None
+    except RuntimeError:  # a backend that does not count
+        return None
+
+
+@contextlib.contextmanager
+def broadcast_buffers_allowed() -> Iterator[None]:
+    """Stock configs set this argument of DDP, which 2.13 deprecates.
+
+    Its successor is no substitute yet: that one overwrites each rank's buffers at the start.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+        yield
+
+
+def gpu_uuid(index: int) -> str | None:
+    """torch has it from 2.5 on. The driver always does, and numbers the GPUs in the same way."""
+    if found := getattr(torch.cuda.get_device_properties(index), "uuid", None):
+        return str(found)
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:  # ROCm
+        return None
+    device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+    failed = (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), index)
+        or driver.cuDeviceGetUuid(raw, device)
+    )
+    return None if failed else str(uuid.UUID(bytes=raw.raw))
+
+
+def load_checkpoint(path: Path, *, mmap: bool) -> Any:
+    """As detectron2 will load it: from 2.6 on, that is with `weights_only`."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You are using `torch.load`", FutureWarning)  # 2.4, 2.5
+        return torch.load(str(path), map_location="cpu", mmap=mmap)  # a Path fails before 2.3
+
+
+def globals_that_load_refuses(path: Path) -> list[str]:
+    return torch.serialization.get_unsafe_globals_in_checkpoint(path) if TORCH >= (2, 6) else []
+
+
+def keep_forking_workers() -> None:
+    """Undo Python 3.14's new default, under which each loader worker would copy the dataset."""
+    # Any use of multiprocessing pins the default, so it cannot be told from a user's choice.
+    if sys.version_info >= (3, 14) and multiprocessing.get_start_method() == "forkserver":
+        multiprocessing.set_start_method("fork", force=True)

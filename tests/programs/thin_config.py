@@ -1,0 +1,44 @@
+"""Mask R-CNN, or with $MODEL RetinaNet, on a thin backbone. It knows nothing of d2dist.
+
+The last rank sends itself USR1 in step $STOP_AT. $DETERMINISTIC turns torch's mode of that name on.
+"""
+
+import os
+import signal
+
+import torch
+from detectron2 import model_zoo
+from detectron2.config import LazyCall as L
+from detectron2.layers import ShapeSpec
+from detectron2.utils import comm
+from detectron2.utils.events import get_event_storage
+
+from .mask_rcnn_config import dataloader, lr_multiplier, model, optimizer, train
+
+if "DETERMINISTIC" in os.environ:
+    torch.use_deterministic_algorithms(True)
+
+
+def _signalling(detector):
+    def before_forward(*_):
+        due = detector.training and str(get_event_storage().iter) == os.environ.get("STOP_AT")
+        if due and comm.get_rank() == comm.get_world_size() - 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    detector.register_forward_pre_hook(before_forward)
+    return detector
+
+
+if os.environ.get("MODEL") == "retinanet":
+    model = model_zoo.get_config("common/models/retinanet.py").model
+    model.update(num_classes=3, pixel_std=[58.0] * 3)
+    model.backbone.top_block.in_channels, model.head.conv_dims = 8, [16]
+else:
+    model.roi_heads.box_head.fc_dims = [16]
+    model.roi_heads.box_predictor.input_shape = L(ShapeSpec)(channels=16)
+    model.roi_heads.mask_head.conv_dims = [16, 16]
+model.backbone.bottom_up.stages.update(in_channels=[64, 8, 8, 8], out_channels=[8] * 4, norm="BN")
+model = L(_signalling)(detector=model)
+
+optimizer.lr = 0.01
+train.update(seed=1, max_iter=4)
