@@ -1,0 +1,89 @@
+"""One rank on the device given: first alone, then with the groups and watchdog of a larger run."""
+
+import os
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import d2dist
+from d2dist import compat
+from d2dist.cluster.detect import detect
+from d2dist.cluster.roster import Arrival
+from d2dist.distributed import devices, stacks, world
+from d2dist.distributed.envelopes import Team
+from d2dist.distributed.step_message import messages
+from d2dist.engine.extras import MovingAverage, clip_gradients
+from d2dist.engine.randomness import can_resume_exactly
+
+ON_GPU = sys.argv[1] == "cuda"
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+
+
+def check_the_device():
+    assert d2dist.launch(d2dist.device, launcher="local") == DEVICE
+    assert can_resume_exactly(torch.nn.Linear(1, 1).to(DEVICE)) != ON_GPU
+    if ON_GPU and torch.version.cuda:
+        from_torch = compat.gpu_uuid(0)
+        with mock.patch("torch.cuda.get_device_properties", lambda _: None):
+            assert compat.gpu_uuid(0) == from_torch is not None
+
+
+def check_collectives():
+    assert d2dist.backend() == ("nccl" if ON_GPU else "gloo")
+    values = torch.arange(9.0, device=DEVICE)
+    assert torch.equal(d2dist.all_gather(d2dist.all_reduce(values)), values)
+    # With one rank the calls above send nothing, so this sends what larger groups would.
+    for note in ("short", "long" * 99):
+        assert Team(dist.group.WORLD)._gather({"note": note}) == [{"note": note}]
+    with world.evaluating():
+        dist.all_reduce(values)
+        dist.barrier()
+    assert values.tolist() == list(range(9))
+
+
+def check_that_a_step_waits_for_no_gpu():
+    model = torch.nn.Linear(4, 4).to(DEVICE)
+    ddp, average = DistributedDataParallel(model), MovingAverage(model, 0.9)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=ON_GPU)
+    clip_gradients(optimizer, max_norm=0.1)
+    scaler = torch.cuda.amp.GradScaler(init_scale=8.0, enabled=ON_GPU)
+    for step in range(3):
+        scaler.scale(ddp(torch.ones(4, device=DEVICE)).sum()).backward()
+        if ON_GPU and step:  # the first step makes the optimizer's state
+            torch.cuda.set_sync_debug_mode("error")
+        scaler.step(optimizer)
+        average.after_step()
+        messages.end_step(step)
+        if ON_GPU:
+            torch.cuda.set_sync_debug_mode("default")
+        scaler.update()
+        norm = torch.cat([each.grad.flatten() for each in model.parameters()]).norm()
+        assert abs(norm.item() - 0.1) < 1e-3
+        optimizer.zero_grad()
+
+
+def check_that_a_busy_gpu_counts_as_waiting():
+    with ThreadPoolExecutor() as watchdog:
+        assert watchdog.submit(stacks.main_thread_report).result().state == "running"
+        if ON_GPU:
+            torch.cuda._sleep(10**10)  # clock cycles: some seconds
+            assert watchdog.submit(stacks.main_thread_report).result().state == "waiting"
+            torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    check_the_device()
+    backend, gpus = devices.survey("auto", "auto")
+    options = world.Options("auto", backend, *[timedelta(seconds=90)] * 3)
+    arrival = Arrival(0, 1, socket.gethostname(), backend, gpus)
+    with world.connected(detect(os.environ, launcher="local"), arrival, options, print):
+        check_collectives()
+        check_that_a_step_waits_for_no_gpu()
+        check_that_a_busy_gpu_counts_as_waiting()
+    assert not dist.is_initialized()

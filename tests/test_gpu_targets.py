@@ -1,0 +1,31 @@
+"""The GPU targets in their CPU mode, so that a first run on a GPU does not fail on a typo."""
+
+import json
+
+from tests.support import PYTHON, ROOT, Command
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "MAKEFLAGS": ""}
+
+
+def make(target, arguments=""):
+    return Command("make", target, f"PYTHON={PYTHON}", f"ARGS={arguments}", cwd=ROOT, env=NO_GPU)
+
+
+def test_without_a_gpu_they_say_so():
+    assert "SKIPPED" in make("test-gpu").succeeds().output
+    make("bench-gpu").fails("sees no GPU")
+
+
+def test_the_checks():
+    assert "OK (skipped=1)" in make("test-gpu", "--cpu").wait(400).succeeds().output
+
+
+def test_the_benchmark(tmp_path):
+    make("bench-gpu", f"--cpu --output {tmp_path}/bench.json").succeeds()
+    report = json.loads((tmp_path / "bench.json").read_text())
+    found = [each for model in report["results"].values() for each in model.values()]
+    assert (report["device"], len(found)) == ("cpu", 4)
+    for each in found:
+        assert {"fixed_ms", "ms_per_megapixel"} <= each["pass"].keys()
+        for name in ("step", "channels_last", "cudnn_benchmark", "cuda_graph"):
+            assert each[name]["speed_ratio"] > 0
