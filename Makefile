@@ -2,12 +2,12 @@
 #   CUDA=12.9       for GPU nodes whose nvidia-smi shows that version, or CUDA=none. It is remembered
 #   TORCH=2.4       an environment of its own with that torch. PY=3.13 chooses its Python
 #   PYTHON=/a/python    use that environment, and build none
-.PHONY: setup demo test test-slow test-gpu bench-gpu lint pytest-installed
+.PHONY: setup interop demo test test-slow test-gpu bench-gpu lint pytest-installed
 
 TORCH :=
 PY :=
+CUDA :=
 VENV := .venv$(if $(TORCH),-torch$(TORCH))$(if $(PY),-py$(PY))
-CUDA := $(patsubst $(VENV)/.ready-%,%,$(wildcard $(VENV)/.ready-*))
 
 # A GPU machine may have no network, so the GPU targets never build. Without .venv/ they use python3.
 GPU_PYTHON := $(or $(PYTHON),$(wildcard $(VENV)/bin/python),python3)
@@ -16,23 +16,30 @@ ifdef PYTHON
 ENVIRONMENT :=
 else
 PYTHON := $(VENV)/bin/python
-ENVIRONMENT := $(VENV)/.ready$(if $(CUDA),-$(CUDA))
+ENVIRONMENT := $(VENV)/.ready
 endif
 
 setup: $(ENVIRONMENT)
 
 ifdef ENVIRONMENT
+ifneq ($(filter-out $(shell cat $(VENV)/.cuda 2>/dev/null),$(CUDA)),)
+.PHONY: $(ENVIRONMENT)
+endif
 $(ENVIRONMENT): environment.yml pyproject.toml setup.py tools/bootstrap.py
-	$(if $(TORCH),$(MAKE) setup MAKEFLAGS= TORCH= PY=)
 	python3 -m pip install --quiet --upgrade --target .bootstrap "py-rattler>=0.20,<0.31" pyyaml
 	PYTHONPATH=.bootstrap python3 tools/bootstrap.py $(VENV) \
 		--torch="$(TORCH)" --python="$(PY)" --cuda="$(CUDA)"
-	rm -rf .bootstrap $(VENV)/.ready*
+	rm -rf .bootstrap
 	$(PYTHON) -m pip install --quiet --editable ".[test]"
 	@# conda would compile these, and rattler does not. A few files are not meant to compile.
 	-$(PYTHON) -W ignore -m compileall -qq -j0 $(VENV)/lib/python3.??/site-packages
 	touch $@
 endif
+
+# The libraries that some tests need. They must leave NumPy alone, which an older torch is built for.
+interop: $(ENVIRONMENT)
+	"$(PYTHON)" -m pip install --quiet --editable ".[interop]" \
+		"numpy==$$("$(PYTHON)" -c "import numpy; print(numpy.__version__)")"
 
 demo: $(ENVIRONMENT)
 	"$(PYTHON)" tools/demo.py
@@ -42,7 +49,7 @@ pytest-installed: $(ENVIRONMENT)
 		"$(PYTHON)" -m pip install --quiet pytest pytest-timeout pytest-xdist
 
 test: pytest-installed
-	"$(PYTHON)" -m pytest -n 2 $(ARGS)
+	"$(PYTHON)" -m pytest -n 3 $(ARGS)
 
 test-slow: pytest-installed
 	"$(PYTHON)" -m pytest -m slow $(ARGS)

@@ -45,6 +45,7 @@ class Workload:
 
     device: str
     repeats: int
+    warm_up: list[np.ndarray]
     grid: list[np.ndarray]
     stock: np.ndarray
     planned: np.ndarray
@@ -75,6 +76,7 @@ def make_workload(sizes: np.ndarray, on_cpu: bool) -> Workload:
     return Workload(
         device="cpu" if on_cpu else "cuda",
         repeats=1 if on_cpu else 5,
+        warm_up=[np.array([[64, 32 * n]] * 2) for n in range(2, 3 if on_cpu else 7)],
         grid=[np.array([edge] * count) // shrink for edge in edges for count in counts],
         stock=stock[:steps],
         planned=planned[:steps],
@@ -134,6 +136,7 @@ def probe(prepare: Callable[[Passes, Workload], Any]) -> Callable[[Passes, Workl
             "warm_up_s_per_shape": warm_up / len({_padded(each) for each in work.probed}),
             "pass_ms": 1000 * np.mean([passes.warm(each, work.repeats) for each in work.probed]),
             "peak_memory_bytes": passes.take_peak_memory(),
+            "reserved_memory_bytes": passes.reserved_memory(),
         }
 
     return measure
@@ -218,8 +221,10 @@ def main(args: argparse.Namespace) -> int:
 
         def measure(name: str = name, model: str = model, amp: bool = precision == "amp") -> dict:
             passes = Passes(models[model], amp, work.device)
-            if name != "cuda_graph":  # a graph is best captured before any backward pass
-                passes.warm(work.grid[0], 1)  # CUDA's start, and TorchScript's first calls
+            for (
+                shapes
+            ) in work.warm_up:  # CUDA starts, and TorchScript compiles for its first shapes
+                passes.warm(shapes, 2)
             return MEASUREMENTS[name](passes, work)
 
         found = results[model][precision][name] = in_own_process(measure, deadline)

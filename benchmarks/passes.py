@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2 import model_zoo
+from detectron2.config import LazyCall as L
 from detectron2.config import instantiate
 from detectron2.engine import AMPTrainer, SimpleTrainer
-from detectron2.modeling.backbone.resnet import BottleneckBlock
+from detectron2.modeling.backbone.resnet import BasicBlock, BottleneckBlock
 from detectron2.structures import Boxes, Instances, PolygonMasks
 from detectron2.utils.events import EventStorage
 from torch import nn
@@ -54,6 +55,10 @@ class Passes:
         torch.cuda.reset_peak_memory_stats()
         return peak
 
+    def reserved_memory(self) -> int | None:
+        """It includes what graphs keep for themselves."""
+        return torch.cuda.memory_reserved() if self.device == "cuda" else None
+
     def use_channels_last(self) -> None:
         self.model.to(memory_format=torch.channels_last)
         self.model.backbone.register_forward_pre_hook(
@@ -62,6 +67,7 @@ class Passes:
 
     def use_cuda_graphs(self, padded_shapes: set[tuple[int, ...]]) -> None:
         """Capture the backbone's forward and backward pass for each (images, 3, height, width)."""
+        self.model.zero_grad(set_to_none=True)
         backbone, graphs = self.model.backbone, {}
         for shape in padded_shapes:
             graphs[shape] = _FeatureTuple(backbone)
@@ -94,7 +100,10 @@ def build_model(name: str, thin: bool) -> Any:
     cfg.backbone.bottom_up.freeze_at = 2  # as in the COCO recipes
     cfg.pixel_std = [58.0] * 3
     if thin:
-        cfg.backbone.bottom_up.stages.update(in_channels=[64, 8, 8, 8], out_channels=[8] * 4)
+        cfg.backbone.bottom_up.stages = [
+            [L(BasicBlock)(in_channels=before, out_channels=after, stride=stride)]
+            for before, after, stride in [(64, 4, 1), (4, 12, 2), (12, 16, 2), (16, 8, 2)]
+        ]
         if "roi_heads" in cfg:
             cfg.roi_heads.update(batch_size_per_image=4, num_classes=1)
             cfg.roi_heads.box_head.conv_dims = [4]

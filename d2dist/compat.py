@@ -85,8 +85,13 @@ def destroy_process_groups() -> None:
     One that is still freeing the last collective's tensors needs the GIL, so both wait for ever.
     A backend's own destructor releases it, so the backends are made to outlive their groups.
     """
-    cpu, known = torch.device("cpu"), dist.distributed_c10d._world.pg_map if TORCH < (2, 10) else {}
-    backends = [each._get_backend(cpu) for each in known if dist.get_backend(each) == "gloo"]
+    known = dist.distributed_c10d._world.pg_map if TORCH < (2, 10) else {}
+    backends = [
+        group._get_backend(torch.device(device))
+        for group in known
+        for name, device in (("gloo", "cpu"), ("nccl", "cuda"))
+        if dist.get_backend(group) == name
+    ]
     dist.destroy_process_group()
     backends.clear()
 

@@ -29,7 +29,7 @@ def missing(what):
 def needs_module(name):
     spec = importlib.util.find_spec(name)
     if spec is None or spec.origin is None:  # the demo's datasets/ folder is no library
-        missing(f"Needs {name}: pip install '.[interop]'")
+        missing(f"Needs {name}: make interop")
     return importlib.import_module(name)
 
 

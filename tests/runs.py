@@ -62,6 +62,5 @@ class Run:
         assert self.scores() == other.scores()
 
     def scores(self):
-        return {
-            line["iteration"]: line["toy/score"] for line in self.metrics() if "toy/score" in line
-        }
+        keys = ("toy/score", "bbox/AP")
+        return {line["iteration"]: line[k] for line in self.metrics() for k in keys if k in line}

@@ -1,6 +1,7 @@
 """Build the conda environment of environment.yml, on a machine that has no conda.
 
-`make setup` runs this, after it has put py-rattler and PyYAML on the path.
+`make setup` runs this, after it has put py-rattler and PyYAML on the path. Where conda-forge has
+not compiled detectron2 for the torch that is wanted, torch comes from PyPI.
 """
 
 import argparse
@@ -9,46 +10,79 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import rattler
 import yaml
 from rattler.exceptions import SolverError
 
-ROOT = Path(__file__).resolve().parents[1]
+WANTED = yaml.safe_load((Path(__file__).resolve().parents[1] / "environment.yml").read_text())
+DEFAULTS = dict(line.partition(" ")[::2] for line in WANTED["dependencies"])
 
-# The versions of torch that conda-forge has compiled detectron2 for. Any other comes from PyPI.
-_OLD = {"python": "3.10.*", "numpy": "<2"}
-COMPILED_FOR = {
-    **dict.fromkeys(["2.1", "2.3", "2.4", "2.5", "2.7", "2.8", "2.9"], _OLD),
-    "2.10": {},
-}
+# The versions of torch that conda-forge has compiled detectron2 for, and what else each needs.
+COMPILED_FOR: dict[str, dict[str, str]] = {
+    torch: {"python": "3.10.*", "numpy": "<2"}
+    for torch in ("2.1", "2.3", "2.4", "2.5", "2.7", "2.8", "2.9")
+} | {"2.10": {}}
 # That build uses np.bool and Image.LINEAR, yet conda cannot solve it with releases that have them.
 PIP_PINS = {"2.1": ["numpy<1.24", "pillow<10"]}
+# There are few CUDA builds, so the driver decides on torch and Python.
+FOR_CUDA = {"detectron2": "==0.6 cuda*", "pytorch": ">=2.1 cuda*", "python": ">=3.10"}
 DETECTRON2_NEEDS = ["black", "cloudpickle", "fvcore", "hydra-core", "pycocotools", "tensorboard"]
 
 
 def main(args: argparse.Namespace) -> None:
-    wanted = yaml.safe_load((ROOT / "environment.yml").read_text())
-    versions = dict(line.partition(" ")[::2] for line in wanted["dependencies"])
-    cuda = "" if args.cuda == "none" or args.torch else args.cuda or driver_version()
-    from_pypi = args.torch and args.torch not in COMPILED_FOR
-    if from_pypi:
-        del versions["detectron2"], versions["pytorch"]
+    prefix = args.prefix.resolve()
+    python = {"python": f"{args.python}.*"} if args.python else {}
+    # Remembered, or an update on a login node would turn a CUDA build into one for the CPU.
+    record = prefix / ".cuda"
+    cuda = args.cuda or (record.read_text() if record.exists() else "") or driver_version()
+    if args.torch in COMPILED_FOR:
+        torch = {"pytorch": f"{args.torch}.*", **COMPILED_FOR[args.torch]}
+        install(solve(DEFAULTS | torch | python), prefix)
+        if args.torch in PIP_PINS:
+            pip(prefix, "install", *PIP_PINS[args.torch])
     elif args.torch:
-        versions |= {"pytorch": f"{args.torch}.*", **COMPILED_FOR[args.torch]}
-    elif cuda:  # there are few such builds, so the driver decides on torch and Python
-        versions |= {"detectron2": "==0.6 cuda*", "pytorch": ">=2.1 cuda*", "python": ">=3.10"}
-    if args.python:
-        versions["python"] = f"{args.python}.*"
+        build_with_torch_from_pypi(f"{args.torch}.*", python, prefix)
+    elif cuda not in ("", "none"):
+        build_for_cuda(cuda, python, prefix)
+    else:
+        install(solve(DEFAULTS | python), prefix)
+        print("This is a CPU build. For GPU nodes, give their version: make setup CUDA=12.9")
+    record.write_text(cuda)
 
-    specs = [f"{name} {version}".strip() for name, version in versions.items()]
-    asyncio.run(install(wanted["channels"], specs, cuda, args.prefix.resolve()))
-    if from_pypi:
-        pip_install(args.prefix, f"torch=={args.torch}.*", "torchvision", *DETECTRON2_NEEDS)
-        copy_uncompiled_detectron2(ROOT / ".venv", args.prefix)
-    elif args.torch in PIP_PINS:
-        pip_install(args.prefix, *PIP_PINS[args.torch])
+
+def build_for_cuda(cuda: str, python: dict[str, str], prefix: Path) -> None:
+    try:
+        install(solve(DEFAULTS | FOR_CUDA | python, cuda), prefix)
+    except SolverError:
+        problem = f"conda-forge has no detectron2 that installs for CUDA {cuda}"
+        if float(cuda) < 12:  # which PyPI's torch needs
+            sys.exit(f"{problem}. Give PYTHON= an environment of your own, or use CUDA=none.")
+        build_with_torch_from_pypi(DEFAULTS["pytorch"], python, prefix)
+        print(
+            f"{problem}. So torch is PyPI's CUDA build, and detectron2 lacks its compiled part: "
+            f"rotated boxes and deformable convolutions will not run."
+        )
+
+
+def build_with_torch_from_pypi(torch: str, python: dict[str, str], prefix: Path) -> None:
+    rest = {name: pin for name, pin in DEFAULTS.items() if name not in ("detectron2", "pytorch")}
+    install(solve(rest | python), prefix)
+    pip(prefix, "install", f"torch=={torch}", "torchvision", *DETECTRON2_NEEDS)
+
+    copy = prefix / "lib" / (prefix / "bin" / "python").resolve().name / "site-packages/detectron2"
+    with tempfile.TemporaryDirectory() as folder:
+        package = [each for each in solve(DEFAULTS) if each.name.normalized == copy.name]
+        asyncio.run(rattler.install(package, target_prefix=folder, show_progress=False))
+        source = next(Path(folder).glob("lib/*/site-packages/detectron2"))
+        compiled = shutil.ignore_patterns("*.so", "__pycache__")  # which fits one torch only
+        shutil.copytree(source, copy, ignore=compiled, dirs_exist_ok=True)
+    (copy / "_C.py").write_text("get_compiler_version = get_cuda_version = lambda: 'none'\n")
+    (copy / "evaluation" / "fast_eval_api.py").write_text(
+        "from pycocotools.cocoeval import COCOeval as COCOeval_opt\n"
+    )
 
 
 def driver_version() -> str:
@@ -57,38 +91,27 @@ def driver_version() -> str:
     return next((str(each.version) for each in found if each.name.normalized == "__cuda"), "")
 
 
-async def install(channels: list[str], specs: list[str], cuda: str, prefix: Path) -> None:
+def solve(pins: dict[str, str], cuda: str = "") -> list[rattler.RepoDataRecord]:
     driver = rattler.VirtualPackageOverrides(cuda=rattler.Override.string(cuda))
-    try:
-        packages = await rattler.solve(
-            channels, specs, virtual_packages=rattler.VirtualPackage.detect(driver)
-        )
-    except SolverError as error:
-        fix = f" for CUDA {cuda}. `make setup CUDA=none` builds for the CPU" if cuda else ""
-        sys.exit(f"{error}\nconda-forge has no set of {', '.join(specs)}{fix}.")
-    device = f"CUDA {cuda}" if cuda else "the CPU"
-    print(f"Installing {len(packages)} packages into {prefix}, for {device}", flush=True)
-    await rattler.install(packages, target_prefix=prefix, show_progress=sys.stderr.isatty())
+    machine = rattler.VirtualPackage.detect(driver)
+    specs = [f"{name} {pin}".strip() for name, pin in pins.items()]
+    return asyncio.run(rattler.solve(WANTED["channels"], specs, virtual_packages=machine))
 
 
-def pip_install(prefix: Path, *requirements: str) -> None:
-    pip = [str(prefix / "bin" / "python"), "-m", "pip"]
-    subprocess.run([*pip, "install", "--quiet", *requirements], check=True)
+def install(packages: list[rattler.RepoDataRecord], prefix: Path) -> None:
+    (prefix / ".ready").unlink(missing_ok=True)
+    if any(each.name.normalized == "pytorch" for each in packages):
+        for stub in list(prefix.glob("lib/python3.??/site-packages/detectron2/_C.py")):
+            pip(
+                prefix, "uninstall", "--yes", "torch", "torchvision"
+            )  # an earlier build's, from PyPI
+            shutil.rmtree(stub.parent)
+    print(f"Installing {len(packages)} packages into {prefix}", flush=True)
+    asyncio.run(rattler.install(packages, target_prefix=prefix, show_progress=sys.stderr.isatty()))
 
 
-def copy_uncompiled_detectron2(source: Path, target: Path) -> None:
-    """Its compiled part fits one torch only. Rotated boxes and deformable convolutions need it."""
-    copy = site_packages(target) / "detectron2"
-    compiled = shutil.ignore_patterns("*.so", "__pycache__")
-    shutil.copytree(site_packages(source) / copy.name, copy, ignore=compiled, dirs_exist_ok=True)
-    (copy / "_C.py").write_text("get_compiler_version = get_cuda_version = lambda: 'none'\n")
-    (copy / "evaluation" / "fast_eval_api.py").write_text(
-        "from pycocotools.cocoeval import COCOeval as COCOeval_opt\n"
-    )
-
-
-def site_packages(prefix: Path) -> Path:
-    return prefix / "lib" / (prefix / "bin" / "python").resolve().name / "site-packages"
+def pip(prefix: Path, *arguments: str) -> None:
+    subprocess.run([str(prefix / "bin" / "python"), "-m", "pip", "-q", *arguments], check=True)
 
 
 def version(text: str) -> str:
@@ -107,4 +130,7 @@ if __name__ == "__main__":
         type=lambda text: text if text == "none" else version(text),
         help="the GPU nodes' version, as nvidia-smi shows it, or none. By default, this node's",
     )
-    main(parser.parse_args())
+    try:
+        main(parser.parse_args())
+    except SolverError as error:
+        sys.exit(f"{error}\nconda-forge has no such set of packages. Choose another TORCH or PY.")

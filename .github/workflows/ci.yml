@@ -10,6 +10,11 @@ permissions:
 
 jobs:
   checks:
+    name: ${{ matrix.stack || 'default' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        stack: ["", TORCH=2.1, TORCH=2.4, TORCH=2.7, TORCH=2.16 PY=3.15]
     runs-on: ubuntu-24.04
     timeout-minutes: 40
     steps:
@@ -19,4 +24,4 @@ jobs:
           python-version: "3.12"
       - name: Let the test cluster use user namespaces
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.stack }}

@@ -15,8 +15,7 @@ from d2dist.errors import LaunchError
 MARKERS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID")
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, salloc's interactive shell and the like
-# A batch script's file, or the title of the slurmstepd above a special step.
-_NOT_FROM_SRUN = re.compile(r"/slurm_script$|^slurmstepd: \[.*\.(batch|interactive)\]")
+_STEP_DAEMON = re.compile(r"slurmstepd: \[[^.]*\.(\w+)")  # its title, with the step's id or name
 
 
 def is_present(env: Environment) -> bool:
@@ -36,7 +35,7 @@ def runs_on_every_task(env: Environment, processes: Sequence[Process]) -> bool:
     depth = pids.index(task) if (task := env.get("SLURM_TASK_PID", "")) in pids else len(pids)
     task_and_parent = processes[depth : depth + 2]
     # A job that was submitted from a task has that task's step variables in its batch script.
-    if any(_NOT_FROM_SRUN.search(word) for each in task_and_parent for word in each.command[:3]):
+    if _is_batch_script(task_and_parent):
         return False
     # Under `srun --pty bash`, only the first task has a terminal to type this command into.
     if "SLURM_PTY_PORT" not in env or not any(each.has_terminal for each in processes[: depth + 1]):
@@ -45,6 +44,13 @@ def runs_on_every_task(env: Environment, processes: Sequence[Process]) -> bool:
     arguments = list(processes[0].command[1:])
     given = list(task_and_parent[0].command) if task_and_parent else []
     return depth == 0 or (bool(arguments) and given[-len(arguments) :] == arguments)
+
+
+def _is_batch_script(task_and_parent: Sequence[Process]) -> bool:
+    commands = [" ".join(each.command[:3]) for each in task_and_parent]
+    if title := _STEP_DAEMON.match("".join(commands[1:])):
+        return title[1] in ("batch", "interactive")
+    return "/slurm_script" in "".join(commands[:1])  # /proc may hide root's processes
 
 
 def place(env: Environment) -> Placement:

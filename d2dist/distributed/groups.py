@@ -9,7 +9,7 @@ import torch.distributed as dist
 from d2dist.distributed import identity, world
 from d2dist.distributed.envelopes import Team
 
-# By default group, so that nothing outlives the world that it was made in.
+# By a group that lasts as long as the world. An evaluation may replace the default one.
 _made: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -24,7 +24,7 @@ def new_group(ranks: Any) -> Any:
     if not dist.is_initialized():
         _members(ranks, size=None)
         return ranks
-    made = _made.setdefault(dist.group.WORLD, {})
+    made = _made.setdefault(world.current.groups.own if world.current else dist.group.WORLD, {})
     try:
         return made[_members(ranks, dist.get_world_size())]
     except (KeyError, ValueError):

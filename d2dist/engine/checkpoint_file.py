@@ -120,18 +120,18 @@ def _read_whole(path: Path) -> dict[str, Any]:
     try:
         return load_checkpoint(path, mmap=is_archive)
     except _DAMAGED_PICKLE as error:
+        if "weights_only" in str(error):
+            raise CheckpointError(
+                f"{path} holds objects, or has a format, that torch.load refuses. If you trust it, "
+                f"set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
+            ) from None
         if not is_archive:  # the legacy format has no checksums
             raise _Corrupt from error
-        if not isinstance(error, pickle.UnpicklingError):
-            raise
+        raise
     except RuntimeError as error:
         if _DAMAGED_FOR_TORCH.search(str(error)):  # in a header field that zipfile does not read
             raise _Corrupt from error
         raise
-    raise CheckpointError(
-        f"{path} is whole, but holds objects that torch.load refuses. If you trust it, set "
-        f"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
-    )
 
 
 def _verify(path: Path) -> bool:

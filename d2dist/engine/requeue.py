@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 
 from d2dist.cluster.job import Job, Status
 from d2dist.engine.run_folder import RunFolder
@@ -11,10 +12,21 @@ from d2dist.errors import LaunchError
 logger = logging.getLogger(__name__)
 
 _HOW_TO_CONTINUE = "run the same command with --resume"
+_NEAR_THE_END_S = 600
 
 
-def settle(job: Job | None, output_dir: str | None, settings: PreemptionSettings) -> None:
-    """Requeue the job, or say how to continue. SLURM may requeue it too, so it is asked first."""
+def settle(
+    job: Job | None,
+    output_dir: str | None,
+    settings: PreemptionSettings,
+    *,
+    may_have_failed: bool = False,
+) -> None:
+    """Requeue the job, or say how to continue. SLURM may requeue it too, so it is asked first.
+
+    Args:
+        may_have_failed: the TERM may be another launcher's answer to the failure of a rank.
+    """
     if job is None:
         _not_requeued("it is not a SLURM job")
         return
@@ -22,6 +34,8 @@ def settle(job: Job | None, output_dir: str | None, settings: PreemptionSettings
         status = job.status()
         if job.is_requeued(status):
             _requeued(held=status.is_held)
+        elif may_have_failed and not _explains_term(status):
+            _not_requeued("its launcher may have sent the TERM because another rank failed")
         elif objection := _objection(job, status, output_dir, settings):
             # Newer releases of SLURM requeue a job that exits in its grace time, and older do not.
             undecided = status.is_in_grace_time and status.can_be_requeued
@@ -31,6 +45,11 @@ def settle(job: Job | None, output_dir: str | None, settings: PreemptionSettings
             _requeued(held=False)
     except LaunchError as error:
         _left_to_slurm(str(error))
+
+
+def _explains_term(status: Status) -> bool:
+    near_the_end = status.end_time is not None and status.end_time - time.time() < _NEAR_THE_END_S
+    return not status.is_live or status.is_in_grace_time or near_the_end
 
 
 def _objection(

@@ -66,9 +66,9 @@ class Stopper:
             with self._lock:  # if that thread has begun, this one goes no further
                 self._save = None
 
-    def settle_job(self) -> None:
+    def settle_job(self, *, may_have_failed: bool = False) -> None:
         """On the main rank, after the save: requeue the job, or say how to continue."""
-        requeue.settle(self._job, self.output_dir, self.settings)
+        requeue.settle(self._job, self.output_dir, self.settings, may_have_failed=may_have_failed)
 
     def _stop_when_idle(self) -> None:
         while True:
@@ -84,7 +84,8 @@ class Stopper:
             save()
             # torchrun, mpirun and `srun -K` send TERM to the other ranks when one has failed.
             if world.current is None or world.current.watchdog.all_ranks_are_sound():
-                self.settle_job()
+                unwatched = world.current is None and comm.get_world_size() > 1
+                self.settle_job(may_have_failed=unwatched and notice.received() == signal.SIGTERM)
                 status = world.Stopped.STATUS
         except D2DistError as error:
             show_error(str(error))

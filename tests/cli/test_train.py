@@ -137,6 +137,7 @@ def test_the_guard_at_two_ranks_and_two_workers(run):
 def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
     script = tmp_path / "train_net.py"
     script.write_text(
+        "from d2dist import launch\n"
         "from detectron2.data.datasets import register_coco_instances as register\n"
         f"register('tiny', {{}}, '{run.datasets}/tiny/annotations.json', '{run.datasets}/tiny')\n"
         + (ROOT / "examples" / "yacs_train_net.py").read_text()

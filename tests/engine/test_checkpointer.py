@@ -140,22 +140,33 @@ def test_no_whole_file_is_an_error_on_every_rank(tmp_path):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("legacy", [False, True])
-def test_any_damage_falls_back(tmp_path, legacy):
+def test_any_damage_falls_back(tmp_path):
     save(tmp_path, 4), save(tmp_path, 9)
     path, rng = tmp_path / "model_0000009.pth", random.Random(0)
     contents = torch.load(path, weights_only=True)
-    torch.save(contents, path, _use_new_zipfile_serialization=not legacy)
     intact = path.read_bytes()
     assert checkpoint_file.find_resume_point(tmp_path, True).path == path
     for _ in range(100):
         place = rng.choice([rng.randrange(len(intact)), len(intact) - 1 - rng.randrange(700)])
         flipped = bytearray(intact)
         flipped[place] ^= 1 << rng.randrange(8)
-        # The legacy format has no checksums, so only a cut shows.
-        path.write_bytes(intact[:place] if legacy or rng.random() < 0.2 else flipped)
+        path.write_bytes(intact[:place] if rng.random() < 0.2 else flipped)
         if checkpoint_file.find_resume_point(tmp_path, True).path == path:  # an unused byte
             torch.testing.assert_close(torch.load(path)["model"], contents["model"])
+
+
+def test_a_legacy_file_is_corrupt_only_if_it_is(tmp_path):
+    save(tmp_path, 4), save(tmp_path, 9)
+    path = tmp_path / "model_0000009.pth"
+    torch.save(torch.load(path, weights_only=True), path, _use_new_zipfile_serialization=False)
+    if TORCH >= (2, 16):
+        with pytest.raises(D2DistError, match=r"a format, that torch\.load refuses"):
+            checkpoint_file.find_resume_point(tmp_path, True)
+        return
+    assert checkpoint_file.find_resume_point(tmp_path, True).path == path
+    for length in (path.stat().st_size - 9, 16):
+        path.write_bytes(path.read_bytes()[:length])
+        assert checkpoint_file.find_resume_point(tmp_path, True).path.stem == "model_0000004"
 
 
 @pytest.mark.parametrize("call", ["load", "save"])

@@ -79,6 +79,11 @@ LAYOUTS = {
         "SLURM_PTY_PORT=40123 srun --unbuffered bash -c '{task}; true'",
         "12",
     ),
+    "a batch script that is its own task": (
+        "-N1 -n2",
+        'if [ -z "$1" ]; then srun sh "$0" inner; else {task}; fi; exit',
+        "11",
+    ),
     "--pty runs a wrapper": (
         None,
         "script -qec 'srun -N2 -n2 --pty timeout --foreground 200 {task}' /dev/null",

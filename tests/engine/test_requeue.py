@@ -38,3 +38,12 @@ def test_the_log(scontrol, tmp_path, caplog, state, wanted, on_requeue, requests
         settle(Job.from_env({"SLURM_JOB_ID": "7"}), None, PreemptionSettings(requeue=wanted))
     assert phrase in caplog.text
     assert (tmp_path / "requests").read_text() == "requeue 7\n" * requests
+
+
+@pytest.mark.parametrize(
+    ("state", "requeued"), [("", False), ("PreemptTime=5", True), ("EndTime=5", True)]
+)
+def test_under_another_launcher_term_needs_a_reason_from_slurm(scontrol, tmp_path, state, requeued):
+    scontrol(f'[ "$1" != requeue ] || : >requeued; echo {state} {RUNNING}')
+    settle(Job.from_env({"SLURM_JOB_ID": "7"}), None, PreemptionSettings(), may_have_failed=True)
+    assert (tmp_path / "requeued").exists() == requeued

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -80,6 +81,8 @@ def test_term_that_follows_another_ranks_death_is_no_stop(run):
     command.until(lambda: run.trace("scoring"))
     pids = {each["rank"]: each["pid"] for each in run.trace()}
     os.kill(pids[1], signal.SIGKILL)
+    while os.path.exists(f"/proc/{pids[1]}"):  # a launcher learns of it no sooner
+        time.sleep(0.001)
     os.kill(pids[0], signal.SIGTERM)
     assert command.fails("rank 1 (", "was killed").status == 1
     assert "The run has stopped" not in command.output

@@ -65,15 +65,18 @@ class OnOneGpu(unittest.TestCase):
         words.append(f"train.max_iter={last}")
         env = {"MODEL": model, "DETERMINISTIC": 1, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
         run, whole = self.training, self.training.beside("whole")
-        stopped = self.start(run, *words, **env, STOP_AT=last // 2).wait()
+        stopped = self.start(run, *words, **env, STOP_AT=last // 2).wait(500)  # it may compile
         self.assertEqual(stopped.status, os.EX_TEMPFAIL, stopped.output[-6000:])
         self.assertIn(signal.SIGUSR1.name, stopped.output)
         self.assertRegex(stopped.output, r"0-1 +cpu" if args.cpu else r"0-1 +cuda:0,0")
-        self.start(run, *words, **env).succeeds()
-        self.start(whole, *words, **env).succeeds()
+        self.start(run, *words, **env).wait(500).succeeds()
+        self.start(whole, *words, **env).wait(500).succeeds()
         run.assert_ends_like(whole)
         then, now = run.checkpoint(f"model_{last // 2:07d}")["model"], run.checkpoint()["model"]
-        self.assertFalse(all(torch.equal(then[key], now[key]) for key in now), "Nothing trained.")
+        learnt = [key for key in now if key.endswith("conv1.weight")]
+        self.assertFalse(
+            all(torch.equal(then[key], now[key]) for key in learnt), "No step counted."
+        )
 
 
 if __name__ == "__main__":

@@ -64,7 +64,9 @@ def main(args):
     Path(args.folder, f"{rank}.json").write_text(json.dumps(found))
 
     if args.fault == "score":
+        d2dist.new_group([0])
         with evaluating():
+            assert rank or d2dist.all_reduce(1, group=[0]) == 1
             time.sleep(args.seconds * (rank == 0))
             comm.synchronize()
             time.sleep(args.seconds * (rank == 0))

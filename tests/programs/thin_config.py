@@ -10,6 +10,7 @@ import torch
 from detectron2 import model_zoo
 from detectron2.config import LazyCall as L
 from detectron2.layers import ShapeSpec
+from detectron2.modeling.backbone.resnet import BasicBlock
 from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
 
@@ -37,7 +38,10 @@ else:
     model.roi_heads.box_head.fc_dims = [16]
     model.roi_heads.box_predictor.input_shape = L(ShapeSpec)(channels=16)
     model.roi_heads.mask_head.conv_dims = [16, 16]
-model.backbone.bottom_up.stages.update(in_channels=[64, 8, 8, 8], out_channels=[8] * 4, norm="BN")
+model.backbone.bottom_up.stages = [
+    [L(BasicBlock)(in_channels=before, out_channels=after, stride=stride, norm="BN")]
+    for before, after, stride in [(64, 4, 1), (4, 12, 2), (12, 16, 2), (16, 8, 2)]
+]
 model = L(_signalling)(detector=model)
 
 optimizer.lr = 0.01
