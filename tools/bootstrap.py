@@ -21,11 +21,13 @@ WANTED = yaml.safe_load((Path(__file__).resolve().parents[1] / "environment.yml"
 DEFAULTS = dict(line.partition(" ")[::2] for line in WANTED["dependencies"])
 
 # The versions of torch that conda-forge has compiled detectron2 for, and what else each needs.
+# detectron2 0.6 uses np.bool, which NumPy 1.24 removed and 2.0 brought back.
 COMPILED_FOR: dict[str, dict[str, str]] = {
-    torch: {"python": "3.10.*", "numpy": "<2"}
-    for torch in ("2.1", "2.3", "2.4", "2.5", "2.7", "2.8", "2.9")
-} | {"2.10": {}}
-# That build uses np.bool and Image.LINEAR, yet conda cannot solve it with releases that have them.
+    "2.1": {"python": "3.10.*", "numpy": "<2"},
+    **{f"2.{minor}": {"python": "3.10.*", "numpy": ">=2"} for minor in (3, 4, 5, 7, 8, 9)},
+    "2.10": {},
+}
+# That build also uses Image.LINEAR, and conda cannot solve it with releases that are old enough.
 PIP_PINS = {"2.1": ["numpy<1.24", "pillow<10"]}
 # There are few CUDA builds, so the driver decides on torch and Python.
 FOR_CUDA = {"detectron2": "==0.6 cuda*", "pytorch": ">=2.1 cuda*", "python": ">=3.10"}

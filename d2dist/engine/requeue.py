@@ -41,6 +41,7 @@ def settle(
             undecided = status.is_in_grace_time and status.can_be_requeued
             (_left_to_slurm if undecided else _not_requeued)(objection)
         else:
+            # Also in a grace time: SLURM holds a job that it has had to requeue too often itself.
             _requeue(job)
             _requeued(held=False)
     except LaunchError as error:

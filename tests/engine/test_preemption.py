@@ -38,19 +38,22 @@ class Job:
         found = self.cluster.final_state(self.id, 360), self.cluster.field(self.id, "Restarts")
         assert found == (state, str(restarts)), self.output[-5000:]
 
-    def assert_ends_as_if_uninterrupted(self, ranks, *overrides):
-        self.assert_ends("COMPLETED", restarts=1)
+    def assert_ends_as_if_uninterrupted(self, ranks, *overrides, restarts=1):
+        self.assert_ends("COMPLETED", restarts)
         whole = self.run.beside("whole")
         whole.start(f"--num-gpus={ranks}", *overrides).succeeds()
         self.run.assert_ends_like(whole)
         assert self.run.steps() == whole.steps()
-        assert self.output.count("Starting training from iteration") == 2
+        assert self.output.count("Starting training from iteration") == 1 + restarts
 
 
 def test_a_preempted_run_comes_back_and_ends_bit_identical(cluster, run):
     job = Job(cluster, run, options=THREE_RANKS).after_steps(3)
     cluster.sbatch("-p", "high", "-N4", "--exclusive", "-o", "/dev/null", "--wrap", "true")
-    job.assert_ends_as_if_uninterrupted(3)
+    # From 24.05 on, SLURM still counts the job as preempted when it ends, and runs it once more.
+    job.assert_ends_as_if_uninterrupted(
+        3, restarts=1 + (cluster.ask("sinfo", "-V").split()[-1] > "24")
+    )
 
 
 def test_scancel_saves_and_stays_cancelled(cluster, run):
