@@ -50,10 +50,16 @@ def tcp_store(host: str, port: int, listener: socket.socket | None, timeout: tim
     """A store's client, or with `listener` its server, which takes that socket over."""
     # libuv became the default in 2.4, and takes no socket before 2.8.
     options = {"use_libuv": False} if (2, 4) <= TORCH < (2, 8) else {}
+    is_master = listener is not None
+    # In 2.5 and 2.6 the other server aborts when a peer's reverse lookup fails. So libuv binds the
+    # port anew, on all interfaces as it was. These versions' clients try again if they are early.
+    if listener and (2, 5) <= TORCH < (2, 7) and listener.getsockname()[0] in ("::", "0.0.0.0"):
+        listener.close()
+        listener, options = None, {"use_libuv": True}
     return dist.TCPStore(
         host,
         port,
-        is_master=listener is not None,
+        is_master=is_master,
         timeout=timeout,
         wait_for_workers=False,
         master_listen_fd=None if listener is None else listener.detach(),
