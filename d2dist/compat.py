@@ -46,25 +46,39 @@ def supply_jit_script() -> None:
         vars(torch.jit)["script"] = lambda function, *_, **__: function
 
 
-def tcp_store(host: str, port: int, listener: socket.socket | None, timeout: timedelta) -> Any:
+def tcp_store(
+    address: tuple[str, int], world_size: int, listener: socket.socket | None, timeout: timedelta
+) -> Any:
     """A store's client, or with `listener` its server, which takes that socket over."""
-    # libuv became the default in 2.4, and takes no socket before 2.8.
-    options = {"use_libuv": False} if (2, 4) <= TORCH < (2, 8) else {}
-    is_master = listener is not None
-    # In 2.5 and 2.6 the other server aborts when a peer's reverse lookup fails. So libuv binds the
-    # port anew, on all interfaces as it was. These versions' clients try again if they are early.
-    if listener and (2, 5) <= TORCH < (2, 7) and listener.getsockname()[0] in ("::", "0.0.0.0"):
-        listener.close()
-        listener, options = None, {"use_libuv": True}
-    return dist.TCPStore(
-        host,
-        port,
-        is_master=is_master,
-        timeout=timeout,
-        wait_for_workers=False,
-        master_listen_fd=None if listener is None else listener.detach(),
-        **options,
-    )
+    options: dict[str, Any] = {"wait_for_workers": False}
+    if (2, 4) <= TORCH < (2, 8):  # libuv became the default, but could not yet take a socket
+        options["use_libuv"] = False
+    with contextlib.ExitStack() as stack:
+        if TORCH == (2, 5):  # both ends fail if no name server answers a peer's reverse lookup
+            stack.enter_context(_without_dns())
+            options |= {"world_size": world_size, "wait_for_workers": True}
+        store = dist.TCPStore(
+            *address,
+            is_master=listener is not None,
+            timeout=timeout,
+            master_listen_fd=None if listener is None else listener.detach(),
+            **options,
+        )
+    # 2.5 also logs the store's repr, which makes that lookup again.
+    return dist.PrefixStore("", store) if TORCH == (2, 5) else store
+
+
+@contextlib.contextmanager
+def _without_dns() -> Iterator[None]:
+    """Have glibc look hosts up in /etc/hosts alone, where not finding one is no error."""
+    settings = Path("/etc/nsswitch.conf")
+    usual = re.search(rb"(?m)^hosts:([^#\n]+)", settings.read_bytes() if settings.exists() else b"")
+    configure = ctypes.CDLL(None)["__nss_configure_lookup"]
+    configure(b"hosts", b"files")
+    try:
+        yield
+    finally:
+        configure(b"hosts", usual[1].strip() if usual else b"files dns")
 
 
 @contextlib.contextmanager

@@ -185,7 +185,9 @@ def _make_world(
 ) -> World:
     patience = max(options.timeout, options.startup_timeout)
     groups = process_groups.create(
-        lambda: compat.tcp_store(*watchdog.hub_address, watchdog.listener, patience),
+        lambda: compat.tcp_store(
+            watchdog.hub_address, placement.world_size, watchdog.listener, patience
+        ),
         placement.rank,
         list(roster.ranks_by_node().values()),
         backend,
