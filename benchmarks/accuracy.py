@@ -38,7 +38,7 @@ from tabulate import tabulate
 import d2dist
 from d2dist.batching.cost import Padding, useful_share
 from d2dist.batching.window import explained_by_shape
-from d2dist.engine.sizes import read_boxes
+from d2dist.loader.sizes import read_boxes
 from d2dist.synthetic import draw_dataset
 
 DEMO = Path(__file__).parents[1] / "configs" / "demo.py"

@@ -28,7 +28,7 @@ from workloads import SIZES_HELP, WIDE, PixelFreeMapper, as_dicts, read_sizes, r
 from d2dist.batching.baselines import bucketed_steps, stock_groups
 from d2dist.batching.cost import Padding, real_pixels, useful_share
 from d2dist.batching.window import LARGE_WINDOW
-from d2dist.engine.compat import silence_iopath
+from d2dist.d2compat import silence_iopath
 
 VERSION = 1
 DEADLINE_S = 450

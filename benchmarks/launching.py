@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from d2dist.cluster.placement import Placement
-from d2dist.cluster.roster import Arrival
-from d2dist.distributed import wire
-from d2dist.distributed.watchdog import Watchdog
+from d2dist.cluster.topology import Arrival
+from d2dist.launcher import connection
+from d2dist.launcher.watchdog import Watchdog
 
 # Both import what any detectron2 script has imported by the time it launches.
 _IMPORTS = "import detectron2.utils.comm, torch.distributed as dist; "
@@ -45,7 +45,10 @@ def meeting(size: int) -> str:
     ]
     ranks = [Watchdog(place, 600, print) for place in places]
     send = mock.patch.object(
-        wire.Connection, "send_encoded", autospec=True, side_effect=wire.Connection.send_encoded
+        connection.Connection,
+        "send_encoded",
+        autospec=True,
+        side_effect=connection.Connection.send_encoded,
     )
     with send as sent, ThreadPoolExecutor(size) as pool:
         list(

@@ -21,8 +21,8 @@ from detectron2.utils.events import EventStorage
 from workloads import WIDE, resize
 
 import d2dist
-from d2dist.engine.settings import PreemptionSettings
-from d2dist.engine.stopper import Stopper
+from d2dist.preemption.stopper import Stopper
+from d2dist.settings import PreemptionSettings
 
 DEMO = Path(__file__).parents[1] / "configs" / "demo.py"
 

@@ -17,8 +17,7 @@ from d2dist.errors import explain_missing_detectron2
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from d2dist.data.samplers import DistributedLengthGroupedSampler, LengthGroupedSampler
-    from d2dist.data.streams import require_split, split_by_rank, split_by_worker
+    from d2dist.checkpoint.checkpointer import Checkpointer
     from d2dist.distributed.collectives import (
         all_gather,
         all_reduce,
@@ -39,21 +38,22 @@ if TYPE_CHECKING:
         get_world_size,
         is_distributed,
     )
-    from d2dist.engine.checkpointer import Checkpointer
-    from d2dist.engine.ddp import create_ddp_model
-    from d2dist.engine.default_trainer import DefaultTrainer
-    from d2dist.engine.dry_run import DryRun
-    from d2dist.engine.hooks import EvalHook, PeriodicCheckpointer, Preemption, training_hooks
-    from d2dist.engine.launch import launch
-    from d2dist.engine.loader import build_train_loader
-    from d2dist.engine.records import get_shared_dataset_dicts
-    from d2dist.engine.share_meter import UsefulShare
-    from d2dist.engine.training_sampler import LengthGroupedTrainingSampler
     from d2dist.errors import D2DistError, SplitError
+    from d2dist.launcher.launch import launch
+    from d2dist.loader.build import build_train_loader
+    from d2dist.loader.dry_run import DryRun
+    from d2dist.loader.shared_dataset import get_shared_dataset_dicts
+    from d2dist.samplers.endless import LengthGroupedTrainingSampler
+    from d2dist.samplers.epoch import DistributedLengthGroupedSampler, LengthGroupedSampler
+    from d2dist.streams.splitting import require_split, split_by_rank, split_by_worker
+    from d2dist.training.ddp import create_ddp_model
+    from d2dist.training.default_trainer import DefaultTrainer
+    from d2dist.training.hooks import EvalHook, PeriodicCheckpointer, Preemption, training_hooks
+    from d2dist.training.useful_share import UsefulShare
 
 _NAMES_IN = {
-    "data.samplers": ["DistributedLengthGroupedSampler", "LengthGroupedSampler"],
-    "data.streams": ["require_split", "split_by_rank", "split_by_worker"],
+    "samplers.epoch": ["DistributedLengthGroupedSampler", "LengthGroupedSampler"],
+    "streams.splitting": ["require_split", "split_by_rank", "split_by_worker"],
     "distributed.collectives": [
         "all_gather",
         "all_reduce",
@@ -74,16 +74,16 @@ _NAMES_IN = {
         "get_world_size",
         "is_distributed",
     ],
-    "engine.checkpointer": ["Checkpointer"],
-    "engine.ddp": ["create_ddp_model"],
-    "engine.default_trainer": ["DefaultTrainer"],
-    "engine.dry_run": ["DryRun"],
-    "engine.hooks": ["EvalHook", "PeriodicCheckpointer", "Preemption", "training_hooks"],
-    "engine.launch": ["launch"],
-    "engine.loader": ["build_train_loader"],
-    "engine.records": ["get_shared_dataset_dicts"],
-    "engine.share_meter": ["UsefulShare"],
-    "engine.training_sampler": ["LengthGroupedTrainingSampler"],
+    "checkpoint.checkpointer": ["Checkpointer"],
+    "training.ddp": ["create_ddp_model"],
+    "training.default_trainer": ["DefaultTrainer"],
+    "loader.dry_run": ["DryRun"],
+    "training.hooks": ["EvalHook", "PeriodicCheckpointer", "Preemption", "training_hooks"],
+    "launcher.launch": ["launch"],
+    "loader.build": ["build_train_loader"],
+    "loader.shared_dataset": ["get_shared_dataset_dicts"],
+    "training.useful_share": ["UsefulShare"],
+    "samplers.endless": ["LengthGroupedTrainingSampler"],
     "errors": ["D2DistError", "SplitError"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}

@@ -1,6 +1,6 @@
 """Every difference between the versions of torch and Python that d2dist runs on.
 
-Elsewhere, only calls that torch 2.1 has are used. engine/compat.py does the same for detectron2.
+Elsewhere, only calls that torch 2.1 has are used. d2compat.py does the same for detectron2.
 """
 
 import contextlib

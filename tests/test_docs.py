@@ -7,7 +7,7 @@ import re
 import pytest
 
 import d2dist
-from d2dist.engine.settings import all_keys
+from d2dist.settings import all_keys
 from tests.support import PYTHON, ROOT, Command
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -19,8 +19,8 @@ def main() -> int:
         return status
 
     from d2dist.batching.cost import useful_share
-    from d2dist.engine.config_file import load_config, locate
-    from d2dist.engine.forecast import forecast
+    from d2dist.cli.forecast import forecast
+    from d2dist.training.config_file import load_config, locate
 
     cfg = load_config(locate("demo"), [])
     metrics = {}

@@ -6,8 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from d2dist import __version__
-from d2dist.distributed import notice
+from d2dist import __version__, signals
 from d2dist.errors import D2DistError, explain_missing_detectron2, show_error, was_announced
 
 COMMANDS = {
@@ -29,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
     if command == "train":
-        notice.listen()  # before the imports, which take seconds
+        signals.listen()  # before the imports, which take seconds
     try:
         with explain_missing_detectron2():
             importlib.import_module("d2dist.compat")  # refuses a torch that is too old
@@ -45,5 +44,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         if command == "train":
-            notice.ignore()
+            signals.ignore()
     return 0

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from d2dist.engine import checkup, config_file, program
+from d2dist.cli import arguments, checkup
+from d2dist.training import config_file
 
 
 def main(argv: Sequence[str]) -> None:
-    args = program.stock_parser("d2dist doctor", __doc__).parse_args(argv)
+    args = arguments.stock_parser("d2dist doctor", __doc__).parse_args(argv)
     args.config_file = args.config_file and config_file.locate(args.config_file)
-    program.launch_by_config(checkup.run, args)
+    arguments.launch_by_config(checkup.run, args)

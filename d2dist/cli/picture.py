@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from d2dist.batching.cost import Padding, real_pixels, useful_share
-from d2dist.engine.forecast import Forecast
+from d2dist.cli.forecast import Forecast
 from d2dist.errors import ConfigError
 
 _STEPS = 6

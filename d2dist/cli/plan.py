@@ -10,9 +10,9 @@ import numpy as np
 from tabulate import tabulate
 
 from d2dist.batching.cost import useful_share
+from d2dist.cli.forecast import Forecast, forecast
 from d2dist.cli.picture import draw
-from d2dist.engine import config_file
-from d2dist.engine.forecast import Forecast, forecast
+from d2dist.training import config_file
 
 
 def main(argv: Sequence[str]) -> None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from d2dist.engine import config_file, program, training
+from d2dist.cli import arguments, training
+from d2dist.training import config_file
 
 
 def main(argv: Sequence[str]) -> None:
-    args = program.stock_parser("d2dist train", __doc__).parse_args(argv)
+    args = arguments.stock_parser("d2dist train", __doc__).parse_args(argv)
     args.config_file = config_file.locate(args.config_file)
-    program.launch_by_config(training.run, args)
+    arguments.launch_by_config(training.run, args)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from types import ModuleType
 from urllib.parse import urlsplit
 
-from d2dist.cluster import mpi, slurm, torchrun
 from d2dist.cluster.ancestry import Process, age, lineage
+from d2dist.cluster.launchers import mpi, slurm, torchrun
 from d2dist.cluster.placement import Environment, Placement, Venue, venue_from
 from d2dist.errors import ConfigError, LaunchError, require_choice, require_int
 

@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 from d2dist import compat
 from d2dist.distributed import identity
-from d2dist.distributed.envelopes import Envelope, Team
 from d2dist.distributed.groups import team_of
+from d2dist.distributed.headers import Envelope, Team
 from d2dist.distributed.payloads import collect, describe, value_in
 
 P = ParamSpec("P")

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from d2dist.distributed import identity, world
-from d2dist.distributed.envelopes import Team
+from d2dist.distributed import identity
+from d2dist.distributed.headers import Team
+from d2dist.launcher import lifecycle
 
 # By a group that lasts as long as the world. An evaluation may replace the default one.
 _made: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]" = weakref.WeakKeyDictionary()
@@ -24,7 +25,9 @@ def new_group(ranks: Any) -> Any:
     if not dist.is_initialized():
         _members(ranks, size=None)
         return ranks
-    made = _made.setdefault(world.current.groups.own if world.current else dist.group.WORLD, {})
+    made = _made.setdefault(
+        lifecycle.current.groups.own if lifecycle.current else dist.group.WORLD, {}
+    )
     try:
         return made[_members(ranks, dist.get_world_size())]
     except (KeyError, ValueError):
@@ -33,7 +36,9 @@ def new_group(ranks: Any) -> Any:
     envelopes = team.exchange("new_group", lambda: {"ranks": _members(ranks, len(team.ranks))})
     team.agree(envelopes, "the new group's ranks", lambda each: list(each["ranks"]))
     members = tuple(envelopes[0]["ranks"])
-    options: dict[str, Any] = {"timeout": world.current.options.timeout} if world.current else {}
+    options: dict[str, Any] = (
+        {"timeout": lifecycle.current.options.timeout} if lifecycle.current else {}
+    )
     made[members] = dist.new_group(list(members), **options)
     return made[members]
 

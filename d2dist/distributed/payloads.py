@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from d2dist.distributed.envelopes import Envelope, Team
+from d2dist.distributed.headers import Envelope, Team
 
 # JSON holds these exactly.
 _INLINE = {"float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"}

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from d2dist.distributed import identity, notice, world
+from d2dist import signals
+from d2dist.distributed import identity
+from d2dist.launcher import lifecycle
 
 FIELDS = np.dtype(
     [(name, np.int64) for name in ("stop_signal", "stream_ended", "real_pixels", "padded_pixels")]
@@ -34,11 +36,11 @@ class StepMessages:
 
     def exchange(self) -> np.ndarray:
         """Send `outgoing` now, and return every rank's message."""
-        self.outgoing["stop_signal"] = notice.received() or 0
+        self.outgoing["stop_signal"] = signals.received() or 0
         everyone = np.zeros(identity.get_world_size(), FIELDS)
         everyone[identity.get_rank()] = self.outgoing[0]
         if identity.is_distributed():  # each rank adds its row to the others' zeros
-            dist.all_reduce(torch.from_numpy(everyone.view(np.int64)), group=world.own_group())
+            dist.all_reduce(torch.from_numpy(everyone.view(np.int64)), group=lifecycle.own_group())
         self.outgoing.fill(0)
         self.latest, self._sent_in_this_step = everyone, True
         self.unread.append(everyone)

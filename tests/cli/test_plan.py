@@ -8,8 +8,8 @@ CONFIG = """
 from detectron2.config import LazyCall as L
 from torch.nn import Identity
 
-from tests.engine.recipes import stock
-from tests.engine.test_window import SCALES, with_objects
+from tests.loader.mappers import stock
+from tests.loader.test_window import SCALES, with_objects
 
 model = L(Identity)()
 dataloader = dict(

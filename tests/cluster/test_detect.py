@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from d2dist.cluster import slurm
 from d2dist.cluster.ancestry import Process
 from d2dist.cluster.detect import detect
+from d2dist.cluster.launchers import slurm
 from d2dist.errors import D2DistError
 
 RECORDED = json.loads(Path(__file__).with_name("recorded_launches.json").read_text())

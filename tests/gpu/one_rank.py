@@ -14,12 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 import d2dist
 from d2dist import compat
 from d2dist.cluster.detect import detect
-from d2dist.cluster.roster import Arrival
-from d2dist.distributed import devices, stacks, world
-from d2dist.distributed.envelopes import Team
+from d2dist.cluster.topology import Arrival
+from d2dist.distributed.headers import Team
 from d2dist.distributed.step_message import messages
-from d2dist.engine.extras import MovingAverage, clip_gradients
-from d2dist.engine.randomness import can_resume_exactly
+from d2dist.launcher import devices, lifecycle, stacks
+from d2dist.rng import can_resume_exactly
+from d2dist.training.moving_average import MovingAverage, clip_gradients
 
 ON_GPU = sys.argv[1] == "cuda"
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -41,7 +41,7 @@ def check_collectives():
     # With one rank the calls above send nothing, so this sends what larger groups would.
     for note in ("short", "long" * 99):
         assert Team(dist.group.WORLD)._gather({"note": note}) == [{"note": note}]
-    with world.evaluating():
+    with lifecycle.evaluating():
         dist.all_reduce(values)
         dist.barrier()
     assert values.tolist() == list(range(9))
@@ -80,9 +80,9 @@ def check_that_a_busy_gpu_counts_as_waiting():
 if __name__ == "__main__":
     check_the_device()
     backend, gpus = devices.survey("auto", "auto")
-    options = world.Options("auto", backend, *[timedelta(seconds=90)] * 3)
+    options = lifecycle.Options("auto", backend, *[timedelta(seconds=90)] * 3)
     arrival = Arrival(0, 1, socket.gethostname(), backend, gpus)
-    with world.connected(detect(os.environ, launcher="local"), arrival, options, print):
+    with lifecycle.connected(detect(os.environ, launcher="local"), arrival, options, print):
         check_collectives()
         check_that_a_step_waits_for_no_gpu()
         check_that_a_busy_gpu_counts_as_waiting()

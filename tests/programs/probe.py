@@ -16,7 +16,7 @@ import torch.distributed as dist
 from detectron2.utils import comm
 
 import d2dist
-from d2dist.distributed.world import evaluating
+from d2dist.launcher.lifecycle import evaluating
 
 
 def sleep_for_ever():

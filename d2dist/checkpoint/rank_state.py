@@ -1,0 +1,67 @@
+"""What each rank has of its own, which the main rank's `state_dict` leaves out."""
+
+import numbers
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from detectron2.utils import comm
+from torch import nn
+
+from d2dist import rng
+from d2dist.launcher import lifecycle
+
+
+class RankState:
+    """A rank's random generators, and the buffers and numbers that its models have gathered."""
+
+    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+        self._models = nn.ModuleDict(models)
+        self._initial_numbers = self._numbers()
+
+    def gather(self) -> list[dict[str, Any]]:
+        """Every rank's state, on the main rank. Every rank must call this."""
+        # Only those that training changed, so that the config keeps its say over the rest.
+        initial = self._initial_numbers
+        changed = {k: v for k, v in self._numbers().items() if k not in initial or initial[k] != v}
+        state = {"random": rng.capture(), "buffers": self._own_buffers(), "numbers": changed}
+        return comm.gather(state, group=lifecycle.own_group())
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name, buffer in self._models.named_buffers():
+            if name in state["buffers"] and state["buffers"][name].shape == buffer.shape:
+                buffer.detach().copy_(state["buffers"][name])
+        modules = dict(self._models.named_modules())
+        for name, value in state["numbers"].items():
+            owner, _, attribute = name.rpartition(".")
+            if owner in modules:
+                setattr(modules[owner], attribute, value)
+        rng.restore(state["random"])
+
+    def _numbers(self) -> dict[str, Any]:
+        """Plain attributes, such as the moving average that RetinaNet divides its loss by."""
+        return {
+            f"{owner}.{name}": value
+            for owner, module in self._models.named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, numbers.Real) and not isinstance(value, bool)
+        }
+
+    def _own_buffers(self) -> dict[str, torch.Tensor]:
+        """The buffers that differ from the main rank's, such as BatchNorm's running statistics."""
+        if comm.get_world_size() == 1:
+            return {}
+        buffers = {name: each.detach().cpu() for name, each in self._models.named_buffers()}
+        sums = {
+            name: _checksum(each)
+            for name, each in buffers.items()
+            if each.layout == torch.strided and each.numel()
+        }
+        main = comm.all_gather(sums if comm.is_main_process() else None, lifecycle.own_group())[0]
+        return {name: buffers[name].clone() for name in sums if sums[name] != main.get(name)}
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    flat = tensor.flatten().clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)

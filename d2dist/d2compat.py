@@ -1,0 +1,117 @@
+"""Every private name of detectron2 that d2dist uses, and every difference between its versions.
+
+0.6 and the main branch both call themselves 0.6, so this detects features.
+tests/test_d2compat.py fails when upstream changes any of them.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from detectron2.utils import comm
+
+# Importing detectron2.data or .engine takes a second, which `launch` should not pay. So the
+# functions below import what they need.
+
+
+@contextlib.contextmanager
+def groups_in_comm(local_group: Any, cpu_group: Callable[[], Any]) -> Iterator[None]:
+    """Have `comm` use these groups. Its own gloo group would be made late, with no timeout."""
+    saved = comm._LOCAL_PROCESS_GROUP, comm._get_global_gloo_group
+    comm._LOCAL_PROCESS_GROUP, comm._get_global_gloo_group = local_group, cpu_group
+    try:
+        yield
+    finally:
+        comm._LOCAL_PROCESS_GROUP, comm._get_global_gloo_group = saved
+
+
+def stock_sampler_recipe(sampler: Any) -> dict[str, Any] | None:
+    """`EpochOrder`'s arguments for one of detectron2's samplers, or None for any other.
+
+    A subclass counts as another: it may draw differently.
+    """
+    from detectron2.data import samplers
+
+    kind = type(sampler)
+    if kind is samplers.TrainingSampler:
+        own = {"size": sampler._size}
+    elif kind is samplers.RandomSubsetTrainingSampler:
+        own = {"size": sampler._size, "subset": sampler._indexes_subset.numpy()}
+    elif kind is samplers.RepeatFactorTrainingSampler:
+        factors = (sampler._int_part + sampler._frac_part).numpy()
+        own = {"size": len(factors), "repeat_factors": factors}
+    else:
+        return None
+    # The main branch hands its samplers yacs's SEED as it is, even when that is -1.
+    return {**own, "shuffle": sampler._shuffle, "seed": sampler._seed % 2**63}
+
+
+def indices_dealt_at_once(worker_dataset: Any) -> int | None:
+    """How many consecutive indices the stock loader deals to a worker, if it deals them at all.
+
+    0.6 deals one at a time, and the main branch a batch at a time.
+    """
+    if not getattr(worker_dataset, "shard_sampler", False):
+        return None
+    return getattr(worker_dataset, "shard_chunk_size", 1)
+
+
+def stock_loader_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of `options` that the stock builder takes. 0.6 has no `pin_memory`, for one."""
+    from detectron2.data import build_detection_train_loader
+
+    accepted = inspect.signature(build_detection_train_loader).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in accepted.values()):
+        return options
+    return {name: value for name, value in options.items() if name in accepted}
+
+
+def train_keys_of_default_setup() -> set[str]:
+    """The `train.*` keys that `default_setup` reads."""
+    from detectron2.engine import defaults
+
+    newer = {"float32_precision"} if hasattr(defaults, "_set_float32_precision") else set()
+    return {"output_dir", "seed", "cudnn_benchmark"} | newer
+
+
+def square_size(backbone: Any) -> int:
+    """The square that a backbone has every batch padded to. 0.6 has no such thing."""
+    return getattr(backbone, "padding_constraints", {}).get("square_size", 0)
+
+
+def hooks_of(trainer: Any) -> list[Any]:
+    return trainer._hooks
+
+
+def stepper_of(default_trainer: Any) -> Any:
+    """The trainer inside a `DefaultTrainer`. 0.6 leaves its optimizer out of checkpoints."""
+    return default_trainer._trainer
+
+
+def writers_of(periodic_writer: Any) -> list[Any]:
+    return periodic_writer._writers
+
+
+def evaluation_of(eval_hook: Any) -> Callable[[], Any]:
+    return eval_hook._func
+
+
+@contextlib.contextmanager
+def default_trainer_wrapping_with(create_ddp_model: Callable) -> Iterator[None]:
+    """`DefaultTrainer` has a method to override for everything but this."""
+    from detectron2.engine import defaults
+
+    saved, defaults.create_ddp_model = defaults.create_ddp_model, create_ddp_model
+    try:
+        yield
+    finally:
+        defaults.create_ddp_model = saved
+
+
+def silence_iopath() -> None:
+    """Some releases of iopath print a harmless traceback from their telemetry."""
+    from detectron2.utils.file_io import PathManager
+
+    if hasattr(PathManager, "set_logging"):
+        PathManager.set_logging(False)

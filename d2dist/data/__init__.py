@@ -1,1 +1,0 @@
-"""Samplers, the splitting of streams, and its guard. torch, but no detectron2."""

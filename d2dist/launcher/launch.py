@@ -1,0 +1,98 @@
+"""`launch`: from whatever started this process to `main_func`, on every rank."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from d2dist import d2compat
+from d2dist.cluster.detect import detect
+from d2dist.cluster.launchers import slurm
+from d2dist.cluster.placement import Placement
+from d2dist.errors import ConfigError, LaunchError, require_choice, show_error
+from d2dist.launcher import lifecycle, output
+from d2dist.launcher.spawn import spawn
+from d2dist.settings import BACKENDS, LaunchSettings
+
+_DEFAULTS = LaunchSettings()
+
+
+def launch(
+    main_func: Callable[..., Any],
+    num_gpus_per_machine: int = 1,
+    num_machines: int = 1,
+    machine_rank: int = 0,
+    dist_url: str | None = None,
+    args: tuple = (),
+    timeout: timedelta = timedelta(seconds=_DEFAULTS.timeout_s),
+    *,
+    startup_timeout: timedelta = timedelta(seconds=_DEFAULTS.startup_timeout_s),
+    eval_timeout: timedelta = timedelta(seconds=_DEFAULTS.eval_timeout_s),
+    device: str = "auto",
+    backend: str = "auto",
+    launcher: str = "auto",
+    port: int | None = None,
+    quiet_ranks: bool = False,
+) -> Any:
+    """Call `main_func(*args)` on every rank. A drop-in for `detectron2.engine.launch`.
+
+    Under srun, torchrun or mpirun this process is one rank, and needs no address or machine rank.
+    Otherwise, and with one SLURM task on each node, it spawns `num_gpus_per_machine` ranks.
+    When any rank fails, all end, and say which it was.
+
+    Args:
+        timeout: for a collective, on every group.
+        startup_timeout: for all ranks to meet.
+        eval_timeout: how long ranks wait in `d2dist.EvalHook` while the main rank scores.
+        device: "cuda", "cpu", or "auto" for CUDA if there is a GPU.
+        backend, launcher, port, quiet_ranks: as the `d2dist.launch` keys in docs/config.md.
+
+    Returns:
+        What `main_func` returned, or None if the ranks were spawned.
+    """
+    limits = {"timeout": timeout, "startup_timeout": startup_timeout, "eval_timeout": eval_timeout}
+    for name, value in limits.items():
+        if not isinstance(value, timedelta) or value <= timedelta(0):
+            raise ConfigError(f"{name} must be a timedelta above 0, but it is {value!r}.")
+    if dist.is_initialized():
+        raise LaunchError(
+            "launch makes the process group, but there already is one. Remove the call of "
+            "init_process_group, or call the main function directly."
+        )
+    options = lifecycle.Options(str(device), require_choice("backend", backend, BACKENDS), **limits)
+    placement = detect(
+        os.environ,
+        launcher=launcher,
+        num_gpus=num_gpus_per_machine,
+        num_machines=num_machines,
+        machine_rank=machine_rank,
+        dist_url=dist_url,
+        port=port,
+    )
+    placement = slurm.with_reachable_nodes(placement, os.environ)
+    run_rank = functools.partial(_run_rank, main_func, args, options, quiet_ranks)
+    if placement.spawn > 1:
+        return spawn(placement, run_rank)
+    return run_rank(placement, show_error)
+
+
+def _run_rank(
+    main_func: Callable[..., Any],
+    args: tuple,
+    options: lifecycle.Options,
+    quiet_ranks: bool,
+    placement: Placement,
+    announce: Callable[[str], None],
+) -> Any:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(output.logging_like_detectron2(placement.rank == 0))
+        stack.enter_context(output.only_tracebacks_that_help())
+        if joined := stack.enter_context(lifecycle.joined(placement, options, announce)):
+            stack.enter_context(d2compat.groups_in_comm(joined.groups.local, joined.cpu_group))
+        if quiet_ranks:
+            stack.enter_context(output.printing_on_main_rank(placement.rank == 0))
+        return main_func(*args)

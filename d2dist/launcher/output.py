@@ -1,0 +1,91 @@
+"""Where a rank's words go while it is launched: d2dist's log lines, and `print`."""
+
+import builtins
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from d2dist.launcher.diagnosis import report_of
+
+
+class _ViaDetectron2(logging.Handler):
+    """Hands records to the handlers that `default_setup` makes, and so to log.txt.
+
+    Until those exist, the main rank shows them itself, and keeps them for the file.
+    """
+
+    def __init__(self, is_main: bool) -> None:
+        super().__init__()
+        self._early: list[logging.LogRecord] = []
+        self._is_main = is_main
+
+    def emit(self, record: logging.LogRecord) -> None:
+        handlers = logging.getLogger("detectron2").handlers
+        if not handlers:
+            self._early.append(record)
+            if self._is_main:
+                level = "" if record.levelno < logging.WARNING else f" {record.levelname}"
+                sys.stderr.write(f"d2dist{level}: {record.getMessage()}\n")
+            return
+        for handler in handlers:
+            on_console = getattr(handler, "stream", None) in (sys.stdout, sys.stderr)
+            for each in [record] if on_console else [*self._early, record]:
+                handler.handle(logging.makeLogRecord(vars(each)))  # formatters change a record
+        self._early.clear()
+
+
+@contextlib.contextmanager
+def logging_like_detectron2(is_main: bool) -> Iterator[None]:
+    """Show d2dist's log lines, unless the program has given its logger handlers of its own."""
+    logger = logging.getLogger("d2dist")
+    if logger.handlers:
+        yield
+        return
+    handler, level, propagate = _ViaDetectron2(is_main), logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(level or logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+@contextlib.contextmanager
+def only_tracebacks_that_help() -> Iterator[None]:
+    """detectron2's train loop logs one for every error, even if another rank is to blame."""
+
+    def helps(record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        return error is None or report_of(error).state == "raised"
+
+    logger = logging.getLogger("detectron2.engine.train_loop")
+    logger.addFilter(helps)
+    try:
+        yield
+    finally:
+        logger.removeFilter(helps)
+
+
+@contextlib.contextmanager
+def printing_on_main_rank(is_main: bool) -> Iterator[None]:
+    """`print` shows on the main rank only, with the time. `force=True` prints on any rank."""
+    real_print = builtins.print
+
+    def quiet_print(*values: Any, force: bool = False, **options: Any) -> None:
+        if options.get("file") not in (None, sys.stdout, sys.stderr):  # a file's content is data
+            real_print(*values, **options)
+        elif is_main or force:
+            real_print(time.strftime("[%H:%M:%S]"), end=" ", file=options.get("file"))
+            real_print(*values, **options)
+
+    builtins.print = quiet_print
+    try:
+        yield
+    finally:
+        builtins.print = real_print

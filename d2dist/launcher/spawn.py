@@ -1,0 +1,143 @@
+"""Starts a node's ranks as child processes, passes signals on, and leaves none of them behind."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from multiprocessing import connection, resource_tracker
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from d2dist import processes, signals
+from d2dist.cluster.placement import Placement
+from d2dist.errors import D2DistError, LaunchError, was_announced
+from d2dist.launcher.lifecycle import Stopped
+
+RunRank = Callable[[Placement, Callable[[str], None]], Any]
+
+# How long the other ranks get to end by themselves, once one has failed or the user interrupts.
+_AFTER_A_FAULT_S = 8
+_AFTER_CTRL_C_S = 3
+
+
+def spawn(placement: Placement, run_rank: RunRank) -> None:
+    """Call `run_rank(its placement, announce)` in `placement.spawn` new processes."""
+    context = multiprocessing.get_context("spawn")
+    verdicts = context.SimpleQueue()
+    children = [
+        context.Process(
+            target=_child, args=(run_rank, _placed(placement, n), verdicts, signals.is_listening())
+        )
+        for n in range(placement.spawn)
+    ]
+    said: list[str] = []
+    try:
+        with _signals_passed_to(children):
+            _start(children)
+            _wait(children, lambda: said.extend(_drain(verdicts)))
+        statuses = [child.exitcode for child in children]
+    except KeyboardInterrupt:
+        _signal(children, signal.SIGINT)
+        _wait(children, lambda: _drain(verdicts), deadline=time.monotonic() + _AFTER_CTRL_C_S)
+        raise
+    finally:
+        for child in filter(BaseProcess.is_alive, children):
+            child.kill()
+            child.join()
+
+    ends = [
+        f"rank {placement.rank + n} ({socket.gethostname()}) "
+        + (f"was killed by signal {-status}" if status < 0 else f"exited with status {status}")
+        for n, status in enumerate(statuses)
+        if status
+    ]
+    if said:
+        killed = [f"\n{end}." for end in ends if "signal" in end]
+        raise LaunchError(max(said, key=len) + "".join(killed))
+    if set(statuses) == {Stopped.STATUS}:
+        raise Stopped
+    if ends:
+        raise LaunchError(f"{'; '.join(ends)}.")
+
+
+def _placed(node: Placement, local_rank: int) -> Placement:
+    hosts = node.hosts_meeting and local_rank == 0
+    rank = node.rank + local_rank
+    return replace(node, rank=rank, local_rank=local_rank, hosts_meeting=hosts, spawn=1)
+
+
+def _start(children: Sequence[BaseProcess]) -> None:
+    # A blocked signal stays blocked across exec, so it waits until a child is ready for it.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.SIGNALS)
+    try:
+        resource_tracker.ensure_running()  # it unblocks TERM when it first starts
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals.SIGNALS)
+        for child in children:
+            child.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    if number := signals.received():
+        _signal(children, number)
+
+
+def _wait(
+    children: Sequence[BaseProcess], poll: Callable[[], Any], deadline: float = float("inf")
+) -> None:
+    while (alive := [c.sentinel for c in children if c.is_alive()]) and time.monotonic() < deadline:
+        connection.wait(alive, timeout=0.2)
+        poll()
+        if any(child.exitcode not in (None, 0, Stopped.STATUS) for child in children):
+            deadline = min(deadline, time.monotonic() + _AFTER_A_FAULT_S)
+    poll()
+
+
+def _drain(verdicts: Any) -> list[str]:
+    return [verdicts.get() for _ in iter(verdicts.empty, True)]
+
+
+def _signal(children: Sequence[BaseProcess], number: int) -> None:
+    for child in children:
+        if child.pid is not None and child.is_alive():
+            os.kill(child.pid, number)
+
+
+@contextlib.contextmanager
+def _signals_passed_to(children: Sequence[BaseProcess]) -> Iterator[None]:
+    numbers = signals.SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {n: signal.signal(n, lambda number, _: _signal(children, number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _child(run_rank: RunRank, placement: Placement, verdicts: Any, listening: bool) -> None:
+    if listening:
+        signals.listen()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.SIGNALS)
+    # A spawned process would spawn its loader workers too: seconds and 300 MB each.
+    multiprocessing.set_start_method("fork", force=True)
+    processes.in_background(_end_with_parent)
+    try:
+        run_rank(placement, verdicts.put)
+    except KeyboardInterrupt:
+        processes.exit_now(128 + signal.SIGINT)
+    except Exception as error:
+        if not was_announced(error):
+            verdicts.put(str(error) if isinstance(error, D2DistError) else traceback.format_exc())
+        sys.exit(1)
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    processes.exit_now(1)

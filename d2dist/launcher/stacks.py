@@ -1,0 +1,92 @@
+"""What the main thread is doing, as seen from the watchdog's thread."""
+
+import contextlib
+import faulthandler
+import functools
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+
+import torch
+import torch.distributed as dist
+
+from d2dist import compat
+from d2dist.distributed import identity
+from d2dist.launcher.diagnosis import Report, State
+from d2dist.processes import in_background
+
+_IN_A_COLLECTIVE = re.compile(r"/(torch/(distributed|autograd|nn/parallel)|d2dist/distributed)/")
+_FRAMES_SHOWN = 25
+_SHORTEST_SILENCE_S = 3.0
+_GPU_DRAINS_WITHIN_S = 1.0
+
+
+def main_thread_report() -> Report:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if frame is None:
+        return Report("running", "(its main thread has ended)")
+    in_a_collective = _IN_A_COLLECTIVE.search(frame.f_code.co_filename)
+    stack = "".join(traceback.format_stack(frame, _FRAMES_SHOWN))
+    state: State = "waiting" if in_a_collective or _waits_for_nccl() else "running"
+    return Report(state, stack, compat.collectives_started())
+
+
+def _waits_for_nccl() -> bool:
+    """NCCL's calls return at once, so a rank waits in its next `.cpu()` or `.item()`.
+
+    That looks like running code. But its GPU has work that never ends, and a stuck rank's is idle.
+    """
+    drained = threading.Event()
+
+    def drain() -> None:
+        with contextlib.suppress(RuntimeError):  # a GPU that has failed waits for nobody
+            torch.cuda.default_stream(identity.device()).synchronize()
+        drained.set()
+
+    if identity.backend() != "nccl":
+        return False
+    in_background(drain)
+    return not drained.wait(_GPU_DRAINS_WITHIN_S)
+
+
+class Pulse:
+    """Gets a stuck rank's stack out in the two cases where the hub cannot ask for it."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._patience_s = max(_SHORTEST_SILENCE_S, 0.9 * timeout_s)
+        self._collectives: int | None = None
+        self._since = time.monotonic()
+        _disarm_before_forks()
+
+    def beat(self) -> None:
+        # If C code holds Python's lock, beats stop. This timer needs no lock to print the stacks.
+        with contextlib.suppress(OSError, RuntimeError, ValueError):
+            faulthandler.dump_traceback_later(self._patience_s, file=2)
+        count = compat.collectives_started()
+        if count is None or count != self._collectives:
+            self._collectives, self._since = count, time.monotonic()
+
+    def confession(self) -> str:
+        """This rank's stack, if it has long been idle outside a collective.
+
+        At a timeout NCCL aborts the ranks that wait, so they look killed, and cannot inquire.
+        """
+        idle_s = time.monotonic() - self._since
+        if idle_s < self._patience_s or (report := main_thread_report()).state == "waiting":
+            return ""
+        return (
+            f"\nRank {dist.get_rank()} has made no collective call for {idle_s:.0f} s, so others "
+            f"may have timed out on it. Its stack:\n{report.text.rstrip()}"
+        )
+
+    def stop(self) -> None:
+        faulthandler.cancel_dump_traceback_later()
+
+
+@functools.cache
+def _disarm_before_forks() -> None:
+    """A child would wait at its exit for the timer's thread, which it does not have."""
+    os.register_at_fork(before=faulthandler.cancel_dump_traceback_later)

@@ -1,0 +1,258 @@
+"""`build_train_loader`: from the stock builder's arguments to a plan."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from detectron2.data import build_detection_train_loader
+from detectron2.utils import comm
+from torch.utils.data import IterableDataset
+
+from d2dist import d2compat, rng
+from d2dist.batching.cost import Padding
+from d2dist.batching.grouping import ByLength, ByShape, Grouping
+from d2dist.batching.planner import Planner
+from d2dist.batching.window import LARGE_WINDOW, WindowChoice, choose_window
+from d2dist.compat import keep_forking_workers
+from d2dist.distributed import identity
+from d2dist.distributed.together import on_all_ranks, on_main_rank
+from d2dist.errors import ConfigError, DataError, require_choice, require_even_split, require_int
+from d2dist.loader import shared_dataset
+from d2dist.loader.planned import PlannedLoader, SeededMapper
+from d2dist.loader.sampling import Sampling, interpret
+from d2dist.loader.shapes import agreed_predictor, aspect_ratios, find_predictor
+from d2dist.loader.sizes import (
+    Survey,
+    describes_images,
+    fill_in_sizes,
+    read_boxes,
+    read_lengths,
+    survey,
+)
+from d2dist.settings import GROUPINGS
+from d2dist.streams.loader import StreamLoader
+
+logger = logging.getLogger(__name__)
+
+_DATALOADER_OPTIONS = {
+    *("pin_memory", "pin_memory_device", "prefetch_factor", "persistent_workers", "drop_last"),
+    *("timeout", "worker_init_fn", "multiprocessing_context"),
+}
+
+
+def build_train_loader(
+    dataset: Any,
+    *,
+    mapper: Callable | None,
+    total_batch_size: int,
+    sampler: Any = None,
+    num_workers: int = 0,
+    seed: int | None = None,
+    start_step: int = 0,
+    group_by: str = "shape",
+    length: str | Callable[[Any], float] | None = None,
+    window_steps: int | None = None,
+    size_divisibility: int = 32,
+    square_size: int = 0,
+    split_guard: bool = True,
+    rank: int | None = None,
+    world_size: int | None = None,
+    aspect_ratio_grouping: bool = True,
+    collate_fn: Callable[[list], Any] | None = None,
+    **loader_options: Any,
+) -> Iterable:
+    """detectron2's `build_detection_train_loader`, with batches planned to need little padding.
+
+    The global batch of a step, augmentations included, depends on the dataset, these arguments
+    and the step, but not on the number of ranks or workers. Every rank must call this.
+
+    Args:
+        sampler: one of detectron2's keeps its meaning. Any other is taken as this rank's own
+            order, and is regrouped within the rank.
+        seed: by default the sampler's, or else one that the main rank draws.
+        start_step: the first step to serve. Earlier ones are not loaded.
+        group_by: "shape" after augmentation, "length", or "stock" for detectron2's own loader.
+        length: for "length": a key of the dataset dicts, or a function of a dict.
+        window_steps: how many steps are regrouped together. 1 regroups nothing. The default is
+            large, unless an image's shape gives away its objects' sizes or classes.
+        size_divisibility, square_size: how the model pads a batch.
+        split_guard: refuse an `IterableDataset` whose items repeat across ranks or workers.
+        rank, world_size: act as this rank, with no communication. By default, the process group's.
+        aspect_ratio_grouping: used only where the stock loader serves, as it does for streams.
+        loader_options: for torch's `DataLoader`, such as `pin_memory`.
+    """
+    require_choice("group_by", group_by, GROUPINGS)
+    require_int("start_step", start_step, 0)
+    warn_of_few_cpus(require_int("num_workers", num_workers, 0))
+    keep_forking_workers()
+    alone = rank is not None or world_size is not None
+    world_size = require_int("world_size", _given(world_size, comm.get_world_size()), 1)
+    rank = require_int("rank", _given(rank, comm.get_rank()), 0, world_size - 1)
+    if per_rank := loader_options.pop("single_gpu_batch_size", None):  # the main branch's
+        total_batch_size = per_rank * world_size
+    batch_size = require_even_split(total_batch_size, world_size)
+    stock = functools.partial(
+        build_detection_train_loader,
+        mapper=mapper,
+        sampler=sampler,
+        total_batch_size=total_batch_size,
+        num_workers=num_workers,
+        aspect_ratio_grouping=aspect_ratio_grouping,
+        collate_fn=collate_fn,
+        **d2compat.stock_loader_options(loader_options),
+    )
+    if isinstance(dataset, IterableDataset):
+        logger.info("The dataset is a stream, so its batches are not planned.")
+        return StreamLoader(dataset, stock, num_workers, split_guard)
+    if not len(dataset):
+        raise DataError("The training dataset is empty. Check its annotation file and filters.")
+    if group_by == "stock":
+        return stock(dataset)
+    if group_by == "length" and length is None:
+        raise ConfigError(
+            "group_by=length needs d2dist.sampler.length: a key of the dataset dicts, or a "
+            "function of a dict."
+        )
+
+    if group_by == "shape" and not isinstance(dataset, list) and not describes_images(dataset[0]):
+        logger.warning(
+            "This dataset has no sizes apart from its images, so the stock loader serves."
+        )
+        return stock(dataset)
+
+    dataset, found = _prepare(dataset, read_headers=group_by == "shape", alone=alone)
+    deliver = SeededMapper(dataset, mapper, found.sizes)
+    grouping: Grouping
+    predictor = None
+    if length is not None and group_by == "length":
+        grouping = ByLength(read_lengths(dataset, length))
+    elif found.sizes.all():
+        with rng.preserved():
+            find = find_predictor if alone else agreed_predictor
+            predictor = find(mapper, found.sizes, deliver)
+        padding = Padding(size_divisibility, square_size) if predictor else Padding(1)
+        grouping = ByShape(found.sizes, predictor or aspect_ratios, padding)
+    else:
+        logger.warning(
+            "Some samples have neither a size nor a file_name, so the stock loader serves."
+        )
+        return stock(dataset)
+
+    sampling = interpret(sampler, len(dataset), batch_size, rank, world_size)
+    seed = _given(seed, sampling.seed)
+    seed_was_drawn = seed is None
+    if seed is None:
+        seed = np.random.randint(2**31) if alone else comm.shared_random_seed()
+    seed = require_int("seed", seed, 0)
+    default_window = None
+    if window_steps is None:
+        default_window = _default_window(dataset, sampling, grouping, alone=alone)
+        window_steps = default_window.steps
+    window = require_int("window_steps", window_steps, 1)
+
+    @functools.lru_cache(1)
+    def planner_for(seed: int, window_steps: int) -> Planner:
+        return Planner(sampling.order_for(seed), grouping, window_steps, seed)
+
+    loader = PlannedLoader(
+        planner_for,
+        deliver,
+        share=sampling.share,
+        seed=seed,
+        seed_was_drawn=seed_was_drawn,
+        default_window=default_window,
+        start_step=start_step,
+        recipe={
+            "dataset": str(found),
+            "sampler": sampling.description,
+            "total_batch_size": batch_size * world_size,
+            "window_steps": window,
+            "group_by": group_by,
+        },
+        check_shapes=predictor is not None,
+        collate_fn=collate_fn,
+        loader_options=_torch_options(num_workers, loader_options),
+    )
+    logger.info(
+        f"Planning batches of {total_batch_size} from {len(dataset)} samples by {group_by}, in "
+        f"windows of up to {min(window, loader.planner.order.steps_per_epoch)} steps. Seed: {seed}."
+    )
+    return loader
+
+
+def warn_of_few_cpus(num_workers: int) -> None:
+    cpus = identity.fewest_cpus()
+    if cpus is not None and cpus < num_workers and comm.is_main_process():
+        _warn_once(
+            f"A rank has {cpus} CPU{'s' * (cpus > 1)} for its {num_workers} loader workers, so it "
+            f"may wait for data. Give each rank {num_workers + 1}, with --cpus-per-task on both "
+            f"sbatch and srun, or lower dataloader.train.num_workers."
+        )
+
+
+_warn_once = functools.cache(logger.warning)
+
+
+def _prepare(dataset: Any, *, read_headers: bool, alone: bool) -> tuple[Any, Survey]:
+    """The dataset in a form that workers do not copy, and its sizes, checked across ranks."""
+    together = not alone and comm.get_world_size() > 1
+    if isinstance(dataset, list) and not together:
+        dataset = shared_dataset.pack(dataset, read_headers=read_headers)
+
+    @functools.cache
+    def look() -> Survey:
+        return dataset.survey if isinstance(dataset, shared_dataset.Records) else survey(dataset)
+
+    if together:
+        views = on_all_ranks(lambda: str(look()))
+        if odd := next((rank for rank, view in enumerate(views) if view != views[0]), None):
+            raise DataError(
+                f"Ranks see different datasets: rank 0 has {views[0]}, and rank {odd} has "
+                f"{views[odd]}. They would repeat some samples and miss others. Build the list in "
+                f"one order everywhere (sort os.listdir), or set d2dist.sampler.group_by=stock."
+            )
+    if isinstance(dataset, list):
+        shared = shared_dataset.share(lambda: dataset, read_headers=read_headers)
+        return shared, shared.survey
+    found = look()
+    if read_headers and not found.sizes.all():
+        found = Survey(found.sizes.copy(), found.digest)
+        fill_in_sizes(dataset, found.sizes)
+    return dataset, found
+
+
+def _default_window(
+    dataset: Any, sampling: Sampling, grouping: Grouping, *, alone: bool
+) -> WindowChoice:
+    """One rank chooses, since ranks with different windows would repeat and miss samples."""
+    if not sampling.shuffles:
+        return WindowChoice(1)
+    if not isinstance(grouping, ByShape):
+        return WindowChoice(LARGE_WINDOW)
+
+    def choose() -> WindowChoice:
+        order = sampling.order_for(0)  # runs that differ in their seeds get the same window
+        with rng.preserved():
+            return choose_window(order, grouping, lambda index: read_boxes(dataset[index]))
+
+    choice = choose() if alone else on_main_rank(choose)
+    if choice.reason:
+        logger.info(choice.reason)
+    return choice
+
+
+def _torch_options(num_workers: int, options: dict[str, Any]) -> dict[str, Any]:
+    for name in options.keys() - _DATALOADER_OPTIONS:
+        raise ConfigError(
+            f"build_train_loader has no argument {name!r}. Remove it from dataloader.train, or "
+            f"keep that config's own loader."
+        )
+    # No batch is ever partial, and torch refuses options for workers when there are none.
+    idle = {"drop_last"} | (set() if num_workers else {"prefetch_factor", "persistent_workers"})
+    return {"num_workers": num_workers} | {k: v for k, v in options.items() if k not in idle}
+
+
+def _given(value: Any, default: Any) -> Any:
+    return default if value is None else value

@@ -1,0 +1,136 @@
+"""Runs augmentations for their random draws and their output shape, with no pixels."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from detectron2.data import transforms as T
+from omegaconf import ListConfig, OmegaConf
+
+from d2dist import rng
+
+Shape = tuple[int, int]
+
+_PIXEL = np.full(1, 128, np.uint8)
+_PROBE_SHAPES = [(37, 53), (640, 427), (211, 1601), (1601, 211)] * 4
+_THUMBNAIL = (8, 8)
+
+_SHAPE_KEEPERS = (
+    T.RandomFlip,
+    T.RandomBrightness,
+    T.RandomContrast,
+    T.RandomLighting,
+    T.RandomSaturation,
+)
+
+
+def _cropped(crop: Any, height: int, width: int) -> Shape:
+    return len(range(height)[crop.y0 : crop.y0 + crop.h]), len(
+        range(width)[crop.x0 : crop.x0 + crop.w]
+    )
+
+
+# Keyed by exact class, since a subclass may do something else. Other transforms are really run.
+_SHAPE_AFTER: dict[type, Callable[[Any, int, int], Shape]] = {
+    T.NoOpTransform: lambda _, h, w: (h, w),
+    T.HFlipTransform: lambda _, h, w: (h, w),
+    T.VFlipTransform: lambda _, h, w: (h, w),
+    T.BlendTransform: lambda _, h, w: (h, w),
+    T.ResizeTransform: lambda t, h, w: (t.new_h, t.new_w),
+    T.ScaleTransform: lambda t, h, w: (t.new_h, t.new_w),
+    T.ExtentTransform: lambda t, h, w: t.output_size,
+    T.RotationTransform: lambda t, h, w: (t.bound_h, t.bound_w) if t.angle % 360 else (h, w),
+    T.PadTransform: lambda t, h, w: (h + t.y0 + t.y1, w + t.x0 + t.x1),
+    T.CropTransform: _cropped,
+}
+
+
+class _Outline(T.AugInput):
+    """An image of which only the shape is known. Its boxes and segmentation are None."""
+
+    boxes = sem_seg = None
+
+    def __init__(self, height: int, width: int) -> None:
+        self.shape = (height, width)
+
+    @property
+    def image(self) -> np.ndarray:
+        return np.ndarray((*self.shape, 3), np.uint8, _PIXEL, strides=(0, 0, 0))
+
+    def transform(self, transform: T.Transform) -> None:
+        if rule := _SHAPE_AFTER.get(type(transform)):
+            self.shape = rule(transform, *self.shape)
+        elif type(transform) is T.TransformList:
+            for each in transform.transforms:
+                self.transform(each)
+        else:
+            self.shape = transform.apply_image(self.image.copy()).shape[:2]
+
+
+class DryRun:
+    """A list of augmentations as a function from (height, width) to the shape that they give.
+
+    It takes the same random draws as the real augmentations, up to the last that changes a shape.
+
+    Attributes:
+        numpy_only: whether all that it runs is detectron2's own, which draws from `np.random`.
+    """
+
+    def __init__(self, augmentations: Iterable[Any]) -> None:
+        with rng.preserved():
+            self._steps = [_lighten(each) for each in T.AugmentationList(augmentations).augs]
+        while self._steps and self._steps[-1].keeps_shape:
+            self._steps.pop()
+        self.numpy_only = all(step.numpy_only for step in self._steps)
+
+    def __call__(self, height: int, width: int) -> Shape:
+        outline = _Outline(height, width)
+        for step in self._steps:
+            step(outline)
+        return outline.shape
+
+
+class _Step(T.Augmentation):
+    """One augmentation, made cheap. One that keeps the shape runs on a thumbnail, for its draws."""
+
+    def __init__(self, inner: Any, keeps_shape: bool, numpy_only: bool) -> None:
+        self.inner, self.keeps_shape, self.numpy_only = inner, keeps_shape, numpy_only
+
+    def __call__(self, outline: _Outline) -> T.Transform:
+        return self.inner(_Outline(*_THUMBNAIL) if self.keeps_shape else outline)
+
+
+def _lighten(original: Any) -> _Step:
+    twin = copy.copy(original)
+    kind = type(twin)
+    if kind is T.AugmentationList:
+        parts = twin.augs = [_lighten(each) for each in twin.augs]
+    elif kind is T.RandomApply:
+        twin.aug = _lighten(twin.aug)
+        parts = [twin.aug]
+    else:
+        for name, value in vars(original).items():
+            if isinstance(value, ListConfig):  # reading one takes longer than all the rest
+                setattr(twin, name, OmegaConf.to_container(value, resolve=True))
+        own = kind.__module__ == T.RandomFlip.__module__
+        return _Step(twin, kind in _SHAPE_KEEPERS if own else _only_recolours(twin), own)
+    return _Step(twin, all(p.keeps_shape for p in parts), all(p.numpy_only for p in parts))
+
+
+def _only_recolours(augmentation: Any) -> bool:
+    """Whether an unknown augmentation acts, yet never moves a pixel or changes a shape."""
+    acted = False
+    for seed, (height, width) in enumerate(_PROBE_SHAPES):
+        rng.seed_all(seed)
+        outline, corners = _Outline(height, width), np.array([[0.0, 0.0], [width, height]])
+        try:
+            transform = augmentation(outline)
+            augmentation(_Outline(*_THUMBNAIL))
+            moved = not np.array_equal(transform.apply_coords(corners.copy()), corners)
+        except Exception:  # it needs more than an outline, or a larger one
+            return False
+        if moved or outline.shape != (height, width):
+            return False
+        acted |= not isinstance(transform, T.NoOpTransform)
+    return acted

@@ -1,0 +1,93 @@
+"""Keeps the meaning of a config's sampler, in an order that the planner can seek in."""
+
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from d2dist import d2compat
+from d2dist.batching.order import EpochOrder, Order, SamplerOrder
+from d2dist.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A sampler, as the planner needs it.
+
+    Attributes:
+        order_for: makes the order from a seed.
+        share: this rank's part of each of that order's batches.
+        description: changes when the order would.
+        seed: the sampler's own, if it has one.
+    """
+
+    order_for: Callable[[int], Order]
+    share: slice
+    description: str
+    seed: int | None = None
+    shuffles: bool = True
+
+
+def interpret(sampler: Any, size: int, batch_size: int, rank: int, world_size: int) -> Sampling:
+    """What `sampler`, or none, means for a dataset of `size`. `batch_size` is one rank's."""
+    recipe = (
+        {"size": size, "shuffle": True}
+        if sampler is None
+        else d2compat.stock_sampler_recipe(sampler)
+    )
+    if recipe is None:
+        name = type(sampler).__qualname__
+        logger.warning(
+            f"d2dist cannot seek in {name}, so each rank regroups the indices that it gives. "
+            f"Batches then depend on the number of ranks, and a resume replays the indices."
+        )
+        passes = functools.partial(_one_pass, sampler)
+        own = functools.partial(
+            SamplerOrder, passes, size, batch_size, rank=rank, world_size=world_size
+        )
+        return Sampling(own, slice(None), f"{name} on {world_size} ranks")
+
+    seed = recipe.pop("seed", None)
+    _check(recipe, size)
+    if not recipe["shuffle"]:
+        logger.info(
+            "The sampler does not shuffle, so its order is kept unless window_steps is set."
+        )
+    return Sampling(
+        lambda seed: EpochOrder(batch_size=batch_size * world_size, seed=seed, **recipe),
+        # Neighbours in the sorted batch, which pad each other least.
+        slice(rank * batch_size, (rank + 1) * batch_size),
+        ", ".join(f"{key} {_shown(value)}" for key, value in recipe.items()),
+        seed,
+        bool(recipe["shuffle"]),
+    )
+
+
+def _check(recipe: dict[str, Any], size: int) -> None:
+    if recipe["size"] > size:
+        raise ConfigError(
+            f"The sampler is for {recipe['size']} samples, but the dataset has {size}. "
+            f"Build both from the same dataset."
+        )
+    factors = recipe.get("repeat_factors")
+    if factors is not None and not (factors.min() >= 0 and 0 < factors.sum() < np.inf):
+        raise ConfigError(
+            f"The sampler's repeat factors run from {factors.min()} to {factors.max()}. They must "
+            f"be finite, at least 0, and not all 0."
+        )
+
+
+def _shown(value: Any) -> Any:
+    return hashlib.blake2b(value, digest_size=8).hexdigest() if np.ndim(value) else value
+
+
+def _one_pass(sampler: Any, epoch: int) -> Iterable[int]:
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
+    return sampler

@@ -1,0 +1,179 @@
+"""Works out the shape that a mapper will give a visit, without opening its image."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from detectron2.data import DatasetMapper
+from detectron2.data import transforms as T
+from omegaconf import ListConfig
+
+from d2dist import d2compat, rng
+from d2dist.batching.cost import Padding
+from d2dist.batching.shuffle import derive
+from d2dist.distributed.together import on_all_ranks
+from d2dist.loader.dry_run import DryRun, Shape
+
+logger = logging.getLogger(__name__)
+
+# A wrong guess at a mapper that tosses a coin can be right half the time.
+_PROBES = 12
+
+HOW_TO_STATE_SHAPES = "A mapper can state its shapes with a method output_shape(height, width)."
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Turns image sizes and the seeds of their visits into shapes, as `ByShape` needs."""
+
+    shape_of: Callable[[int, int], Shape]
+    numpy_only: bool = False
+
+    def __call__(self, sizes: np.ndarray, seeds: np.ndarray, strict: bool = False) -> np.ndarray:
+        seed_generators = rng.seed_numpy if self.numpy_only else rng.seed_all
+        shapes = []
+        with rng.preserved():
+            for (height, width), seed in zip(sizes.tolist(), seeds.tolist(), strict=True):
+                seed_generators(seed)
+                try:
+                    shapes.append(self.shape_of(height, width))
+                except Exception:
+                    if strict:
+                        raise
+                    # A rare branch may need real pixels. That must cost some padding, not the run.
+                    shapes.append((height, width))
+        return np.array(shapes, np.int64).reshape(-1, 2)
+
+
+@dataclass(frozen=True)
+class _CoinToss:
+    heads: DryRun
+    tails: DryRun
+
+    def __call__(self, height: int, width: int) -> Shape:
+        return (self.heads if np.random.rand() > 0.5 else self.tails)(height, width)
+
+
+def find_predictor(
+    mapper: Any, sizes: np.ndarray, deliver: Callable[[int, int], Any]
+) -> Predictor | None:
+    """A predictor of `mapper`'s shapes, or None, with a warning, if they cannot be known.
+
+    A mapper that states its shapes is believed, and so is a `DatasetMapper`. For any other, this
+    guesses how it uses the augmentations that it holds, and tries the guesses on a few images.
+
+    Args:
+        deliver: runs the mapper on the sample at an index, under a seed.
+    """
+    if mapper is None:
+        return Predictor(DryRun([]), numpy_only=True)
+    if callable(getattr(mapper, "output_shape", None)):
+        return Predictor(mapper.output_shape)
+
+    indices, seeds = _probes(len(sizes))
+    lists = _augmentation_lists(mapper)
+    guesses = []
+    reason = "it holds no list of augmentations that explains its output"
+    for guess in _guesses(lists):
+        try:
+            guesses.append((guess, guess(sizes[indices], seeds, strict=True).tolist()))
+        except Exception as error:
+            reason = f"an augmentation needs more than the image's size ({error!r})"
+    if guesses and isinstance(mapper, DatasetMapper) and len(lists) == 1:
+        return guesses[0][0]
+
+    tried = 0
+    for number, (index, seed) in enumerate(zip(indices.tolist(), seeds.tolist(), strict=True)):
+        if not guesses or tried == _PROBES:
+            break
+        if shape := delivered_shape(deliver(index, seed)):
+            guesses = [each for each in guesses if tuple(each[1][number]) == shape]
+            tried += 1
+    if guesses and tried:
+        return guesses[0][0]
+    logger.warning(
+        f"The shapes that {name_of(mapper)} gives cannot be planned: {reason}. Images are grouped "
+        f"by aspect ratio instead. {HOW_TO_STATE_SHAPES}"
+    )
+    return None
+
+
+def agreed_predictor(
+    mapper: Any, sizes: np.ndarray, deliver: Callable[[int, int], Any]
+) -> Predictor | None:
+    """`find_predictor` on every rank, or None on all if their predictions differ.
+
+    A mapper with a generator of its own can pass the probes on one rank and fail them on another.
+    Those ranks would make different plans, and so repeat and miss samples.
+    """
+    find = functools.cache(lambda: find_predictor(mapper, sizes, deliver))
+    indices, seeds = _probes(len(sizes))
+    views = on_all_ranks(lambda: (found := find()) and found(sizes[indices], seeds).tolist())
+    if all(view == views[0] for view in views):
+        return find()
+    logger.warning(
+        f"The ranks expect different shapes from {name_of(mapper)}, which may have a random "
+        f"generator of its own. Images are grouped by aspect ratio instead."
+    )
+    return None
+
+
+def aspect_ratios(sizes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """Stands in for an unknown mapper: all images at one scale, so only their ratios differ."""
+    return np.minimum(800.0 * sizes / sizes.min(axis=1, keepdims=True), 8000).astype(np.int64)
+
+
+def _probes(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The indices and seeds of some visits, with many to spare, since a mapper may refuse some."""
+    indices = np.array([derive(0, "probe", n) % size for n in range(10 * _PROBES)])
+    return indices, np.array([derive(0, "probe seed", n) for n in range(len(indices))], np.uint64)
+
+
+def _augmentation_lists(mapper: Any) -> list[list[Any]]:
+    lists = []
+    for value in getattr(mapper, "__dict__", {}).values():
+        if type(value) is T.AugmentationList:
+            lists.append(list(value.augs))
+        elif isinstance(value, list | tuple | ListConfig) and len(value):
+            if all(isinstance(each, T.Augmentation | T.Transform) for each in value):
+                lists.append(list(value))
+        elif isinstance(value, T.Augmentation):
+            lists.append([value])
+    return lists
+
+
+def _guesses(lists: Sequence[list[Any]]) -> Iterator[Predictor]:
+    """The ways in which the mappers of detectron2, detrex, DETR and Mask2Former use their lists."""
+    runs = [DryRun(each) for each in lists]
+    for run in runs:
+        yield Predictor(run, run.numpy_only)
+    for first, second in itertools.permutations(range(len(lists)), 2):
+        chained = DryRun(lists[first] + lists[second])
+        spliced = DryRun(lists[first][:-1] + lists[second] + lists[first][-1:])
+        numpy_only = chained.numpy_only and spliced.numpy_only and runs[first].numpy_only
+        yield Predictor(_CoinToss(runs[first], runs[second]), numpy_only)
+        yield Predictor(_CoinToss(runs[first], spliced), numpy_only)
+        yield Predictor(chained, numpy_only)
+
+
+def delivered_shape(sample: Any) -> Shape | None:
+    """The shape of a mapped sample's image, if it has one."""
+    image = sample.get("image") if isinstance(sample, dict) else None
+    shape: Sequence[int] = getattr(image, "shape", ())
+    return (int(shape[-2]), int(shape[-1])) if len(shape) >= 2 else None
+
+
+def padding_of(model: Any) -> Padding:
+    """How `model` pads its batches."""
+    model = getattr(model, "module", model)
+    backbone = getattr(model, "backbone", None)
+    divisibility = getattr(model, "size_divisibility", getattr(backbone, "size_divisibility", 0))
+    return Padding(max(1, divisibility), d2compat.square_size(backbone))
+
+
+def name_of(thing: Any) -> str:
+    return getattr(thing, "__qualname__", type(thing).__qualname__)

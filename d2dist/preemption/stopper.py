@@ -1,0 +1,125 @@
+"""When a run must stop, and what becomes of its job then."""
+
+import contextlib
+import logging
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from detectron2.utils import comm
+
+from d2dist import processes, signals
+from d2dist.cluster.job import Job
+from d2dist.distributed.step_message import messages
+from d2dist.errors import D2DistError, LaunchError, show_error
+from d2dist.launcher import lifecycle
+from d2dist.preemption import requeue
+from d2dist.settings import PreemptionSettings
+
+logger = logging.getLogger(__name__)
+
+_TIME_IS_UP = int(signal.SIGALRM)  # noted like a signal, though none is sent
+_LONGEST_DEFAULT_MARGIN_S = 120
+_TICK_S = 0.1
+
+
+class Stopper:
+    """Listens for a notice and for the job's end. Every rank needs one; the main rank's decides."""
+
+    def __init__(self, output_dir: str | None, settings: PreemptionSettings) -> None:
+        self.output_dir = output_dir
+        self.settings = settings
+        self._job = Job.from_env(os.environ)
+        self._lock = threading.Lock()
+        self._save: Callable[[], None] | None = None  # set while the run can stop at any moment
+        signals.listen()
+        processes.guard_children()
+        if comm.is_main_process():
+            processes.in_background(self._stop_when_idle)
+            if self._job is not None:
+                processes.in_background(self._watch_the_clock)
+
+    def is_due(self, iteration: int | None = None) -> bool:
+        """Whether any rank has had a stop signal. All must call this, and get the same answer.
+
+        Args:
+            iteration: the step that has just ended, whose message then serves.
+        """
+        ranks = messages.exchange() if iteration is None else messages.end_step(iteration)
+        number = int(ranks["stop_signal"].max())
+        if number:
+            signals.note(number)
+        return number > 0
+
+    @contextlib.contextmanager
+    def at_any_moment(self, save: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """A stretch with no step boundary, such as start-up or an evaluation.
+
+        On a notice, a thread of the main rank calls `save` and ends all ranks where they stand.
+        """
+        self._save = save
+        try:
+            yield
+        finally:
+            with self._lock:  # if that thread has begun, this one goes no further
+                self._save = None
+
+    def settle_job(self, *, may_have_failed: bool = False) -> None:
+        """On the main rank, after the save: requeue the job, or say how to continue."""
+        requeue.settle(self._job, self.output_dir, self.settings, may_have_failed=may_have_failed)
+
+    def _stop_when_idle(self) -> None:
+        while True:
+            time.sleep(_TICK_S)
+            with self._lock:
+                if signals.received() and self._save is not None:
+                    self._stop_now(self._save)
+
+    def _stop_now(self, save: Callable[[], None]) -> None:
+        status = 1
+        try:
+            logger.info(f"Stopping on {reason()}.")
+            save()
+            # torchrun, mpirun and `srun -K` send TERM to the other ranks when one has failed.
+            if lifecycle.current is None or lifecycle.current.watchdog.all_ranks_are_sound():
+                unwatched = lifecycle.current is None and comm.get_world_size() > 1
+                self.settle_job(may_have_failed=unwatched and signals.received() == signal.SIGTERM)
+                status = lifecycle.Stopped.STATUS
+        except D2DistError as error:
+            show_error(str(error))
+        except Exception:
+            logger.exception("The run could not be saved.")
+        finally:
+            if lifecycle.current is not None:
+                lifecycle.current.watchdog.tell("exit", status=status)
+                time.sleep(2)  # the watchdog ends this rank too, once the others have heard
+            processes.exit_now(status)
+
+    def _watch_the_clock(self) -> None:
+        assert self._job is not None
+        start, end = self._job.start_time or time.time(), self._job.end_time
+        _ = self._job.restarts  # settled now, while SLURM's count is still this attempt's
+        # Asked again now and then, and when it is due, since a running job's limit can change.
+        while True:
+            with contextlib.suppress(LaunchError):  # then the last answer stands
+                status = self._job.status()
+                if "EndTime" in status.fields:
+                    start, end = status.time("StartTime") or start, status.end_time
+            left = math.inf
+            if end is not None:
+                margin = self.settings.margin_s or min(_LONGEST_DEFAULT_MARGIN_S, (end - start) / 4)
+                left = end - margin - time.time()
+            if left <= 0:
+                signals.note(_TIME_IS_UP)
+                return
+            time.sleep(min(left + _TICK_S, 600))
+
+
+def reason() -> str:
+    number = signals.received()
+    if number is None or number == _TIME_IS_UP:
+        return "the approach of the job's time limit"
+    return signal.Signals(number).name

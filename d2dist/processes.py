@@ -1,0 +1,97 @@
+"""Makes sure that a rank's child processes end with it, and not before."""
+
+import atexit
+import contextlib
+import functools
+import multiprocessing
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from d2dist import signals
+
+_EXIT_GRACE_S = 8
+_SHUTDOWN_S = 30
+
+
+def in_background(work: Callable[[], Any]) -> threading.Thread:
+    thread = threading.Thread(target=work, name="d2dist", daemon=True)
+    thread.start()
+    return thread
+
+
+def exit_now(status: int) -> NoReturn:
+    """End this process from any thread, whatever the main thread is blocked in."""
+    for child in multiprocessing.active_children():
+        child.kill()
+    for stream in (sys.stdout, sys.stderr):
+        in_background(functools.partial(_flush, stream)).join(1)  # its lock may be held
+    os._exit(status)
+
+
+def bound_exit(status: int) -> None:
+    """Once the main thread has ended, do not let clean-up keep a failed rank alive."""
+
+    def wait() -> None:
+        threading.main_thread().join()
+        time.sleep(_EXIT_GRACE_S)
+        exit_now(status)
+
+    in_background(wait)
+    bound_shutdown(_EXIT_GRACE_S)
+
+
+def bound_shutdown(seconds: int = _SHUTDOWN_S) -> None:
+    """Have the kernel end this process if Python's last clean-up hangs, as NCCL's destructor can.
+
+    No thread can do that, since none runs by then. The time counts from the end of the last
+    `atexit` handler, which is when Python drops their arguments: one may be uploading results.
+    """
+    atexit.register(lambda _: None, _AlarmWhenDropped(seconds))
+
+
+class _AlarmWhenDropped:
+    def __init__(self, seconds: int) -> None:
+        self._seconds = seconds
+
+    def __del__(self) -> None:
+        if not threading.main_thread().is_alive():  # a forked child may drop it at its start
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(self._seconds)
+
+
+@functools.cache
+def guard_children() -> None:
+    """Have forked children, such as any loader's workers, obey TERM from their parent alone.
+
+    SLURM sends TERM to every process of a job. A worker that died of it would take the rank down
+    before it has saved, and one that ignored it would hang the rank's exit. Children also end
+    when their parent is killed.
+    """
+    multiprocessing.util.register_after_fork(guard_children, _guard_this_child)
+
+
+def _guard_this_child(_: Any) -> None:
+    parent = os.getppid()
+    # Blocked rather than handled, because a DataLoader worker installs a handler of its own.
+    blocked = {signal.SIGTERM} if signals.is_listening() else set()
+    signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            sent = signal.sigtimedwait(blocked, 0.5)
+            if sent is not None and sent.si_pid == parent:
+                break
+        os._exit(0)
+
+    in_background(watch)
+
+
+def _flush(stream: Any) -> None:
+    with contextlib.suppress(Exception):
+        stream.flush()

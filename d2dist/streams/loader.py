@@ -1,0 +1,48 @@
+"""The stock loader over an iterable dataset, with the checks that a stream needs."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from detectron2.utils import comm
+
+from d2dist.distributed.step_message import messages
+from d2dist.errors import DataError
+from d2dist.launcher import lifecycle
+from d2dist.streams.guard import Fingerprinted, refuse_overlap
+
+_END = object()
+
+
+class StreamLoader:
+    """Gives the stock loader's batches in the stock order. All ranks must iterate it in step."""
+
+    def __init__(
+        self, stream: Any, build: Callable[[Any], Iterable], num_workers: int, guard: bool
+    ) -> None:
+        several = comm.get_world_size() > 1 or num_workers > 1
+        guard = guard and several and not getattr(stream, "resampled", False)
+        self._unchecked = Fingerprinted(stream, num_workers) if guard else None
+        self._loader = build(stream if self._unchecked is None else self._unchecked)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self._loader)
+        for step in itertools.count():
+            batch = next(batches, _END)
+            if self._unchecked is not None:
+                refuse_overlap(
+                    comm.all_gather(self._unchecked.fingerprints(), lifecycle.own_group())
+                )
+                self._unchecked = None
+            # A rank that ran dry alone would leave the others waiting for its gradients.
+            messages.outgoing["stream_ended"] = batch is _END
+            ended = messages.exchange()["stream_ended"].nonzero()[0].tolist()
+            if len(ended) == comm.get_world_size():
+                return
+            if ended:
+                raise DataError(
+                    f"The training stream of rank {', '.join(map(str, ended))} ended after {step} "
+                    f"batches, while other ranks have more. Make the stream repeat endlessly, or "
+                    f"give every rank the same number of items."
+                )
+            yield batch

@@ -1,0 +1,146 @@
+"""Loads a LazyConfig with its overrides, and reads its launch keys before any rank exists."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import LazyConfig
+from detectron2.utils.file_io import PathManager
+from omegaconf import DictConfig, OmegaConf
+
+from d2dist import d2compat, signals
+from d2dist.errors import ConfigError, nearest
+from d2dist.settings import SamplerSettings, Settings, read_settings
+
+logger = logging.getLogger(__name__)
+
+_PEEK_AFTER_NOTICE_S = 2
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What has to be known of a config before the ranks start."""
+
+    settings: Settings
+    device: str
+    output_dir: str | None
+
+
+def shipped_configs() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # Inside the package when it is installed, and beside it in a checkout.
+    folder = next(
+        each / "configs" for each in (package, package.parent) if (each / "configs").is_dir()
+    )
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
+def locate(name: str) -> str:
+    """The path for `--config-file`, which is a file or the name of a shipped config."""
+    d2compat.silence_iopath()
+    if name and PathManager.isfile(name):
+        if not name.endswith((".py", ".yaml", ".yml")):
+            raise ConfigError(f"--config-file {name} must be a LazyConfig: a .py or a .yaml file.")
+        return name
+    shipped = shipped_configs()
+    if name in shipped:
+        return str(shipped[name])
+    problem = f"--config-file {name} does not exist" if name else "--config-file is missing"
+    raise ConfigError(f"{problem}. Give a LazyConfig's path, or one of: {', '.join(shipped)}.")
+
+
+def load_config(path: str, overrides: Sequence[str]) -> DictConfig:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "pkg_resources is deprecated")  # detectron2's own import
+        cfg = LazyConfig.load(path)
+    if "MODEL" in cfg or "_BASE_" in cfg:
+        raise ConfigError(
+            f"{path} is a yacs config, and this program takes LazyConfigs. For yacs, start from "
+            f"examples/yacs_train_net.py."
+        )
+    known = [*map(str, cfg), "d2dist"]
+    _override(cfg, overrides)
+    for key in cfg.keys() - known:
+        logger.warning(
+            f"An override created the top-level key {key!r}, which nothing reads. Did you mean "
+            f"{nearest(key, known)!r}?"
+        )
+    return cfg
+
+
+def preview(cfg: Any) -> Preview:
+    return Preview(
+        replace(read_settings(cfg), sampler=SamplerSettings()),  # a callable may not pickle
+        str(OmegaConf.select(cfg, "train.device", default="auto")),
+        OmegaConf.select(cfg, "train.output_dir"),
+    )
+
+
+def peek(path: str | None, overrides: Sequence[str]) -> Preview:
+    """A config's preview, from a throwaway fork.
+
+    This process must not load it yet: a config may ask for the world size, and one that registers
+    a dataset cannot be loaded twice. If the fork fails, the overrides alone count, and the real
+    load will show what is wrong.
+    """
+    from_overrides = preview(_override(OmegaConf.create(), [o for o in overrides if _is_early(o)]))
+    if not path:
+        return from_overrides
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(
+        target=_peek, args=(path, overrides, sender)
+    )
+    child.start()
+    sender.close()
+    try:
+        while not receiver.poll(0.1):
+            if signals.received() and not receiver.poll(_PEEK_AFTER_NOTICE_S):
+                return from_overrides
+        seen = receiver.recv()
+    except EOFError:
+        return from_overrides
+    finally:
+        child.kill()
+        child.join()
+    if isinstance(seen, ConfigError):
+        raise seen
+    return seen
+
+
+def _peek(path: str, overrides: Sequence[str], sender: Connection) -> None:
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, 1)
+    os.dup2(null, 2)
+    with contextlib.suppress(Exception):
+        cfg = load_config(path, overrides)
+        try:
+            sender.send(preview(cfg))
+        except ConfigError as error:
+            sender.send(error)
+
+
+def _is_early(override: str) -> bool:
+    """Whether a preview needs it, and can read it without the file."""
+    wanted = override.startswith(("d2dist.", "train.device=", "train.output_dir="))
+    return wanted and "${" not in override
+
+
+def _override(cfg: Any, overrides: Sequence[str]) -> Any:
+    for override in overrides:
+        if override.startswith("-"):
+            raise ConfigError(f"{override} comes after an override. Put all flags first.")
+        try:
+            LazyConfig.apply_overrides(cfg, [override])
+        except Exception as error:
+            raise ConfigError(
+                f"The override {override!r} cannot be applied: {str(error).splitlines()[0]}. Write "
+                f"key=value, and quote a value with odd characters: 'key=\"a value\"'."
+            ) from None
+    return cfg

@@ -1,0 +1,147 @@
+"""The changes that d2dist makes to a config, as overrides, each with a line in the log."""
+
+import logging
+import pydoc
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from detectron2.data import build_detection_train_loader, get_detection_dataset_dicts
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+from d2dist import d2compat
+from d2dist.batching.cost import Padding
+from d2dist.errors import ConfigError, nearest
+from d2dist.loader.build import build_train_loader
+from d2dist.loader.catalog import require_registered
+from d2dist.samplers.endless import LengthGroupedTrainingSampler
+from d2dist.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# A key that ends in a dot stands for all below it, which are passed on as arguments.
+_TRAIN_KEYS = [
+    *("max_iter", "eval_period", "log_period", "device", "init_checkpoint", "amp.enabled"),
+    *("ddp.", "checkpointer.", "clip_grad.enabled", "clip_grad.params."),
+    *(
+        f"model_ema.{key}"
+        for key in ("enabled", "decay", "device", "use_ema_weights_for_eval_only")
+    ),
+]
+
+
+def change(cfg: DictConfig, key: str, value: Any, why: str = "") -> None:
+    OmegaConf.update(cfg, key, value, merge=False)
+    logger.info(f"Config: {key}={value}" + (f" ({why})" if why else ""))
+
+
+def target_of(node: Any) -> Any:
+    """What a LazyCall calls, whether it is named or given."""
+    target = node.get("_target_") if isinstance(node, DictConfig) else None
+    return pydoc.locate(target) if isinstance(target, str) else target
+
+
+def calls(node: Any, function: Callable) -> bool:
+    return target_of(node) is function
+
+
+def require_keys(cfg: DictConfig, *keys: str) -> None:
+    missing = object()
+    for key in keys:
+        if OmegaConf.select(cfg, key, default=missing) is missing:
+            raise ConfigError(
+                f"The config has no {key}. It needs what detectron2's lazyconfig_train_net.py "
+                f"needs; configs/demo.py is a small example."
+            )
+
+
+def check_datasets(cfg: DictConfig, *, training: bool, testing: bool = True) -> None:
+    """Refuse an unknown dataset now, and not at the first evaluation, hours from now."""
+    parts = ["train"] * training + ["test"] * (testing and "evaluator" in cfg.dataloader)
+    for part in parts:
+        for _, node in _walk(cfg.dataloader.get(part), part):
+            if calls(node, get_detection_dataset_dicts):
+                require_registered(node.names)
+
+
+def warn_of_unread_keys(cfg: DictConfig) -> None:
+    read = [*_TRAIN_KEYS, *d2compat.train_keys_of_default_setup()]
+    raw = str(OmegaConf.to_container(cfg, resolve=False))
+    interpolated = {name for path in re.findall(r"\$\{([^{}]*)\}", raw) for name in path.split(".")}
+    unread: list[str] = []
+    for key, _ in _walk(cfg.train, ""):
+        related = any(
+            f"{k}.".startswith(f"{key}.") or (k[-1] == "." and key.startswith(k)) for k in read
+        )
+        if not related and not any(key.startswith(f"{outer}.") for outer in unread):
+            unread.append(key)
+    for key in unread:
+        if not interpolated & set(key.split(".")):
+            logger.warning(
+                f"Nothing reads train.{key}, so it has no effect. The nearest key that is read is "
+                f"train.{nearest(key, read).rstrip('.')}."
+            )
+
+
+def adapt_to_cpu(cfg: DictConfig) -> None:
+    """Replace what needs a GPU, so that a recipe can be tried without one."""
+    if OmegaConf.select(cfg, "train.amp.enabled"):
+        change(cfg, "train.amp.enabled", False, "detectron2's AMP needs CUDA")
+    for key, value in list(_walk(cfg.model, "model")):
+        if isinstance(value, str) and value in ("SyncBN", "nnSyncBN"):
+            change(cfg, key, "naiveSyncBN", "SyncBN needs CUDA")
+
+
+def wire_loader(cfg: DictConfig, settings: Settings) -> None:
+    """Put `build_train_loader` in the place of the stock builder."""
+    node, wanted = cfg.dataloader.train, settings.sampler
+    if not calls(node, build_train_loader):
+        if not calls(node, build_detection_train_loader):
+            logger.info(
+                "dataloader.train has its own _target_, so it is left untouched. To plan its "
+                "batches, set dataloader.train._target_=d2dist.build_train_loader."
+            )
+            return
+        if wanted.group_by == "stock" or calls(node.get("sampler"), LengthGroupedTrainingSampler):
+            logger.info("dataloader.train is left untouched, as the config asks.")
+            return
+        change(cfg, "dataloader.train._target_", "d2dist.build_train_loader")
+
+    defaults = Settings()
+    for key in ("group_by", "length", "window_steps"):
+        if getattr(wanted, key) != getattr(defaults.sampler, key):
+            change(cfg, f"dataloader.train.{key}", f"${{d2dist.sampler.{key}}}")
+    if not settings.split_guard:
+        change(cfg, "dataloader.train.split_guard", False)
+    sampler = node.get("sampler") if isinstance(node.get("sampler"), DictConfig) else {}
+    if all(
+        seed is None
+        for seed in (node.get("seed"), sampler.get("seed"), sampler.get("seed_shuffle"))
+    ):
+        change(cfg, "dataloader.train.seed", "${train.seed}")
+    if wanted.load_once_per_node and calls(node.get("dataset"), get_detection_dataset_dicts):
+        change(cfg, "dataloader.train.dataset._target_", "d2dist.get_shared_dataset_dicts")
+        if node.get("group_by", "shape") != "shape":
+            change(cfg, "dataloader.train.dataset.read_headers", False)
+
+
+def wire_padding(cfg: DictConfig, padding: Padding) -> None:
+    node = cfg.dataloader.train
+    if calls(node, build_train_loader):
+        for key, value in [
+            ("size_divisibility", padding.divisibility),
+            ("square_size", padding.square),
+        ]:
+            if value and key not in node:
+                change(cfg, f"dataloader.train.{key}", value, "from the model")
+
+
+def _walk(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Every key at or below `node`, with its value. Interpolations are not followed."""
+    if path:
+        yield path, node
+    if isinstance(node, DictConfig | ListConfig):
+        keys: Any = list(node) if isinstance(node, DictConfig) else range(len(node))
+        for key in keys:
+            plain = not (OmegaConf.is_interpolation(node, key) or OmegaConf.is_missing(node, key))
+            yield from _walk(node[key] if plain else None, f"{path}.{key}" if path else str(key))

@@ -1,0 +1,93 @@
+"""Every fault names its rank, exits non-zero, and leaves no process behind."""
+
+import os
+import signal
+import socket
+import time
+
+import pytest
+
+from tests.launcher.test_launch import PROBE
+from tests.support import PYTHON, Command
+
+ENDS_WITHIN_S = 15
+
+
+def srun(cluster, tmp_path, *flags):
+    return cluster.run("srun", "--label", "-N3", "-n3", PYTHON, PROBE, tmp_path, *flags)
+
+
+def assert_ends(command, tmp_path, *phrases, after=0):
+    command.until(lambda: (tmp_path / "0.json").exists())
+    start = time.monotonic()
+    command.fails(*phrases)
+    assert time.monotonic() - start < after + ENDS_WITHIN_S
+    command.leaves_nothing()
+
+
+@pytest.mark.parametrize(("absent", "name"), [(2, "rank 2 (n3)"), (0, "rank 0 (n1)")])
+def test_a_rank_never_arrives(cluster, tmp_path, absent, name):
+    command = srun(cluster, tmp_path, f"--absent={absent}", "--startup-timeout=6").fails("n1:2")
+    assert command.output.count(f"{name} never arrived") == 2
+    command.leaves_nothing()
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict"),
+    [
+        ("--fault=raise --at=1 --others-sleep", "rank 1 (n2) raised ZeroDivisionError"),
+        ("--fault=raise --at=0", "rank 0 (n1) raised ZeroDivisionError"),
+        ("--fault=kill --at=2", "rank 2 (n3) was killed"),
+        ("--fault=kill --at=0 --others-sleep", "rank 0 (n1) was killed"),
+        ("--fault=exit --at=1", "rank 1 (n2) raised SystemExit: 3"),
+        ("--fault=return --at=1", "rank 1 (n2) returned while"),
+    ],
+)
+def test_the_others_name_a_failed_rank_and_end(cluster, tmp_path, flags, verdict):
+    command = srun(cluster, tmp_path, *flags.split())
+    assert_ends(command, tmp_path)
+    assert command.output.count(verdict) >= 2, command.output
+    if "ZeroDivisionError" in verdict:
+        assert f"[{verdict[:11]}] Traceback" in command.output
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrases"),
+    [
+        ("--fault=stick --at=1", ["rank 1 (n2) is stuck", "in sleep_for_ever"]),
+        ("--fault=hold --at=2", ["rank 2 (n3) is stuck", "in hold_the_lock"]),
+        ("--fault=freeze --at=0", ["rank 0 (n1) is stuck"]),
+    ],
+)
+def test_a_stuck_rank_is_shown_at_the_timeout(cluster, tmp_path, flags, phrases):
+    command = srun(cluster, tmp_path, *flags.split(), "--timeout=5")
+    assert_ends(command, tmp_path, *phrases, after=5)
+
+
+@pytest.mark.smoke
+def test_ranks_wait_for_scoring_beyond_the_timeout(tmp_path):
+    flags = ["--num-gpus=2", "--fault=score", "--seconds=6", "--timeout=5"]
+    Command(PYTHON, PROBE, tmp_path, *flags).succeeds()
+
+
+def test_but_not_beyond_the_eval_timeout(tmp_path):
+    command = Command(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=score", "--eval-timeout=2")
+    assert_ends(command, tmp_path, f"rank 0 ({socket.gethostname()}) is stuck", "eval_timeout_s")
+
+
+def test_a_spawned_rank_is_killed(tmp_path):
+    command = Command(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=kill", "--at=1")
+    assert_ends(command, tmp_path, f"rank 1 ({socket.gethostname()}) was killed by signal 9")
+
+
+@pytest.mark.parametrize(
+    ("send", "number"),
+    [(os.killpg, signal.SIGINT), (os.kill, signal.SIGINT), (os.kill, signal.SIGKILL)],
+    ids=["Ctrl-C", "INT to the parent", "KILL to the parent"],
+)
+def test_ending_a_local_run_ends_every_rank_and_worker(tmp_path, send, number):
+    command = Command(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=stick", "--others-sleep")
+    command.until(lambda: len(list(tmp_path.iterdir())) == 2)
+    assert len(command.descendants()) >= 7
+    send(command.process.pid, number)
+    assert_ends(command, tmp_path)

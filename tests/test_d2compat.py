@@ -1,0 +1,70 @@
+"""If one of these fails, detectron2 has changed something that d2compat.py relies on."""
+
+import inspect
+import re
+
+import pytest
+import torch
+from detectron2 import engine
+from detectron2.data import ToIterableDataset, samplers
+from detectron2.utils import comm
+
+from d2dist import d2compat
+from tests.support import ROOT, on_ranks
+
+
+def test_comm_uses_the_groups_that_it_is_given():
+    def check(rank):
+        own, _ = torch.distributed.new_subgroups(1)
+        with d2compat.groups_in_comm(own, lambda: own):
+            assert (comm.get_local_size(), comm.all_gather(rank)) == (1, [rank])
+        assert comm.all_gather(rank) == [0, 1]
+
+    on_ranks(2, check)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "extra"),
+    [
+        (lambda: samplers.TrainingSampler(4, seed=3), set()),
+        (lambda: samplers.RandomSubsetTrainingSampler(4, 0.5, seed_shuffle=3), {"subset"}),
+        (lambda: samplers.RepeatFactorTrainingSampler(torch.ones(4), seed=3), {"repeat_factors"}),
+    ],
+)
+def test_samplers_show_their_recipes(sampler, extra):
+    recipe = d2compat.stock_sampler_recipe(sampler())
+    assert {k: v for k, v in recipe.items() if k not in extra} == {
+        "size": 4,
+        "shuffle": True,
+        "seed": 3,
+    }
+    assert extra <= recipe.keys()
+
+
+def test_the_stock_loader_shows_how_it_deals():
+    assert d2compat.indices_dealt_at_once(ToIterableDataset([0], samplers.TrainingSampler(1))) == 1
+
+
+def test_hooks_show_their_parts():
+    trainer, hook = engine.TrainerBase(), engine.EvalHook(1, print)
+    trainer.register_hooks([hook])
+    assert (d2compat.hooks_of(trainer), d2compat.evaluation_of(hook)) == (
+        [hook],
+        print,
+    )
+    assert d2compat.writers_of(engine.PeriodicWriter([])) == []
+
+
+def test_the_default_trainer_is_still_built_the_same_way():
+    assert {"create_ddp_model", "_trainer"} <= set(engine.DefaultTrainer.__init__.__code__.co_names)
+
+
+def test_the_keys_of_default_setup_are_all_known():
+    read = re.findall(r'"train\.(\w+)"', inspect.getsource(engine.default_setup))
+    assert set(read) == d2compat.train_keys_of_default_setup()
+
+
+def test_no_other_file_uses_a_private_name_of_another_object():
+    for path in (ROOT / "d2dist" / "engine").glob("*.py"):
+        if path.name != "compat.py":
+            assert not re.findall(r"\b(?!self\b)\w+\._[a-z]\w*[a-z]\b", path.read_text()), path

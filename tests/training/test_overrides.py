@@ -1,0 +1,127 @@
+import logging
+
+import pytest
+import torch
+from detectron2 import model_zoo
+from detectron2.config import LazyCall as L
+from omegaconf import OmegaConf
+
+import d2dist
+from d2dist.batching.cost import Padding
+from d2dist.loader.shapes import padding_of
+from d2dist.settings import read_settings
+from d2dist.training import overrides
+from d2dist.training.config_file import load_config, locate, shipped_configs
+from d2dist.training.moving_average import MovingAverage, clip_gradients
+
+
+def recipe(*overrides):
+    return load_config(locate("retinanet_R_50_FPN_1x"), overrides)
+
+
+def wired(cfg):
+    overrides.wire_loader(cfg, read_settings(cfg))
+    return cfg.dataloader.train
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if "R_50" in name])
+def test_the_shipped_recipes_are_complete(name, caplog):
+    cfg = load_config(locate(name), [])
+    overrides.require_keys(cfg, "model", "optimizer", "lr_multiplier", "dataloader.evaluator")
+    overrides.warn_of_unread_keys(cfg)
+    edges = wired(cfg).mapper.augmentations[0].short_edge_length
+    assert (edges[0], edges[-1], caplog.text) == (480 if "480" in name else 640, 800, "")
+
+
+@pytest.mark.parametrize(
+    ("override", "hint"),
+    [
+        ("d2dist.sampler.group_by=stock", "as the config asks"),
+        ("dataloader.train._target_=builtins.dict", "d2dist.build_train_loader"),
+    ],
+)
+def test_a_loader_that_is_not_ours_to_change_is_untouched(override, hint, caplog):
+    caplog.set_level(logging.INFO)
+    assert wired(recipe(override)) == recipe(override).dataloader.train
+    (line,) = caplog.messages
+    assert hint in line
+
+
+def test_settings_reach_the_loader_and_a_samplers_own_seed_stands():
+    cfg = recipe("train.seed=3")
+    cfg.d2dist = OmegaConf.create(
+        {"sampler": {"group_by": "length", "length": len}}, flags={"allow_objects": True}
+    )
+    node = wired(cfg)
+    assert overrides.calls(node, d2dist.build_train_loader)
+    assert (node.group_by, node.length, node.seed) == ("length", len, 3)
+    cfg = recipe()
+    cfg.dataloader.train.sampler = L(print)(seed=1)
+    assert "seed" not in wired(cfg)
+
+
+def test_a_key_that_is_only_interpolated_counts_as_read(caplog):
+    overrides.warn_of_unread_keys(
+        recipe("train.rate=1", "optimizer.lr=${train.rate}", "train.amp.on=1")
+    )
+    (line,) = caplog.messages
+    assert "Nothing reads train.amp.on" in line
+
+
+def test_what_needs_a_gpu_is_replaced_on_the_cpu():
+    cfg = model_zoo.get_config("new_baselines/mask_rcnn_R_50_FPN_50ep_LSJ.py")
+    overrides.adapt_to_cpu(cfg)
+    assert (cfg.train.amp.enabled, cfg.model.backbone.norm) == (False, "naiveSyncBN")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("d2dist.lanch.port=1", r"Did you mean d2dist.launch.port\?"),
+        ("d2dist.group_by=shape", r"Did you mean d2dist.sampler.group_by\?"),
+        ("d2dist.sampler.group_by=lenght", "Did you mean 'length'"),
+        ("d2dist.sampler=shape", "holds keys such as d2dist.sampler.group_by"),
+        ("d2dist.sampler.window_steps=0", "at least 1, but it is 0"),
+        ("d2dist.launch.timeout_s=soon", "number of seconds"),
+        ("d2dist.split_guard=off", "true or false"),
+        ("MODEL.WEIGHTS", "Write key=value"),
+        ("--resume", "Put all flags first"),
+    ],
+)
+def test_bad_overrides(override, message):
+    with pytest.raises(ValueError, match=message):
+        read_settings(recipe(override))
+
+
+def test_none_in_an_override_means_unset():
+    assert read_settings(recipe("d2dist.launch.port=None")).launch.port is None
+
+
+def test_padding_comes_from_the_model():
+    model = torch.nn.Module()
+    assert padding_of(model) == Padding(1)
+    model.backbone = torch.nn.Module()
+    model.backbone.size_divisibility, model.backbone.padding_constraints = 64, {"square_size": 512}
+    assert padding_of(model) == Padding(64, 512)
+
+
+def test_clipping_and_the_moving_average():
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.ones_(model.weight)
+    optimizer, average = torch.optim.SGD(model.parameters(), lr=1), MovingAverage(model, 0.9)
+    clip_gradients(optimizer, max_norm=0.5, norm_type=2)
+    average.before_train()
+    (100 * model.weight).sum().backward()
+    optimizer.step()
+    average.after_step()
+    assert (model.weight.item(), average.model.weight.item()) == pytest.approx((0.5, 0.95))
+
+
+def test_clipping_unscales_what_amp_hands_to_a_fused_optimizer():
+    weight = torch.nn.Parameter(torch.zeros(2))
+    optimizer = torch.optim.SGD([weight], 1.0)
+    clip_gradients(optimizer, max_norm=10.0)
+    for gradient, clipped in [([3.0, 4.0], [3.0, 4.0]), ([30.0, 40.0], [6.0, 8.0])]:
+        weight.grad, optimizer.grad_scale = 1024 * torch.tensor(gradient), torch.tensor(1024.0)
+        optimizer.step()
+        assert (weight.grad.tolist(), optimizer.grad_scale) == (pytest.approx(clipped), None)
