@@ -65,7 +65,7 @@ def make_workload(sizes: np.ndarray, on_cpu: bool) -> Workload:
         window_steps=LARGE_WINDOW,
     )
     batches = list(itertools.islice(loader.plan(), 500))
-    shapes = np.array([each.measures for each in batches], int)
+    shapes = np.array([each.sort_keys for each in batches], int)
     planned = shapes.reshape(-1, ranks, 2, 2)
     # Stock's steps are drawn from the same images at the same scales, in a plain random order.
     groups = stock_groups(sizes[np.concatenate([each.indices for each in batches])])

@@ -1,4 +1,4 @@
-"""Launch beside a bare `init_process_group`, and the meeting's cost at 64 and 1,024 ranks."""
+"""Launch beside a bare `init_process_group`, and the rendezvous's cost at 64 and 1,024 ranks."""
 
 import os
 import resource
@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from d2dist.cluster.placement import Placement
-from d2dist.cluster.topology import Arrival
+from d2dist.cluster.topology import RankInfo
 from d2dist.launcher import connection
 from d2dist.launcher.watchdog import Watchdog
 
@@ -38,8 +38,8 @@ def wall_time(program: str, ranks: int = 4) -> float:
     return time.perf_counter() - start
 
 
-def meeting(size: int) -> str:
-    """The real meeting over loopback, with a thread for each rank. Its messages replace a store."""
+def rendezvous(size: int) -> str:
+    """The real rendezvous over loopback, with a thread for each rank."""
     places = [
         Placement("local", f"{os.getpid()} {size}", rank, size, rank == 0) for rank in range(size)
     ]
@@ -51,14 +51,11 @@ def meeting(size: int) -> str:
         side_effect=connection.Connection.send_encoded,
     )
     with send as sent, ThreadPoolExecutor(size) as pool:
-        list(
-            pool.map(
-                lambda n: ranks[n].meet(Arrival(n, size, f"n{n // 8}", "gloo"), 300), range(size)
-            )
-        )
+        infos = [RankInfo(n, size, f"n{n // 8}", "gloo") for n in range(size)]
+        list(pool.map(lambda rank, info: rank.rendezvous(info, 300), ranks, infos))
         messages = len(sent.call_args_list)
         list(pool.map(lambda rank: rank.leave(300, 300), ranks))
-        list(pool.map(Watchdog.close, ranks))
+        list(pool.map(Watchdog.__exit__, ranks))
     return f"{size} ranks: {messages / size:g} messages a rank"
 
 
@@ -69,7 +66,7 @@ def main() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     for size in (64, 1024):
-        print(meeting(size))
+        print(rendezvous(size))
 
 
 if __name__ == "__main__":

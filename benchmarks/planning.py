@@ -34,7 +34,7 @@ def first_batch(build: Callable[[], Iterable]) -> float:
 
 
 def delays(steps: Iterable, step_seconds: float = 0.01) -> np.ndarray:
-    """What planning adds to each step after the first, where a sleep stands in for the training."""
+    """What planning adds to each step after the first, with a sleep as the dummy step."""
     stamps = []
     for _ in steps:
         stamps.append(time.perf_counter())

@@ -1,4 +1,4 @@
-"""The useful share of what the real loaders deliver in one epoch, beside torchvision's groups."""
+"""The useful share of what the real loaders give in one epoch, beside torchvision's groups."""
 
 import argparse
 import itertools
@@ -11,7 +11,7 @@ from tabulate import tabulate
 from workloads import NARROW, SIZES_HELP, WIDE, PixelFreeMapper, as_dicts, read_sizes
 
 from d2dist import build_train_loader
-from d2dist.batching.baselines import bucketed_steps, torchvision_groups
+from d2dist.batching.baselines import bucketed_steps
 from d2dist.batching.cost import Padding, useful_share
 
 RECIPES = [
@@ -23,12 +23,17 @@ RECIPES = [
 ]
 
 
-def delivered(loader: Iterable, steps: int) -> np.ndarray:
+def loaded_shapes(loader: Iterable, steps: int) -> np.ndarray:
     """(height, width) after the mapper and then before it, for each sample of each step."""
     batches = itertools.islice(loader, steps)
     return np.array(
         [[(*d["image"].shape[1:], d["height"], d["width"]) for d in b] for b in batches]
     )
+
+
+def torchvision_groups(sizes: np.ndarray) -> np.ndarray:
+    """The eight ranges of aspect ratio that torchvision's detection recipe uses."""
+    return np.digitize(sizes[:, 1] / sizes[:, 0], 2 ** np.linspace(-1, 1, 7))
 
 
 def main() -> None:
@@ -43,14 +48,14 @@ def main() -> None:
         np.random.seed(0)
         # Stock ranks never look at each other, so one rank's batches can be dealt out to all.
         sampler = TrainingSampler(len(dicts), seed=0)
-        stock = delivered(
+        stock = loaded_shapes(
             build_detection_train_loader(
                 dicts, mapper=mapper, sampler=sampler, total_batch_size=size
             ),
             steps * ranks,
         )
-        visits = np.random.permutation(stock.reshape(-1, 4))
-        ratios = bucketed_steps(visits[:, :2], torchvision_groups(visits[:, 2:]), ranks, size)
+        draws = np.random.permutation(stock.reshape(-1, 4))
+        ratios = bucketed_steps(draws[:, :2], torchvision_groups(draws[:, 2:]), ranks, size)
         loader = build_train_loader(
             dicts,
             mapper=mapper,
@@ -58,7 +63,7 @@ def main() -> None:
             seed=0,
             window_steps=args.window_steps,
         )
-        planned = delivered(loader, steps)
+        planned = loaded_shapes(loader, steps)
         layouts = [each[..., :2].reshape(-1, ranks, size, 2) for each in (stock, ratios, planned)]
         limit = planned[..., :2].reshape(-1, 1, 1, 2)
         rows.append(

@@ -17,11 +17,9 @@ WIDE, NARROW = tuple(range(480, 801, 32)), tuple(range(640, 801, 32))
 
 def read_sizes(path: str) -> np.ndarray:
     """(height, width) for each image, in a fixed random order."""
-    data = Path(path).read_bytes()
-    text = data.decode(
-        "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
-    )
-    rows = json.loads(text)["images"] if text.lstrip().startswith("{") else _table(text)
+    text = Path(path).read_text("utf-8-sig")
+    is_json = text.lstrip().startswith("{")
+    rows = json.loads(text)["images"] if is_json else csv.DictReader(text.splitlines())
     sizes = []
     for row in rows:
         try:
@@ -29,20 +27,11 @@ def read_sizes(path: str) -> np.ndarray:
         except (KeyError, TypeError, ValueError):
             numbers = [0.0]
         if not all(number >= 1 and number.is_integer() for number in numbers):
-            sys.exit(f"{path}: {row} is not a size in whole numbers. Give {SIZES_HELP}.")
+            sys.exit(f"{path}: {row} is not a size in pixels. Give {SIZES_HELP}.")
         sizes += [numbers[:2]] * int(numbers[2])
     if not sizes:
         sys.exit(f"{path} holds no sizes. Give {SIZES_HELP}.")
     return np.random.default_rng(0).permutation(np.array(sizes, int))
-
-
-def _table(text: str) -> list[dict[str, str]]:
-    lines = [line for line in text.lower().splitlines() if line.strip(' ,;\t"')]
-    while lines and not ("width" in lines[0] and "height" in lines[0]):  # titles
-        del lines[0]
-    delimiter = max(",;\t", key=lines[0].count) if lines else ","
-    rows = csv.DictReader(lines, delimiter=delimiter, skipinitialspace=True)
-    return [{str(name).strip(): value for name, value in row.items()} for row in rows]
 
 
 def as_dicts(sizes: np.ndarray) -> list[dict[str, Any]]:

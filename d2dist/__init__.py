@@ -18,6 +18,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from d2dist.checkpoint.checkpointer import Checkpointer
+    from d2dist.checkpoint.periodic import PeriodicCheckpointer
     from d2dist.distributed.collectives import (
         all_gather,
         all_reduce,
@@ -43,50 +44,42 @@ if TYPE_CHECKING:
     from d2dist.loader.build import build_train_loader
     from d2dist.loader.dry_run import DryRun
     from d2dist.loader.shared_dataset import get_shared_dataset_dicts
+    from d2dist.preemption.hook import Preemption
     from d2dist.samplers.endless import LengthGroupedTrainingSampler
     from d2dist.samplers.epoch import DistributedLengthGroupedSampler, LengthGroupedSampler
     from d2dist.streams.splitting import require_split, split_by_rank, split_by_worker
     from d2dist.training.ddp import create_ddp_model
     from d2dist.training.default_trainer import DefaultTrainer
-    from d2dist.training.hooks import EvalHook, PeriodicCheckpointer, Preemption, training_hooks
+    from d2dist.training.evaluation import EvalHook
+    from d2dist.training.hooks import training_hooks
+    from d2dist.training.step import Trainer
     from d2dist.training.useful_share import UsefulShare
 
 _NAMES_IN = {
-    "samplers.epoch": ["DistributedLengthGroupedSampler", "LengthGroupedSampler"],
-    "streams.splitting": ["require_split", "split_by_rank", "split_by_worker"],
-    "distributed.collectives": [
-        "all_gather",
-        "all_reduce",
-        "barrier",
-        "broadcast",
-        "evenly_divisible_all_gather",
-        "one_rank_only",
-    ],
-    "distributed.groups": ["new_group"],
-    "distributed.identity": [
-        "backend",
-        "device",
-        "get_local_rank",
-        "get_nnodes",
-        "get_node_rank",
-        "get_nproc_per_node",
-        "get_rank",
-        "get_world_size",
-        "is_distributed",
-    ],
-    "checkpoint.checkpointer": ["Checkpointer"],
-    "training.ddp": ["create_ddp_model"],
-    "training.default_trainer": ["DefaultTrainer"],
-    "loader.dry_run": ["DryRun"],
-    "training.hooks": ["EvalHook", "PeriodicCheckpointer", "Preemption", "training_hooks"],
-    "launcher.launch": ["launch"],
-    "loader.build": ["build_train_loader"],
-    "loader.shared_dataset": ["get_shared_dataset_dicts"],
-    "training.useful_share": ["UsefulShare"],
-    "samplers.endless": ["LengthGroupedTrainingSampler"],
-    "errors": ["D2DistError", "SplitError"],
+    "checkpoint.checkpointer": "Checkpointer",
+    "checkpoint.periodic": "PeriodicCheckpointer",
+    "distributed.collectives": "all_gather all_reduce barrier broadcast "
+    "evenly_divisible_all_gather one_rank_only",
+    "distributed.groups": "new_group",
+    "distributed.identity": "backend device get_local_rank get_nnodes get_node_rank "
+    "get_nproc_per_node get_rank get_world_size is_distributed",
+    "errors": "D2DistError SplitError",
+    "launcher.launch": "launch",
+    "loader.build": "build_train_loader",
+    "loader.dry_run": "DryRun",
+    "loader.shared_dataset": "get_shared_dataset_dicts",
+    "preemption.hook": "Preemption",
+    "samplers.endless": "LengthGroupedTrainingSampler",
+    "samplers.epoch": "DistributedLengthGroupedSampler LengthGroupedSampler",
+    "streams.splitting": "require_split split_by_rank split_by_worker",
+    "training.ddp": "create_ddp_model",
+    "training.default_trainer": "DefaultTrainer",
+    "training.evaluation": "EvalHook",
+    "training.hooks": "training_hooks",
+    "training.step": "Trainer",
+    "training.useful_share": "UsefulShare",
 }
-_MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
+_MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names.split()}
 
 __all__ = sorted(_MODULE_OF)
 

@@ -1,6 +1,7 @@
 """Every difference between the versions of torch and Python that d2dist runs on.
 
-Elsewhere, only calls that torch 2.1 has are used. d2compat.py does the same for detectron2.
+Elsewhere, only calls that torch 2.1 has are used. Every patch of torch is here too. d2compat.py
+does the same for detectron2.
 """
 
 import contextlib
@@ -30,20 +31,46 @@ if TORCH < OLDEST_TORCH:  # its TCPStore cannot take over a socket
         f"has torch {torch.__version__}. Upgrade it, or run `make setup` in d2dist's checkout."
     )
 
+# torch 2.16 has no `torch.jit.script`, which fvcore and detectron2 call as they are imported. They
+# use it only to speed up a few functions, which then run as they are written.
+if not hasattr(torch.jit, "script"):
+    vars(torch.jit)["script"] = lambda function, *_, **__: function
+
+_COLLECTIVE = re.compile(r"all_|broadcast|gather|scatter|reduce(?!_op)|(monitored_)?barrier")
+
+
+@contextlib.contextmanager
+def patched(owner: Any, **attributes: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for name, value in attributes.items():
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+def collectives_raising(error: type[BaseException]) -> contextlib.AbstractContextManager:
+    """Have torch's collectives raise, around a user's code that only some ranks run.
+
+    Such a call would wait for the other ranks for ever. torch has no hook that could refuse it,
+    and a timeout would leave the group unusable, so the functions themselves are replaced.
+    """
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise error
+
+    return patched(dist, **dict.fromkeys(filter(_COLLECTIVE.match, dir(dist)), refuse))
+
+
+def grad_scaler(device: str, enabled: bool) -> Any:
+    if TORCH < (2, 3):  # for CUDA alone
+        return torch.cuda.amp.GradScaler(enabled=enabled)
+    return torch.amp.GradScaler(device, enabled=enabled)
+
 
 def reduces_natively(dtype: str) -> bool:
     """Whether both gloo and NCCL can reduce it."""
     usual = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
     return dtype in usual or (dtype == "bfloat16" and TORCH >= (2, 3))
-
-
-def supply_jit_script() -> None:
-    """torch 2.16 has no `torch.jit.script`, which fvcore and detectron2 call as they are imported.
-
-    They use it only to speed up a few functions, which then run as they are written.
-    """
-    if not hasattr(torch.jit, "script"):
-        vars(torch.jit)["script"] = lambda function, *_, **__: function
 
 
 def tcp_store(
@@ -94,8 +121,7 @@ def default_group_timeout(timeout: timedelta, usual: timedelta, gloo_group: Any)
             change(timeout)
             undo.callback(change, usual)
         else:
-            undo.callback(setattr, dist.group, "WORLD", dist.group.WORLD)
-            dist.group.WORLD = gloo_group
+            undo.enter_context(patched(dist.group, WORLD=gloo_group))
         yield
 
 

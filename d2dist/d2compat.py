@@ -4,29 +4,25 @@
 tests/test_d2compat.py fails when upstream changes any of them.
 """
 
-import contextlib
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from detectron2.utils import comm
+
+from d2dist.compat import patched
 
 # Importing detectron2.data or .engine takes a second, which `launch` should not pay. So the
 # functions below import what they need.
 
 
-@contextlib.contextmanager
-def groups_in_comm(local_group: Any, cpu_group: Callable[[], Any]) -> Iterator[None]:
+def groups_in_comm(local_group: Any, cpu_group: Callable[[], Any]) -> AbstractContextManager:
     """Have `comm` use these groups. Its own gloo group would be made late, with no timeout."""
-    saved = comm._LOCAL_PROCESS_GROUP, comm._get_global_gloo_group
-    comm._LOCAL_PROCESS_GROUP, comm._get_global_gloo_group = local_group, cpu_group
-    try:
-        yield
-    finally:
-        comm._LOCAL_PROCESS_GROUP, comm._get_global_gloo_group = saved
+    return patched(comm, _LOCAL_PROCESS_GROUP=local_group, _get_global_gloo_group=cpu_group)
 
 
-def stock_sampler_recipe(sampler: Any) -> dict[str, Any] | None:
+def stock_sampler_arguments(sampler: Any) -> dict[str, Any] | None:
     """`EpochOrder`'s arguments for one of detectron2's samplers, or None for any other.
 
     A subclass counts as another: it may draw differently.
@@ -84,7 +80,18 @@ def hooks_of(trainer: Any) -> list[Any]:
     return trainer._hooks
 
 
-def stepper_of(default_trainer: Any) -> Any:
+def batches_of(trainer: Any) -> Iterator[Any]:
+    return trainer._data_loader_iter
+
+
+def end_backward(trainer: Any, losses: dict[str, Any], data_time: float) -> None:
+    """Call the hooks' `after_backward`, which 0.6 lacks, and log all ranks' mean losses."""
+    if hasattr(trainer, "after_backward"):
+        trainer.after_backward()
+    trainer._write_metrics(losses, data_time)
+
+
+def inner_trainer_of(default_trainer: Any) -> Any:
     """The trainer inside a `DefaultTrainer`. 0.6 leaves its optimizer out of checkpoints."""
     return default_trainer._trainer
 
@@ -97,16 +104,11 @@ def evaluation_of(eval_hook: Any) -> Callable[[], Any]:
     return eval_hook._func
 
 
-@contextlib.contextmanager
-def default_trainer_wrapping_with(create_ddp_model: Callable) -> Iterator[None]:
-    """`DefaultTrainer` has a method to override for everything but this."""
+def default_trainer_using(wrap: Callable, trainer: Callable) -> AbstractContextManager:
+    """`DefaultTrainer` has a method to override for everything but its DDP and its train step."""
     from detectron2.engine import defaults
 
-    saved, defaults.create_ddp_model = defaults.create_ddp_model, create_ddp_model
-    try:
-        yield
-    finally:
-        defaults.create_ddp_model = saved
+    return patched(defaults, create_ddp_model=wrap, SimpleTrainer=trainer, AMPTrainer=trainer)
 
 
 def silence_iopath() -> None:

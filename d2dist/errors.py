@@ -3,8 +3,9 @@
 import contextlib
 import difflib
 import numbers
+import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 _COMES_WITH_DETECTRON2 = {"detectron2", "torch", "torchvision", "fvcore", "omegaconf", "numpy"}
@@ -36,6 +37,15 @@ class CheckpointError(D2DistError, RuntimeError):
 
 class NotInstalledError(D2DistError, ImportError):
     """detectron2, or the torch under it, is missing or too old."""
+
+
+class Stopped(SystemExit):
+    """All ranks agreed to end the run early. It is no fault, but the exit status is not 0."""
+
+    STATUS = os.EX_TEMPFAIL  # SLURM would take 0 to mean that the job is complete
+
+    def __init__(self) -> None:
+        super().__init__(self.STATUS)
 
 
 @contextlib.contextmanager
@@ -71,6 +81,15 @@ def nearest(word: object, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(str(word), list(choices), n=1, cutoff=0)[0]
 
 
+def first_few(items: Sequence, most: int = 4, separator: str = ", ") -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return separator.join(map(str, items[:most])) + more
+
+
+def is_int(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
 def require_choice(name: str, value: Any, choices: Iterable[str]) -> str:
     choices = list(choices)
     if value not in choices:
@@ -82,8 +101,7 @@ def require_choice(name: str, value: Any, choices: Iterable[str]) -> str:
 
 
 def require_int(name: str, value: Any, low: int, high: int | None = None) -> int:
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not whole or value < low or (high is not None and value > high):
+    if not is_int(value) or value < low or (high is not None and value > high):
         wanted = f"of at least {low}" if high is None else f"from {low} to {high}"
         raise ConfigError(f"{name} must be an integer {wanted}, but it is {value!r}.")
     return int(value)

@@ -10,13 +10,15 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from d2dist import signals
 
 _EXIT_GRACE_S = 8
 _SHUTDOWN_S = 30
+
+_guards: set[object] = set()  # one for each open `guarding_children`
 
 
 def in_background(work: Callable[[], Any]) -> threading.Thread:
@@ -65,18 +67,30 @@ class _AlarmWhenDropped:
             signal.alarm(self._seconds)
 
 
-@functools.cache
-def guard_children() -> None:
+@contextlib.contextmanager
+def guarding_children() -> Iterator[None]:
     """Have forked children, such as any loader's workers, obey TERM from their parent alone.
 
     SLURM sends TERM to every process of a job. A worker that died of it would take the rank down
     before it has saved, and one that ignored it would hang the rank's exit. Children also end
     when their parent is killed.
     """
-    multiprocessing.util.register_after_fork(guard_children, _guard_this_child)
+    _register_guard()
+    _guards.add(mark := object())
+    try:
+        yield
+    finally:
+        _guards.remove(mark)
 
 
-def _guard_this_child(_: Any) -> None:
+@functools.cache
+def _register_guard() -> None:
+    multiprocessing.util.register_after_fork(_guards, _guard_this_child)
+
+
+def _guard_this_child(guards: set[object]) -> None:
+    if not guards:
+        return
     parent = os.getppid()
     # Blocked rather than handled, because a DataLoader worker installs a handler of its own.
     blocked = {signal.SIGTERM} if signals.is_listening() else set()

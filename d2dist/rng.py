@@ -20,7 +20,7 @@ def seed_numpy(seed: int) -> None:
 
 
 def seed_all(seed: int) -> None:
-    """Seed the CPU generators for one visit, from its 64 bits."""
+    """Seed the CPU generators for one draw, from its 64 bits."""
     seed_numpy(seed)
     random.seed(seed)
     # The other half, since torch and NumPy give one stream for one seed. `torch.manual_seed`

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from d2dist.cluster.detect import LAUNCHERS
+from d2dist.cluster import launchers
 from d2dist.errors import ConfigError, nearest, require_choice, require_int
 
 BACKENDS = ("auto", "nccl", "gloo")
@@ -52,7 +52,7 @@ def _as_mapping(value: Any) -> Mapping:
 
 @dataclass(frozen=True)
 class LaunchSettings:
-    launcher: str = _key("auto", _choice(*LAUNCHERS))
+    launcher: str = _key("auto", _choice(*launchers.choices()))
     backend: str = _key("auto", _choice(*BACKENDS))
     startup_timeout_s: float = _key(300, _seconds)
     timeout_s: float = _key(1800, _seconds)

@@ -1,34 +1,32 @@
-"""The signals that ask a run to stop. The handler only sets a flag.
+"""The signals that ask a run to stop. The handler only notes which one came.
 
 This module imports no torch, so a program can listen from its first moment.
 """
 
+import contextlib
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any
 
-SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 
 _received: int | None = None
-_former: dict[int, Any] = {}
 
 
-def listen() -> None:
-    """From now on, note those signals instead of dying of them."""
+def handle(handler: Callable[[int, Any], Any] | signal.Handlers) -> contextlib.ExitStack:
+    """Install `handler` for the stop signals now. Closing the result puts the former ones back."""
+    undo = contextlib.ExitStack()
     if threading.current_thread() is threading.main_thread():
-        for number in SIGNALS:
-            _former.setdefault(number, signal.signal(number, note))
+        for number in STOP_SIGNALS:
+            # Python gives None for a handler that C code installed, and cannot put that back.
+            undo.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+    return undo
 
 
-def stop_listening() -> None:
-    while _former:
-        signal.signal(*_former.popitem())
-
-
-def ignore() -> None:
-    """For a process that is on its way out, when Python would put the default handlers back."""
-    for number in SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+def listen() -> contextlib.ExitStack:
+    """Note the stop signals instead of dying of them, until the result is closed."""
+    return contextlib.ExitStack() if is_listening() else handle(note)
 
 
 def is_listening() -> bool:
@@ -41,5 +39,11 @@ def note(number: int, _frame: Any = None) -> None:
 
 
 def received() -> int | None:
-    """The first such signal, to this rank or to one that has passed it on."""
+    """The first stop signal, to this rank or to one that has passed it on."""
     return _received
+
+
+def forget() -> None:
+    """Keep the next training in this process from stopping on this one's signal."""
+    global _received
+    _received = None

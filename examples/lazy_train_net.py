@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from d2dist import launch  # isort: skip  # first, as torch 2.16 needs
 from detectron2.config import LazyConfig, instantiate
-from detectron2.engine import SimpleTrainer, default_argument_parser, default_setup, hooks
+from detectron2.engine import default_argument_parser, default_setup, hooks
 from detectron2.evaluation import inference_on_dataset
 
 import d2dist
@@ -17,10 +17,11 @@ def main(args: Namespace) -> None:
 
     model = instantiate(cfg.model).to(cfg.train.device)
     cfg.optimizer.params.model = model
-    trainer = SimpleTrainer(
+    trainer = d2dist.Trainer(
         d2dist.create_ddp_model(model, **cfg.train.ddp),
         instantiate(cfg.dataloader.train),
         instantiate(cfg.optimizer),
+        amp=cfg.train.amp.enabled,
     )
 
     def evaluate() -> dict:
@@ -28,21 +29,17 @@ def main(args: Namespace) -> None:
         return inference_on_dataset(model, instantiate(data.test), instantiate(data.evaluator))
 
     checkpointer = d2dist.Checkpointer(model, cfg.train.output_dir, trainer=trainer)
-    trainer.register_hooks(
-        [
-            hooks.IterationTimer(),
-            hooks.LRScheduler(scheduler=instantiate(cfg.lr_multiplier)),
-            *d2dist.training_hooks(
-                checkpointer,
-                evaluate,
-                max_iter=cfg.train.max_iter,
-                eval_period=cfg.train.eval_period,
-                **cfg.train.checkpointer,
-            ),
-        ]
-    )
-    checkpointer.resume_or_load(cfg.train.init_checkpoint, resume=args.resume)
-    trainer.train(checkpointer.start_iter, cfg.train.max_iter)
+    scheduler = hooks.LRScheduler(scheduler=instantiate(cfg.lr_multiplier))
+    with d2dist.training_hooks(
+        checkpointer,
+        evaluate,
+        max_iter=cfg.train.max_iter,
+        eval_period=cfg.train.eval_period,
+        **cfg.train.checkpointer,
+    ) as own_hooks:
+        trainer.register_hooks([hooks.IterationTimer(), scheduler, *own_hooks])
+        checkpointer.resume_or_load(cfg.train.init_checkpoint, resume=args.resume)
+        trainer.train(checkpointer.start_iter, cfg.train.max_iter)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 
-import d2dist.loader  # noqa: F401  # before detectron2, which cannot import alone on torch 2.16
+import d2dist.compat  # noqa: F401  # before detectron2, which cannot import alone on torch 2.16
 from d2dist.cluster import job
 from d2dist.synthetic import draw_dataset
 

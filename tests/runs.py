@@ -4,15 +4,15 @@ import json
 
 import torch
 
-from tests.support import PYTHON, TINY, TRAIN_NET, Command, json_lines
+from tests.support import PYTHON, TINY, TRAIN_NET, Script, json_lines
 
 
 class Run:
-    def __init__(self, folder, datasets):
-        self.folder, self.datasets = folder, datasets
+    def __init__(self, folder, datasets, command=Script):
+        self.folder, self.datasets, self._command = folder, datasets, command
 
     def beside(self, name):
-        return Run(self.folder.with_name(name), self.datasets)
+        return Run(self.folder.with_name(name), self.datasets, self._command)
 
     def words(self, *words, config=TINY, script=TRAIN_NET):
         flags = [word for word in words if word.startswith("--")]
@@ -27,7 +27,7 @@ class Run:
 
     def start(self, *words, config=TINY, script=TRAIN_NET, env=None, **acts):
         words = self.words(*words, config=config, script=script)
-        return Command(*words, env=self.env(**acts) | (env or {}))
+        return self._command(*words, env=self.env(**acts) | (env or {}))
 
     def trace(self, event="step"):
         return [e for e in json_lines(self.folder.with_suffix(".trace")) if e["event"] == event]

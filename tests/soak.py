@@ -13,7 +13,7 @@ from d2dist.synthetic import draw_dataset
 from tests.runs import Run
 
 
-def soak(run, whole, *words, kills, seed):
+def soak(run, uninterrupted, *words, kills, seed):
     """Every other kill waits for a checkpoint to be half written."""
     rng, counts = random.Random(seed), {"kills": 0, "during a save": 0}
     words = ("--resume", "train.checkpointer.period=2", "train.checkpointer.max_to_keep=2", *words)
@@ -34,7 +34,7 @@ def soak(run, whole, *words, kills, seed):
         counts["during a save"] += saving()
         attempt.leaves_nothing()
     run.start(*words).succeeds()
-    run.assert_ends_like(whole)
+    run.assert_ends_like(uninterrupted)
     return counts
 
 
@@ -47,9 +47,11 @@ def main():
     words = (f"--num-gpus={args.ranks}", f"train.max_iter={6 * args.kills}")
     with tempfile.TemporaryDirectory() as folder:
         draw_dataset(Path(folder, "tiny"), 40, edge=64)
-        whole = Run(Path(folder, "whole"), folder)
-        whole.start(*words).succeeds()
-        counts = soak(whole.beside("killed"), whole, *words, kills=args.kills, seed=args.seed)
+        uninterrupted = Run(Path(folder, "uninterrupted"), folder)
+        uninterrupted.start(*words).succeeds()
+        counts = soak(
+            uninterrupted.beside("killed"), uninterrupted, *words, kills=args.kills, seed=args.seed
+        )
     print(f"Bit-identical after {counts['kills']} kills, {counts['during a save']} during a save.")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -25,17 +26,8 @@ PYTHON = sys.executable
 
 # detectron2 may be found through it.
 _INHERITED_PATH = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(":") if p]
-_LAUNCHERS_OWN = (
-    "SLURM",
-    "SBATCH",
-    "SRUN",
-    "OMPI",
-    "PMI",
-    "RANK",
-    "WORLD_SIZE",
-    "MASTER_",
-    "PYTEST",
-)
+_LAUNCHERS_OWN = ("SLURM", "SBATCH", "SRUN", "OMPI", "PMI", "RANK", "WORLD_SIZE", "MASTER_")
+_PRELOADED = ["d2dist.compat", "detectron2.engine", "torch._dynamo", "torch.utils.tensorboard"]
 
 
 def on_ranks(world_size, function, *args):
@@ -85,6 +77,7 @@ class Command:
     def __init__(self, *words, env=None, cwd=None):
         self._mark = uuid.uuid4().hex
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHERS_OWN)}
+        inherited.pop("PYTEST_CURRENT_TEST", None)
         env = {
             **inherited,
             "PATH": f"{Path(PYTHON).parent}:{os.environ['PATH']}",
@@ -93,17 +86,13 @@ class Command:
             "D2DIST_TEST_MARK": self._mark,
             **{key: str(value) for key, value in (env or {}).items()},
         }
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [str(word) for word in words],
-            env=env,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        self._log = tempfile.NamedTemporaryFile("a+b")  # noqa: SIM115
+        self.process = self._start([str(word) for word in words], env, cwd)
         started.append(self)
+
+    def _start(self, words, env, cwd):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": subprocess.STDOUT}
+        return subprocess.Popen(words, env=env, cwd=cwd, start_new_session=True, **streams)
 
     @property
     def output(self):
@@ -137,10 +126,12 @@ class Command:
 
     def descendants(self):
         found = []
-        for path in Path("/proc").glob("[0-9]*/environ"):
+        for path in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if self._mark.encode() in path.read_bytes():
-                    found.append(int(path.parent.name))
+                env = (path / "environ").read_bytes()  # as of its exec, and empty once it has ended
+                in_session = os.getsid(int(path.name)) == self.process.pid
+                if self._mark.encode() in env or (env and in_session):
+                    found.append(int(path.name))
         return found
 
     def leaves_nothing(self):
@@ -150,6 +141,55 @@ class Command:
         for pid in known or self.descendants():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
+
+
+class Script(Command):
+    """`python FILE ...`, forked from a process that has torch and detectron2 imported.
+
+    The ranks that it would spawn are forked too. That saves seconds for each process. Use
+    `Command` to test an import, a spawn or Python's exit.
+    """
+
+    def _start(self, words, env, cwd):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([*_PRELOADED, __name__])
+        return _Forked(context.Process(target=_run, args=(words[1:], env, cwd, self._log.name)))
+
+
+class _Forked:
+    """What `Command` uses of a `Popen`."""
+
+    def __init__(self, process):
+        process.start()
+        self._process, self.pid = process, process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("", timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+
+def _run(argv, env, cwd, log):
+    os.setsid()
+    os.chdir(cwd or ".")
+    os.environ.clear()
+    os.environ.update(env)
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)
+    fork = multiprocessing.get_context("fork")
+    multiprocessing.get_context = lambda _=None: fork
+    sys.argv = argv
+    runpy.run_path(argv[0], run_name="__main__")
 
 
 started = []  # what the current test has started

@@ -31,14 +31,10 @@ def test_comm_uses_the_groups_that_it_is_given():
         (lambda: samplers.RepeatFactorTrainingSampler(torch.ones(4), seed=3), {"repeat_factors"}),
     ],
 )
-def test_samplers_show_their_recipes(sampler, extra):
-    recipe = d2compat.stock_sampler_recipe(sampler())
-    assert {k: v for k, v in recipe.items() if k not in extra} == {
-        "size": 4,
-        "shuffle": True,
-        "seed": 3,
-    }
-    assert extra <= recipe.keys()
+def test_samplers_show_their_arguments(sampler, extra):
+    found = d2compat.stock_sampler_arguments(sampler())
+    assert extra <= found.keys()
+    assert {k: found[k] for k in found.keys() - extra} == {"size": 4, "shuffle": True, "seed": 3}
 
 
 def test_the_stock_loader_shows_how_it_deals():
@@ -56,7 +52,8 @@ def test_hooks_show_their_parts():
 
 
 def test_the_default_trainer_is_still_built_the_same_way():
-    assert {"create_ddp_model", "_trainer"} <= set(engine.DefaultTrainer.__init__.__code__.co_names)
+    used = set(engine.DefaultTrainer.__init__.__code__.co_names)
+    assert {"create_ddp_model", "SimpleTrainer", "AMPTrainer", "_trainer"} <= used
 
 
 def test_the_keys_of_default_setup_are_all_known():
@@ -65,6 +62,8 @@ def test_the_keys_of_default_setup_are_all_known():
 
 
 def test_no_other_file_uses_a_private_name_of_another_object():
-    for path in (ROOT / "d2dist" / "engine").glob("*.py"):
-        if path.name != "compat.py":
-            assert not re.findall(r"\b(?!self\b)\w+\._[a-z]\w*[a-z]\b", path.read_text()), path
+    public = {"_replace", "_exit", "_current_frames", "_foreach_lerp_", "_target_"}
+    for path in (ROOT / "d2dist").rglob("*.py"):
+        if not path.name.endswith("compat.py"):
+            used = re.findall(r"\b(?!self\b)\w+\.(_[a-z]\w*)", path.read_text())
+            assert set(used) <= public, path

@@ -18,11 +18,12 @@ def main() -> int:
     if status := subprocess.run([*train, "--num-gpus", str(RANKS)]).returncode:
         return status
 
+    import d2dist.compat  # noqa: F401  # before detectron2
     from d2dist.batching.cost import useful_share
     from d2dist.cli.forecast import forecast
-    from d2dist.training.config_file import load_config, locate
+    from d2dist.training.config_file import find_config, load_config
 
-    cfg = load_config(locate("demo"), [])
+    cfg = load_config(find_config("demo"), [])
     metrics = {}
     for line in Path(cfg.train.output_dir, "metrics.json").read_text().splitlines():
         metrics.update(json.loads(line))

@@ -1,4 +1,4 @@
-"""What makes two visits alike, and how a window of visits is cut into batches."""
+"""What makes two draws alike, and how a window of draws is cut into batches."""
 
 import itertools
 from collections import Counter
@@ -16,10 +16,10 @@ _STRIP_WIDTHS = (32, 16, 64, 128)
 
 
 class Grouping(Protocol):
-    def measure(self, indices: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        """One row for each visit. This is the slow part, so the planner spreads it out."""
+    def sort_keys(self, indices: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """One row for each draw. This is the slow part, so the planner spreads it out."""
 
-    def sort(self, measures: np.ndarray, batch_size: int) -> np.ndarray:
+    def sort(self, keys: np.ndarray, batch_size: int) -> np.ndarray:
         """An order of the rows in which neighbours are alike. Ties keep their random order."""
 
 
@@ -29,35 +29,35 @@ class ByLength:
 
     lengths: np.ndarray
 
-    def measure(self, indices: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    def sort_keys(self, indices: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         return self.lengths[indices, None]
 
-    def sort(self, measures: np.ndarray, batch_size: int) -> np.ndarray:
-        return np.argsort(measures[:, 0], kind="stable")
+    def sort(self, keys: np.ndarray, batch_size: int) -> np.ndarray:
+        return np.argsort(keys[:, 0], kind="stable")
 
 
 @dataclass(frozen=True)
 class ByShape:
-    """Groups on each visit's shape after augmentation.
+    """Groups on each draw's shape after augmentation.
 
     Attributes:
         sizes: each sample's (height, width) on disk.
-        predict: turns sizes and the visits' seeds into shapes.
+        predict: turns sizes and the draws' seeds into shapes.
     """
 
     sizes: np.ndarray
     predict: Callable[[np.ndarray, np.ndarray], np.ndarray]
     padding: Padding
 
-    def measure(self, indices: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    def sort_keys(self, indices: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         return self.predict(self.sizes[indices], seeds)
 
-    def sort(self, measures: np.ndarray, batch_size: int) -> np.ndarray:
+    def sort(self, keys: np.ndarray, batch_size: int) -> np.ndarray:
         # The cost is that of the global batch, so the choice cannot depend on the number of ranks.
         def cost(order: np.ndarray) -> int:
-            return int(self.padding.pixels(measures[order].reshape(-1, batch_size, 2)).sum())
+            return int(self.padding.pixels(keys[order].reshape(-1, batch_size, 2)).sum())
 
-        padded = self.padding.pad(measures)
+        padded = self.padding.pad(keys)
         return min((serpentine(padded, width) for width in _STRIP_WIDTHS), key=cost)
 
 
@@ -66,7 +66,7 @@ def serpentine(shapes: np.ndarray, strip_width: int) -> np.ndarray:
 
     Shapes fall into strips by their short edge. The strips go from large to small through the
     landscapes, and back through the portraits. Every other strip runs from long to short, so that
-    the two orientations meet at their smallest and squarest shapes.
+    the two orientations join at their smallest and squarest shapes.
     """
     heights, widths = shapes.T
     short, long = np.minimum(heights, widths), np.maximum(heights, widths)
@@ -79,7 +79,7 @@ def serpentine(shapes: np.ndarray, strip_width: int) -> np.ndarray:
 
 
 def cut_batches(order: np.ndarray, indices: np.ndarray, batch_size: int, key: int) -> np.ndarray:
-    """Cut a sorted window into batches, and shuffle them. Served in order, the loss would saw.
+    """Cut a sorted window into batches, and shuffle them. In sorted order, the loss would saw.
 
     Args:
         order: the window's positions, sorted.
@@ -100,9 +100,9 @@ def _spread_repeats(slots: np.ndarray, samples: np.ndarray) -> None:
     if not len(crowded):
         return
     held = [Counter(row) for row in samples[slots].tolist()]
-    # An image with more visits than the window has batches must share some of them.
-    distinct, visits = np.unique(samples, return_counts=True)
-    room = dict(zip(distinct.tolist(), (-(-visits // len(slots))).tolist(), strict=True))
+    # An image with more draws than the window has batches must repeat in some of them.
+    distinct, draws = np.unique(samples, return_counts=True)
+    room = dict(zip(distinct.tolist(), (-(-draws // len(slots))).tolist(), strict=True))
 
     def partner(batch: int, sample: int) -> tuple[int, int] | None:
         below, above = range(batch - 1, -1, -1), range(batch + 1, len(slots))

@@ -1,4 +1,4 @@
-"""Which samples are visited when, before any grouping."""
+"""Which samples are drawn when, before any grouping."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -14,12 +14,12 @@ from d2dist.errors import DataError
 
 @dataclass(frozen=True)
 class Window:
-    """The visits of consecutive steps, which the planner may regroup among themselves.
+    """The draws of consecutive steps, which the planner may regroup among themselves.
 
     Attributes:
         first_step: the number of the first of those steps.
-        indices: each visit's place in the dataset.
-        seeds: each visit's own randomness, for its augmentations.
+        indices: each draw's place in the dataset.
+        seeds: each draw's own randomness, for its augmentations.
     """
 
     first_step: int
@@ -35,21 +35,21 @@ class Order(Protocol):
         """The window that holds `start_step`, and all later ones."""
 
     def draw(self, key: int, count: int) -> np.ndarray:
-        """Indices of `count` samples that this order could visit, at random."""
+        """Indices of `count` samples that this order could draw, at random."""
 
 
 class EpochOrder:
     """Endless shuffled epochs, any part of which can be computed on its own.
 
     Picture the samples on a ring, in one fixed random order, each as wide as its repeat factor.
-    An epoch takes as many whole batches as fit in one turn, and shuffles them. The next epoch
+    An epoch takes as many full batches as fit in one turn, and shuffles them. The next epoch
     starts where that one ended. So the few samples that did not fill a batch are neither lost
     nor doubled, and all epochs have the same number of steps.
 
     Args:
         size: the number of samples.
         repeat_factors: how often each sample comes in an epoch, on average.
-        subset: the only indices to visit.
+        subset: the only indices to draw.
     """
 
     def __init__(
@@ -96,9 +96,9 @@ class EpochOrder:
         begin, end = window * steps // count, (window + 1) * steps // count
         positions = np.arange(begin * self.batch_size, end * self.batch_size)
         seeds = scramble(derive(self._seed, "visit", epoch), positions)
-        return Window(epoch * steps + begin, self._visits(epoch, positions), seeds)
+        return Window(epoch * steps + begin, self._draws(epoch, positions), seeds)
 
-    def _visits(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+    def _draws(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         length = self.steps_per_epoch * self.batch_size
         points = epoch * length + self._shuffled(positions, length, "epoch", epoch)
         # With a random phase, an arc 1.3 wide holds a second point in 30% of the epochs.

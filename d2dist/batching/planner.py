@@ -15,25 +15,25 @@ from d2dist.batching.shuffle import derive, scramble
 _SUBSTITUTES_AT_ONCE = 64
 
 
-class Visit(NamedTuple):
+class Draw(NamedTuple):
     """One sample in one step: where it is, its randomness, and its planned shape or length."""
 
     sample: int
     seed: int
-    measure: list
+    sort_key: list
 
 
 @dataclass(frozen=True)
 class Batch:
     indices: np.ndarray
     seeds: np.ndarray
-    measures: np.ndarray
+    sort_keys: np.ndarray
 
     def __getitem__(self, part: int | slice | np.ndarray) -> "Batch":
-        return Batch(self.indices[part], self.seeds[part], self.measures[part])
+        return Batch(self.indices[part], self.seeds[part], self.sort_keys[part])
 
-    def visits(self) -> list[Visit]:
-        return list(map(Visit, self.indices.tolist(), self.seeds.tolist(), self.measures.tolist()))
+    def draws(self) -> list[Draw]:
+        return list(map(Draw, self.indices.tolist(), self.seeds.tolist(), self.sort_keys.tolist()))
 
 
 @dataclass(frozen=True)
@@ -47,36 +47,36 @@ class Planner:
         """The batches of `start_step` and all later steps. Earlier windows cost nothing."""
         windows = self.order.windows(start_step, self.window_steps)
         first = next(windows)
-        steps = self._arrange(first, [self.grouping.measure(first.indices, first.seeds)])
+        steps = self._arrange(first, [self.grouping.sort_keys(first.indices, first.seeds)])
         steps = steps[max(0, start_step - first.first_step) :]
         for upcoming in windows:
-            # The next window is planned during this one. Measuring borrows the global generators,
-            # so the early steps each do a piece of it, and a thread sorts during the last tenth.
+            # The next window is planned during this one. Predicting shapes borrows the global
+            # generators, so the early steps each do a piece, and a thread sorts in the last tenth.
             rows = range(len(steps.indices))
             early = len(rows) - len(rows) // 10
-            measures = []
+            keys = []
             for row, piece in zip(rows[:early], _pieces(upcoming, early), strict=True):
                 yield steps[row]
-                measures.append(self.grouping.measure(*piece))
-            arranged = background.begin(self._arrange, upcoming, measures)
+                keys.append(self.grouping.sort_keys(*piece))
+            arranged = background.begin(self._arrange, upcoming, keys)
             yield from (steps[row] for row in rows[early:])
             steps = arranged()
 
-    def substitutes(self, visit: Visit) -> Iterator[Visit]:
-        """Random visits to take the place of one that the mapper refused, the most alike first."""
+    def substitutes(self, draw: Draw) -> Iterator[Draw]:
+        """Random draws to take the place of one that the mapper refused, the most alike first."""
         for attempt in itertools.count():
-            indices = self.order.draw(derive(visit.seed, "others", attempt), _SUBSTITUTES_AT_ONCE)
-            seeds = scramble(derive(visit.seed, "their seeds", attempt), np.arange(len(indices)))
-            others = Batch(indices, seeds, self.grouping.measure(indices, seeds))
-            distance = np.abs(others.measures - np.array(visit.measure, float)).sum(axis=1)
-            yield from others[np.argsort(distance, kind="stable")].visits()
+            indices = self.order.draw(derive(draw.seed, "others", attempt), _SUBSTITUTES_AT_ONCE)
+            seeds = scramble(derive(draw.seed, "their seeds", attempt), np.arange(len(indices)))
+            others = Batch(indices, seeds, self.grouping.sort_keys(indices, seeds))
+            distance = np.abs(others.sort_keys - np.array(draw.sort_key, float)).sum(axis=1)
+            yield from others[np.argsort(distance, kind="stable")].draws()
 
     def _arrange(self, window: Window, pieces: list[np.ndarray]) -> Batch:
-        """The window's visits, with one row for each step."""
-        size, measures = self.order.batch_size, np.concatenate(pieces)
+        """The window's draws, with one row for each step."""
+        size, keys = self.order.batch_size, np.concatenate(pieces)
         key = derive(self.seed, "steps", window.first_step)
-        rows = cut_batches(self.grouping.sort(measures, size), window.indices, size, key)
-        return Batch(window.indices, window.seeds, measures)[rows]
+        rows = cut_batches(self.grouping.sort(keys, size), window.indices, size, key)
+        return Batch(window.indices, window.seeds, keys)[rows]
 
 
 def _pieces(window: Window, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

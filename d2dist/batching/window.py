@@ -1,6 +1,6 @@
 """How many steps are regrouped together, when nobody has said.
 
-A large window gives each step one shape. Where a shape gives away what its image holds, a step
+A large window gives each step one shape. Where shape correlates with class or object size, a step
 then shows the model one class, or objects of one size, and that costs AP. docs/benchmarks.md has
 the runs that these numbers come from.
 """
@@ -15,10 +15,10 @@ from d2dist.batching.order import Order
 from d2dist.batching.shuffle import derive, scramble
 
 LARGE_WINDOW = 2000
-# By what a shape gives away, the strictest first. Two steps mix about as stock's batches do.
+# By what shape correlates with, the strictest first. Two steps mix about as stock's batches do.
 SMALL_WINDOWS = {"classes": 2, "sizes": 8}
 _MOST_EXPLAINED = 0.1  # the large window has cost no AP at about half of this
-_MOST_VISITS = 2000
+_MOST_DRAWS_WITH_BOXES = 2000
 _MOST_BOXES = 100_000  # reading them delays the start
 _MOST_DRAWS = 20_000  # most images may be empty, and a fit to a few would find patterns by chance
 _LEAST_VARIANCE = 0.01  # one class, or widths within 5% of each other, leave nothing to mix
@@ -67,14 +67,14 @@ def explained_by_shape(order: Order, grouping: ByShape, boxes_in: BoxReader) -> 
     indices, found = _sample(order, boxes_in)
     if not found:
         return {"sizes": 0.0, "classes": 0.0}
-    visits, areas, labels = map(np.array, zip(*found, strict=True))
+    draws, areas, labels = map(np.array, zip(*found, strict=True))
     seeds = scramble(derive(0, "window seeds"), np.arange(len(indices)))
-    shapes = np.maximum(grouping.measure(indices, seeds), 1)[visits]
+    shapes = np.maximum(grouping.sort_keys(indices, seeds), 1)[draws]
     padded = grouping.padding.pad(shapes)
     features = _whitened(np.log(np.c_[padded, padded.min(axis=1)]))
 
     # A crop counts as a zoom, since a shape does not say how it came about.
-    sizes = np.log(areas * (shapes / grouping.sizes[indices[visits]]).prod(axis=1))
+    sizes = np.log(areas * (shapes / grouping.sizes[indices[draws]]).prod(axis=1))
     sizes = sizes.clip(*np.quantile(sizes, [0.03, 0.97]))  # a few slivers must not drown the rest
     _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     # The classes are one-hot columns, which are never built: LVIS has over a thousand.
@@ -86,14 +86,14 @@ def explained_by_shape(order: Order, grouping: ByShape, boxes_in: BoxReader) -> 
 
 
 def _sample(order: Order, boxes_in: BoxReader) -> tuple[np.ndarray, list[tuple[int, float, str]]]:
-    """Random visits that hold objects: their indices, and (visit, area, label) for each object."""
+    """Random draws that hold objects: their indices, and (draw, area, label) for each object."""
     indices: list[int] = []
     found: list[tuple[int, float, str]] = []
     for index in order.draw(derive(0, "window"), _MOST_DRAWS).tolist():
         if boxes := boxes_in(index):
             found += [(len(indices), *box) for box in boxes]
             indices.append(index)
-        if len(indices) == _MOST_VISITS or len(found) >= _MOST_BOXES:
+        if len(indices) == _MOST_DRAWS_WITH_BOXES or len(found) >= _MOST_BOXES:
             break
     return np.array(indices), found
 

@@ -1,0 +1,1 @@
+"""Atomic checkpoints, and the exact resume from them."""

@@ -11,15 +11,9 @@ from detectron2.engine import hooks
 from detectron2.utils import comm
 
 from d2dist import d2compat
+from d2dist.checkpoint.format import RunState, SavedRank, plain, warn_if_unloadable
 from d2dist.checkpoint.rank_state import RankState
-from d2dist.checkpoint.resume_point import (
-    KEY,
-    VERSION,
-    ResumePoint,
-    find_resume_point,
-    plain,
-    warn_if_unloadable,
-)
+from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
 from d2dist.checkpoint.run_folder import RunFolder
 from d2dist.distributed.together import on_main_rank
 from d2dist.errors import CheckpointError
@@ -32,7 +26,7 @@ class Checkpointer(DetectionCheckpointer):
     """detectron2's checkpointer, with atomic files, a fallback, and an exact resume.
 
     Args:
-        trainer: a `SimpleTrainer`, an `AMPTrainer` or a `DefaultTrainer`.
+        trainer: d2dist's `Trainer` or `DefaultTrainer`, or one of detectron2's.
         allow_changes: resume even if the dataset, seed, batch size or window has changed.
         train_seed: stored, so that a run that drew its seed can have it back.
 
@@ -76,7 +70,7 @@ class Checkpointer(DetectionCheckpointer):
         else:
             rest = self.load(str(point.path))
             self.start_iter = max(self._trainer.iter, rest.get("iteration", 0)) + 1
-            self._restore(rest.pop(KEY, None), point)
+            self._restore(RunState.take_from(rest, point.path), point)
         self.continues = point is not None or on_main_rank(self.folder.is_requeued_here)
         on_main_rank(lambda: self.folder.begin(point.path.name if point else None))
         return rest
@@ -99,9 +93,7 @@ class Checkpointer(DetectionCheckpointer):
         contents = self._contents(ranks)
         if copy_weights:
             weights = contents["model"] = copy.copy(contents["model"])
-            weights.update(
-                {k: v.to("cpu", copy=True) for k, v in weights.items() if torch.is_tensor(v)}
-            )
+            weights |= {k: v.to("cpu", copy=True) for k, v in weights.items() if torch.is_tensor(v)}
         return contents
 
     def write(self, name: str, contents: dict[str, Any]) -> None:
@@ -113,66 +105,41 @@ class Checkpointer(DetectionCheckpointer):
             self.folder.record(f"{name}.pth")
         warn_if_unloadable(self.folder.path / f"{name}.pth")
 
-    def _contents(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
-        loader = self._loader
-        part = {
-            "version": VERSION,
-            "train_seed": self._train_seed,
-            "loader": loader and {**loader.recipe, "seed": loader.seed},
-            "ranks": ranks,
-            "schedulers": [each.state_dict() for each in self._unsaved_schedulers()],
-            "evaluated_at": self.evaluated_at,
-        }
+    def _contents(self, ranks: list[SavedRank]) -> dict[str, Any]:
+        if loader := self._loader.state_dict() if self._loader else None:
+            del loader["step"]
+        schedulers = [each.state_dict() for each in self._unsaved_schedulers()]
+        state = RunState(self._train_seed, loader, ranks, schedulers, self.evaluated_at)
         others = {key: each.state_dict() for key, each in self.checkpointables.items()}
-        others |= {"iteration": self._trainer.iter, KEY: part}
+        others |= {"iteration": self._trainer.iter, **state.as_entry()}
         return {"model": self.model.state_dict(), **plain(others)}
 
-    def _restore(self, part: dict[str, Any] | None, point: ResumePoint) -> None:
-        loader = self._loader
-        if loader is None:
-            logger.warning("This loader is not planned, so its data order starts again.")
-        else:
-            loader.start_step = self.start_iter
-        if part is None:
+    def _restore(self, state: RunState | None, point: ResumePoint) -> None:
+        self._restore_loader((state and state.loader) or {}, point)
+        if state is None:
             logger.warning(f"d2dist did not write {point.path}, so this resume is not exact.")
             self.evaluated_at = self.start_iter - 1
             return
-        self.evaluated_at = part["evaluated_at"]
-        if loader is not None and part["loader"]:
-            self._recall(part["loader"], loader)
-            self._compare(part["loader"], {**loader.recipe, "seed": loader.seed}, point)
-        for scheduler, state in zip(self._unsaved_schedulers(), part["schedulers"], strict=False):
-            scheduler.load_state_dict(state)
-        if len(part["ranks"]) != comm.get_world_size():
+        self.evaluated_at = state.evaluated_at
+        for scheduler, saved in zip(self._unsaved_schedulers(), state.schedulers, strict=False):
+            scheduler.load_state_dict(saved)
+        if len(state.ranks) != comm.get_world_size():
             logger.info(
-                f"The checkpoint holds the random state of {len(part['ranks'])} ranks, and there "
+                f"The checkpoint holds the random state of {len(state.ranks)} ranks, and there "
                 f"are {comm.get_world_size()}. The batches stay the same, but the weights won't."
             )
-        if comm.get_rank() < len(part["ranks"]):
-            self._rank_state.restore(part["ranks"][comm.get_rank()])
+        if comm.get_rank() < len(state.ranks):
+            self._rank_state.restore(state.ranks[comm.get_rank()])
 
-    def _recall(self, saved: dict[str, Any], loader: PlannedLoader) -> None:
-        """Take what the config leaves open from the checkpoint, whatever the default is by now."""
-        if loader.seed_was_drawn:
-            loader.seed = saved["seed"]
-        recipe, same_data = loader.recipe, saved["dataset"] == loader.recipe["dataset"]
-        if loader.default_window and same_data and saved["window_steps"] != recipe["window_steps"]:
-            recipe["window_steps"] = saved["window_steps"]
-            logger.info(f"Keeping the checkpoint's window of {saved['window_steps']} steps.")
-
-    def _compare(self, saved: dict[str, Any], now: dict[str, Any], point: ResumePoint) -> None:
-        changes = "; ".join(
-            f"{key} was {saved[key]} and is now {value}"
-            for key, value in now.items()
-            if key in saved and saved[key] != value
-        )
-        if changes and not self._allow_changes:
-            raise CheckpointError(
-                f"{point.path} was saved with other batches: {changes}. Undo that, or set "
-                f"d2dist.resume.allow_changes=true to go on with a new data order."
-            )
-        if changes:
-            logger.warning(f"Going on with a new data order: {changes}.")
+    def _restore_loader(self, saved: dict[str, Any], point: ResumePoint) -> None:
+        if self._loader is None:
+            logger.warning("This loader is not planned, so its data order starts again.")
+            return
+        try:
+            state = saved | {"step": self.start_iter}
+            self._loader.load_state_dict(state, allow_changes=self._allow_changes)
+        except CheckpointError as error:
+            raise CheckpointError(f"Cannot resume from {point.path}. {error}") from None
 
     @property
     def _loader(self) -> PlannedLoader | None:

@@ -10,7 +10,8 @@ from detectron2.utils import comm
 from torch import nn
 
 from d2dist import rng
-from d2dist.launcher import lifecycle
+from d2dist.checkpoint.format import SavedRank
+from d2dist.distributed import world
 
 
 class RankState:
@@ -20,15 +21,15 @@ class RankState:
         self._models = nn.ModuleDict(models)
         self._initial_numbers = self._numbers()
 
-    def gather(self) -> list[dict[str, Any]]:
+    def gather(self) -> list[SavedRank]:
         """Every rank's state, on the main rank. Every rank must call this."""
         # Only those that training changed, so that the config keeps its say over the rest.
         initial = self._initial_numbers
         changed = {k: v for k, v in self._numbers().items() if k not in initial or initial[k] != v}
-        state = {"random": rng.capture(), "buffers": self._own_buffers(), "numbers": changed}
-        return comm.gather(state, group=lifecycle.own_group())
+        state = SavedRank(random=rng.capture(), buffers=self._own_buffers(), numbers=changed)
+        return comm.gather(state, group=world.own_group())
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: SavedRank) -> None:
         for name, buffer in self._models.named_buffers():
             if name in state["buffers"] and state["buffers"][name].shape == buffer.shape:
                 buffer.detach().copy_(state["buffers"][name])
@@ -58,7 +59,7 @@ class RankState:
             for name, each in buffers.items()
             if each.layout == torch.strided and each.numel()
         }
-        main = comm.all_gather(sums if comm.is_main_process() else None, lifecycle.own_group())[0]
+        main = comm.all_gather(sums if comm.is_main_process() else None, world.own_group())[0]
         return {name: buffers[name].clone() for name in sums if sums[name] != main.get(name)}
 
 

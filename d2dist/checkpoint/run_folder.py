@@ -1,4 +1,4 @@
-"""The output folder: who may write to it, how files get there whole, and which are this run's."""
+"""The output folder: who may write to it, how files are written, and which are this run's."""
 
 import contextlib
 import errno
@@ -7,7 +7,8 @@ import json
 import logging
 import os
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO
@@ -17,17 +18,18 @@ from d2dist.errors import CheckpointError, ConfigError
 
 logger = logging.getLogger(__name__)
 
-JOURNAL_VERSION = 1
-_JOURNAL = "d2dist_run.json"
+MANIFEST_VERSION = 1
+_MANIFEST = "d2dist_run.json"
 _POINTER = "last_checkpoint"
 _LOCK = ".d2dist.lock"
+_APPEARS_WITHIN_S = 5
 
 _locks: dict[Path, IO[str]] = {}  # open for as long as this process lives
 
 
 @dataclass
-class Journal:
-    """Tells this experiment's checkpoints from others in the folder, even when they are torn.
+class Manifest:
+    """Tells this experiment's checkpoints from others in the folder, even corrupt ones.
 
     Attributes:
         jobs: the SLURM jobs that have run the experiment. The last ran it most recently.
@@ -40,7 +42,15 @@ class Journal:
     checkpoints: list[str] = field(default_factory=list)
     progress_at: int = -1
     former_jobs: list[str] = field(default_factory=list)
-    version: int = JOURNAL_VERSION
+    version: int = MANIFEST_VERSION
+
+
+def appears(is_there: Callable[[], bool]) -> bool:
+    """Wait briefly for a file that another node wrote. A network filesystem may show it late."""
+    deadline = time.monotonic() + _APPEARS_WITHIN_S
+    while not is_there() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return is_there()
 
 
 class RunFolder:
@@ -80,18 +90,17 @@ class RunFolder:
                 f"{self.path} cannot be locked ({error}), so a second run is not refused."
             )
         _locks[key] = lock
-        job = f"job {self.job.id}, " if self.job else ""
+        owner = f"job {self.job.id}, " if self.job else ""
+        owner += f"process {os.getpid()} on {socket.gethostname()}"
         with contextlib.suppress(OSError):  # a full disk gets a better message from the first save
             lock.truncate(0)
-            os.write(
-                lock.fileno(), f"{job}process {os.getpid()} on {socket.gethostname()}".encode()
-            )
+            os.write(lock.fileno(), owner.encode())
         for draft in self.path.glob(".*.partial"):
             draft.unlink()
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
-        """A file that takes its name only once it is whole and on the disk."""
+        """A file that takes its name only once it is complete and on the disk."""
         draft = self.path / f".{name}.partial"
         try:
             with draft.open("wb") as file:
@@ -105,47 +114,47 @@ class RunFolder:
             if not isinstance(cause, OSError):
                 raise
             raise CheckpointError(
-                f"Cannot write {self.path / name}: {cause}. Earlier checkpoints are whole. If the "
-                f"disk or quota is full, free some space, and continue with --resume."
+                f"Cannot write {self.path / name}: {cause}. Earlier checkpoints are intact. If "
+                f"the disk or quota is full, free some space, and continue with --resume."
             ) from None
         finally:
             with contextlib.suppress(OSError):
                 draft.unlink(missing_ok=True)
 
-    def journal(self) -> Journal:
+    def manifest(self) -> Manifest:
         try:
-            stored = json.loads((self.path / _JOURNAL).read_bytes())
-            if stored["version"] <= JOURNAL_VERSION:
-                return Journal(**stored)
+            stored = json.loads((self.path / _MANIFEST).read_bytes())
+            if stored["version"] <= MANIFEST_VERSION:
+                return Manifest(**stored)
         except FileNotFoundError:
-            return Journal()
+            return Manifest()
         except (OSError, ValueError, KeyError, TypeError):
-            logger.warning(f"{self.path / _JOURNAL} cannot be read, so files are judged by age.")
-            return Journal(self._own_jobs, self._by_age())
+            logger.warning(f"{self.path / _MANIFEST} cannot be read, so files are judged by age.")
+            return Manifest(self._own_jobs, self._by_age())
         raise CheckpointError(
-            f"{self.path / _JOURNAL} has format version {stored['version']}, and this d2dist reads "
-            f"up to {JOURNAL_VERSION}. Upgrade d2dist."
+            f"{self.path / _MANIFEST} has format version {stored['version']}, and this d2dist "
+            f"reads up to {MANIFEST_VERSION}. Upgrade d2dist."
         )
 
     def is_requeued_here(self) -> bool:
         """Whether an earlier attempt of this very job trained in this folder."""
-        return bool(self.job and self.job.restarts and self.job.is_among(self.journal().jobs))
+        return bool(self.job and self.job.restarts and self.job.is_among(self.manifest().jobs))
 
     def stalled_attempts(self) -> int:
         """How many attempts of this job in a row, this one included, have saved nothing."""
-        journal = self.journal()
+        manifest = self.manifest()
         if self.job is None:
             return 0
-        ran_last = self.job.is_among(journal.jobs[-1:])
-        return self.job.restarts - (journal.progress_at if ran_last else -1)
+        ran_last = self.job.is_among(manifest.jobs[-1:])
+        return self.job.restarts - (manifest.progress_at if ran_last else -1)
 
     def candidates(self, resume: bool) -> list[str]:
         """The checkpoints to continue from, best first."""
-        journal = self.journal()
-        own = journal.checkpoints
+        manifest = self.manifest()
+        own = manifest.checkpoints
         if self.is_requeued_here():
             return own[::-1]
-        if self.job and self.job.restarts and self.job.is_among(journal.former_jobs):
+        if self.job and self.job.restarts and self.job.is_among(manifest.former_jobs):
             raise CheckpointError(
                 f"Another experiment has started in {self.path} since this job last ran there. "
                 f"Going on would overwrite its files. Give each run its own train.output_dir."
@@ -153,52 +162,51 @@ class RunFolder:
         if not resume:
             return []
         pointed = self._pointed()
-        if pointed and pointed not in own and (self.path / _JOURNAL).exists():
+        if pointed and pointed not in own and (self.path / _MANIFEST).exists():
             logger.warning(f"{_POINTER} names {pointed}, which the latest run here did not write.")
         history = own if pointed in own or (own and not pointed) else self._by_age()
         if pointed in history:  # the user may have pointed it back
             history = history[: history.index(pointed)]
         elif not pointed and history:
-            logger.warning(
-                f"{self.path / _POINTER} is missing or empty, so the newest file serves."
-            )
+            logger.warning(f"{self.path / _POINTER} is missing or empty. Trying the newest file.")
         return [*filter(None, [pointed]), *reversed(history)]
 
     def begin(self, resumed_from: str | None) -> None:
         """Make the folder this job's. A fresh start disowns the checkpoints that are there."""
-        journal = self.journal()
-        names = journal.checkpoints
+        manifest = self.manifest()
+        names = manifest.checkpoints
         kept = names[: names.index(resumed_from)] if resumed_from in names else []
-        journal.checkpoints = [*kept, *filter(None, [resumed_from])]
+        manifest.checkpoints = [*kept, *filter(None, [resumed_from])]
         if not self.is_requeued_here():
-            journal.progress_at = -1
+            manifest.progress_at = -1
             if resumed_from is None:
-                journal.former_jobs, journal.jobs = journal.former_jobs + journal.jobs, []
-        journal.jobs = [each for each in journal.jobs if each not in self._own_jobs]
-        journal.jobs += self._own_jobs
-        self._store(journal)
+                manifest.former_jobs, manifest.jobs = manifest.former_jobs + manifest.jobs, []
+        manifest.jobs = [each for each in manifest.jobs if each not in self._own_jobs]
+        manifest.jobs += self._own_jobs
+        self._store(manifest)
 
     def record(self, name: str) -> None:
-        """Make a whole checkpoint the newest."""
-        journal = self.journal()
-        if name in journal.checkpoints:
-            journal.checkpoints.remove(name)
+        """Make a complete checkpoint the newest."""
+        manifest = self.manifest()
+        if name in manifest.checkpoints:
+            manifest.checkpoints.remove(name)
         elif self.job:
-            journal.progress_at = self.job.restarts
-        journal.checkpoints.append(name)
-        self._store(journal)
+            manifest.progress_at = self.job.restarts
+        manifest.checkpoints.append(name)
+        self._store(manifest)
         with self.writing(_POINTER) as file:
             file.write(name.encode())
 
     def prune(self, prefix: str, keep: int) -> None:
         """Remove all but this experiment's newest `keep` numbered checkpoints."""
-        journal = self.journal()
-        numbered = [n for n in journal.checkpoints if n.removeprefix(f"{prefix}_")[:-4].isdecimal()]
+        manifest = self.manifest()
+        names = manifest.checkpoints
+        numbered = [name for name in names if name.removeprefix(f"{prefix}_")[:-4].isdecimal()]
         for name in numbered[:-keep]:
             (self.path / name).unlink(missing_ok=True)
-            journal.checkpoints.remove(name)
+            names.remove(name)
         if numbered[:-keep]:
-            self._store(journal)
+            self._store(manifest)
 
     @property
     def _own_jobs(self) -> list[str]:
@@ -210,15 +218,12 @@ class RunFolder:
         return ""
 
     def _by_age(self) -> list[str]:
-        files = [
-            *self.path.glob("*_[0-9][0-9][0-9][0-9][0-9][0-9][0-9].pth"),
-            *self.path.glob("*_final.pth"),
-        ]
+        files = [*self.path.glob(f"*_{'[0-9]' * 7}.pth"), *self.path.glob("*_final.pth")]
         return [each.name for each in sorted(files, key=lambda f: (f.lstat().st_mtime_ns, f.name))]
 
-    def _store(self, journal: Journal) -> None:
-        with self.writing(_JOURNAL) as file:
-            file.write(json.dumps(asdict(journal), indent=1).encode())
+    def _store(self, manifest: Manifest) -> None:
+        with self.writing(_MANIFEST) as file:
+            file.write(json.dumps(asdict(manifest), indent=1).encode())
 
     def _sync(self) -> None:
         descriptor = os.open(self.path, os.O_RDONLY)

@@ -44,5 +44,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         if command == "train":
-            signals.ignore()
+            signals.handle(signal.SIG_IGN)  # Python's exit would put the default handlers back
     return 0

@@ -1,4 +1,4 @@
-"""What the commands share: detectron2's flags, and a launch by a config's keys."""
+"""What `train` and `doctor` have in common: detectron2's flags, and a launch by a config's keys."""
 
 import argparse
 from collections.abc import Callable

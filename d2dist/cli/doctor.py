@@ -1,12 +1,147 @@
 """Check a launch. Run it under the training's own srun line, with or without its config."""
 
-from collections.abc import Sequence
+import argparse
+import os
+import platform
+import shutil
+import socket
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
-from d2dist.cli import arguments, checkup
-from d2dist.training import config_file
+import detectron2
+import torch
+import torch.distributed as dist
+from detectron2.utils import comm
+from tabulate import tabulate
+
+import d2dist
+from d2dist.checkpoint.run_folder import appears
+from d2dist.cli import arguments
+from d2dist.cluster.topology import spans
+from d2dist.distributed import identity, world
+from d2dist.errors import LaunchError
+from d2dist.training.config_file import Preview, find_config
+
+_LARGE_BYTES = 16 * 2**20
+_LEAST_SHARED_MEMORY = 2**28
+_COLUMNS = ["group", "backend", "ranks", "latency, ms", "MB/s"]
 
 
 def main(argv: Sequence[str]) -> None:
     args = arguments.stock_parser("d2dist doctor", __doc__).parse_args(argv)
-    args.config_file = args.config_file and config_file.locate(args.config_file)
-    arguments.launch_by_config(checkup.run, args)
+    args.config_file = args.config_file and find_config(args.config_file)
+    arguments.launch_by_config(_run_rank, args)
+
+
+def _run_rank(args: argparse.Namespace, seen: Preview) -> None:
+    versions = comm.all_gather(_versions())
+    links = list(_try_groups())
+    problems = [
+        *_mismatches(versions),
+        *_on_any_rank(_folder_problem(Path(seen.output_dir or "output"))),
+        *_on_any_rank(_shared_memory_problem()),
+    ]
+    devices = comm.all_gather(_device_name())
+    if comm.is_main_process():
+        print("versions:", ", ".join(f"{name} {value}" for name, value in versions[0].items()))
+        print("devices:", "; ".join(f"{name} on ranks {on}" for name, on in _by_value(devices)))
+        if links:
+            print(tabulate(links, _COLUMNS, floatfmt=".2f"))
+        if "SLURM_JOB_ID" in os.environ and not shutil.which("scontrol"):
+            print("note: there is no scontrol here, so a stopped run saves but is not requeued.")
+        print(f"{len(problems) or 'No'} problem{'s' * (len(problems) != 1)} found.", flush=True)
+    if problems:
+        raise LaunchError("\n".join(problems))
+
+
+def _versions() -> dict[str, str]:
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "detectron2": detectron2.__version__,
+        "d2dist": d2dist.__version__,
+    }
+
+
+def _device_name() -> str:
+    device = identity.device()
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def _try_groups() -> Iterator[tuple]:
+    if (made := world.current) is None:
+        return
+    groups = {"all": dist.group.WORLD, "comm.all_gather": made.cpu, "node": made.local}
+    for name, group in groups.items():
+        backend, size = dist.get_backend(group), dist.get_world_size(group)
+        device = identity.device() if backend == "nccl" else torch.device("cpu")
+        small, large = (torch.ones(n, device=device) for n in (1, _LARGE_BYTES // 4))
+        latency, duration = _time_all_reduce(small, group, 20), _time_all_reduce(large, group, 3)
+        timings = comm.all_gather((size, latency, duration))
+        if several := [each for each in timings if each[0] > 1]:  # the slowest node counts
+            size, latency, duration = map(max, zip(*several, strict=True))
+            yield name, backend, size, 1000 * latency, _LARGE_BYTES / 1e6 / duration
+
+
+def _time_all_reduce(ones: torch.Tensor, group: Any, repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        values, start = ones.clone(), time.perf_counter()
+        dist.all_reduce(values, group=group)
+        total = values[-1].item()  # waits for the GPU
+        times.append(time.perf_counter() - start)
+        if total != dist.get_world_size(group):
+            raise LaunchError(f"Ones summed to {total}. Check this node's network and GPUs.")
+    return statistics.median(times)
+
+
+def _mismatches(versions: list[dict[str, str]]) -> Iterator[str]:
+    hosts = comm.all_gather(socket.gethostname())
+    for name in versions[0]:
+        found = {each[name]: host for each, host in zip(versions, hosts, strict=True)}
+        if len(found) > 1:
+            where = ", ".join(f"{version} on {host}" for version, host in found.items())
+            yield f"{name} differs between ranks: {where}. Use one environment on all nodes."
+
+
+def _folder_problem(folder: Path) -> str | None:
+    """The main rank leaves a file in the folder, or where it would be made, for all to find."""
+    folder = folder.absolute()
+    existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    marker = problem = None
+    if comm.is_main_process():
+        try:
+            descriptor, marker = tempfile.mkstemp(prefix=".d2dist-doctor-", dir=existing)
+            os.close(descriptor)
+        except OSError as error:
+            problem = f"cannot write to {folder} ({error.strerror}). Set another train.output_dir."
+    shown = comm.all_gather(marker)[0]
+    if shown and not appears(lambda: os.path.exists(shown)):
+        problem = f"cannot see {folder}. Put train.output_dir on a filesystem that all nodes share."
+    comm.synchronize()
+    if marker:
+        os.unlink(marker)
+    return problem
+
+
+def _shared_memory_problem() -> str | None:
+    if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").total < _LEAST_SHARED_MEMORY:
+        return (
+            "has under 256 MB in /dev/shm, through which loader workers pass images. Enlarge it "
+            "(docker's --shm-size), or set dataloader.train.num_workers=0."
+        )
+    return None
+
+
+def _on_any_rank(problem: str | None) -> list[str]:
+    found = comm.all_gather(problem and f"{socket.gethostname()} {problem}")
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def _by_value(values: list[str]) -> Iterator[tuple[str, str]]:
+    for value in dict.fromkeys(values):
+        yield value, spans(rank for rank, each in enumerate(values) if each == value)

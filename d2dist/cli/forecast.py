@@ -1,5 +1,6 @@
 """The shapes that a config's steps would have, under the stock loader and under the plan."""
 
+import contextlib
 import itertools
 import logging
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Forecast:
 
 
 def forecast(cfg: DictConfig, ranks: int) -> Forecast:
-    """Plans at least one whole window. It needs no GPU, cluster or weights."""
+    """Plans at least one full window. It needs no GPU, cluster or weights."""
     overrides.require_keys(cfg, "dataloader.train.dataset", "dataloader.train.total_batch_size")
     overrides.check_datasets(cfg, training=True, testing=False)
     node, wanted = cfg.dataloader.train, read_settings(cfg).sampler
@@ -48,13 +49,9 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
     seed_all_rng(0)
     with dataset_errors_explained():
         arguments = {key: instantiate(node.get(key)) for key in ("dataset", "mapper", "sampler")}
-    if (
-        arguments["sampler"] is not None
-        and d2compat.stock_sampler_recipe(arguments["sampler"]) is None
-    ):
-        logger.warning(
-            "The config's own sampler cannot be simulated, so a plain shuffle stands in."
-        )
+    sampler = arguments["sampler"]
+    if sampler is not None and d2compat.stock_sampler_arguments(sampler) is None:
+        logger.warning("The config's own sampler cannot be simulated, so a plain shuffle is used.")
         arguments["sampler"] = None
 
     def build(**grouping: Any) -> PlannedLoader:
@@ -66,7 +63,7 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
             size_divisibility=padding.divisibility,
             square_size=padding.square,
         )
-        if not isinstance(loader, PlannedLoader) or not (grouping or loader.check_shapes):
+        if not isinstance(loader, PlannedLoader) or not (grouping or loader.knows_shapes):
             raise ConfigError(
                 f"The shapes of this dataset and mapper cannot be known without the images, "
                 f"so there is nothing to forecast. {HOW_TO_STATE_SHAPES}"
@@ -77,20 +74,17 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
         by_shape = chosen = build()
     if wanted.group_by == "length":
         chosen = build(group_by="length", length=instantiate(wanted.length))
-    order, grouping = by_shape.planner.order, cast(ByShape, by_shape.planner.grouping)
+    order, grouping = by_shape.planner.order, cast(ByShape, by_shape.grouping)
     windows, steps = [], 0
-    for window in order.windows(0, chosen.planner.window_steps):
+    for window in order.windows(0, chosen.window_steps):
         windows.append(window)
         if (steps := steps + len(window.indices) // order.batch_size) >= _FEWEST_STEPS:
             break
     indices = np.concatenate([window.indices for window in windows])
-    shapes = grouping.measure(indices, np.concatenate([window.seeds for window in windows]))
+    shapes = grouping.sort_keys(indices, np.concatenate([window.seeds for window in windows]))
     groups = stock_groups(grouping.sizes[indices]) * node.get("aspect_ratio_grouping", True)
     batches = itertools.islice(chosen.planner.batches(), steps)
-    planned = [
-        grouping.measure(b.indices, b.seeds) if chosen is not by_shape else b.measures
-        for b in batches
-    ]
+    planned = [grouping.sort_keys(each.indices, each.seeds) for each in batches]
     return Forecast(
         bucketed_steps(shapes, groups, ranks, batch_size),
         np.reshape(planned, (steps, ranks, batch_size, 2)),
@@ -102,11 +96,9 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
 def _padding(cfg: DictConfig) -> Padding:
     if OmegaConf.select(cfg, "model.device"):  # detrex's models move tensors there themselves
         cfg.model.device = "cpu"
-    try:
-        with torch.device("meta"):  # no memory, and no time spent on random weights
-            return padding_of(instantiate(cfg.model))
-    except Exception:
-        pass
+    # On the meta device it takes no memory, and no time for random weights.
+    with contextlib.suppress(Exception), torch.device("meta"):
+        return padding_of(instantiate(cfg.model))
     try:
         return padding_of(instantiate(cfg.model))
     except Exception as error:

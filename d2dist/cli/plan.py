@@ -12,7 +12,7 @@ from tabulate import tabulate
 from d2dist.batching.cost import useful_share
 from d2dist.cli.forecast import Forecast, forecast
 from d2dist.cli.picture import draw
-from d2dist.training import config_file
+from d2dist.training.config_file import find_config, load_config
 
 
 def main(argv: Sequence[str]) -> None:
@@ -23,7 +23,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("opts", nargs="*", metavar="key=value", help="config overrides")
     args = parser.parse_intermixed_args(argv)
     with contextlib.redirect_stdout(sys.stderr):  # datasets talk while they load
-        cfg = config_file.load_config(config_file.locate(args.config_file), args.opts)
+        cfg = load_config(find_config(args.config_file), args.opts)
         result = forecast(cfg, args.ranks)
     print(report(result))
     if result.remark:

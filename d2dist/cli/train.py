@@ -1,12 +1,222 @@
 """Train or evaluate a LazyConfig. It takes every flag of detectron2's lazyconfig_train_net.py."""
 
+import argparse
+import inspect
+import logging
+import secrets
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from d2dist.cli import arguments, training
-from d2dist.training import config_file
+import torch
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.config import instantiate
+from detectron2.data import build_detection_train_loader
+from detectron2.engine import default_setup, hooks
+from detectron2.evaluation import inference_on_dataset, print_csv_format
+from detectron2.utils import comm
+from omegaconf import DictConfig, OmegaConf
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from d2dist import d2compat
+from d2dist.checkpoint.checkpointer import Checkpointer
+from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
+from d2dist.cli import arguments
+from d2dist.distributed import identity, world
+from d2dist.errors import ConfigError, DataError, require_even_split, require_int
+from d2dist.launcher import devices
+from d2dist.loader.build import build_train_loader, warn_of_few_cpus
+from d2dist.loader.catalog import dataset_errors_explained
+from d2dist.loader.shapes import padding_of
+from d2dist.preemption.stopper import Stopper
+from d2dist.settings import Settings, read_settings
+from d2dist.training import overrides
+from d2dist.training.config_file import Preview, find_config, load_config, preview
+from d2dist.training.ddp import create_ddp_model
+from d2dist.training.hooks import training_hooks
+from d2dist.training.moving_average import MovingAverage, clip_gradients
+from d2dist.training.step import Trainer
+
+logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str]) -> None:
     args = arguments.stock_parser("d2dist train", __doc__).parse_args(argv)
-    args.config_file = config_file.locate(args.config_file)
-    arguments.launch_by_config(training.run, args)
+    args.config_file = find_config(args.config_file)
+    arguments.launch_by_config(_run_rank, args)
+
+
+def _run_rank(args: argparse.Namespace, launched_with: Preview) -> None:
+    with Stopper(launched_with.output_dir, launched_with.settings.preemption) as stopper:
+        with stopper.at_any_moment():
+            cfg, settings = _load(args, launched_with)
+            stopper.output_dir, stopper.settings = cfg.train.output_dir, settings.preemption
+            if args.eval_only:
+                _evaluate_only(cfg, args)
+                return
+            trainer, checkpointer = _prepare(cfg, settings, args, stopper)
+            comm.synchronize()
+        try:
+            trainer.train(checkpointer.start_iter, cfg.train.max_iter)
+        except StopIteration:
+            raise DataError(
+                f"The training data ended at iteration {trainer.iter} of {cfg.train.max_iter}. "
+                f"Make the stream or sampler repeat endlessly, or lower train.max_iter."
+            ) from None
+
+
+def _load(args: argparse.Namespace, launched_with: Preview) -> tuple[DictConfig, Settings]:
+    d2compat.silence_iopath()
+    cfg = load_config(args.config_file, args.opts)
+    settings = read_settings(cfg)
+    overrides.require_keys(cfg, "model", "dataloader", "train.device", "train.output_dir")
+    if preview(cfg).settings.launch != launched_with.settings.launch:
+        logger.warning(
+            "The d2dist.launch keys in this config could not be read before the ranks started, so "
+            "they have no effect. Give them as overrides."
+        )
+    if torch.device(cfg.train.device).type == "cuda":
+        devices.require_gpu(cfg.train.device)
+        if cfg.train.device != "cuda" and identity.is_distributed():
+            overrides.change(cfg, "train.device", "cuda", "each rank has a GPU of its own")
+    else:
+        overrides.adapt_to_cpu(cfg)
+    overrides.check_datasets(cfg, training=not args.eval_only)
+    overrides.warn_of_unread_keys(cfg)
+    return cfg, settings
+
+
+def _prepare(
+    cfg: DictConfig, settings: Settings, args: argparse.Namespace, stopper: Stopper
+) -> tuple[Trainer, Checkpointer]:
+    needed = ("max_iter", "eval_period", "log_period", "checkpointer.period")
+    overrides.require_keys(
+        cfg, "dataloader.train", "optimizer", "lr_multiplier", *(f"train.{k}" for k in needed)
+    )
+    require_int("train.max_iter", cfg.train.max_iter, 0)
+    require_int("train.log_period", cfg.train.log_period, 1)
+    if total := cfg.dataloader.train.get("total_batch_size"):
+        require_even_split(total, comm.get_world_size())
+    # First, since it refuses a folder that is in use, and default_setup would write to it.
+    point = find_resume_point(cfg.train.output_dir, args.resume)
+    _settle_seed(cfg, point)
+    overrides.wire_loader(cfg, settings)
+    default_setup(cfg, args)
+
+    model = _build_model(cfg)
+    logging.getLogger("detectron2").info(f"Model:\n{model}")
+    overrides.wire_padding(cfg, padding_of(model))
+    cfg.optimizer.params.model = model
+    optimizer = instantiate(cfg.optimizer)
+    if OmegaConf.select(cfg, "train.clip_grad.enabled"):
+        clip_gradients(optimizer, **cfg.train.clip_grad.params)
+    loader = _build_loader(cfg, settings)
+
+    ddp = create_ddp_model(
+        model, fixed_buckets=settings.resume.fixed_buckets, **cfg.train.get("ddp", {})
+    )
+    trainer = Trainer(ddp, loader, optimizer, amp=bool(OmegaConf.select(cfg, "train.amp.enabled")))
+    average = _moving_average(cfg, model)
+    checkpointer = Checkpointer(
+        model,
+        cfg.train.output_dir,
+        trainer=trainer,
+        allow_changes=settings.resume.allow_changes,
+        train_seed=cfg.train.seed,
+        **({"ema_state": average.saved} if average else {}),
+    )
+    own_hooks = training_hooks(
+        checkpointer,
+        lambda: _evaluate(cfg, average.model if average else model),
+        max_iter=cfg.train.max_iter,
+        eval_period=cfg.train.eval_period,
+        log_period=cfg.train.log_period,
+        stopper=stopper,
+        optimize_jit=settings.resume.optimize_jit,
+        **{k: v for k, v in cfg.train.checkpointer.items() if k != "max_iter"},
+    )
+    scheduler = hooks.LRScheduler(scheduler=_build_scheduler(cfg, optimizer))
+    trainer.register_hooks([hooks.IterationTimer(), average, scheduler, *own_hooks])
+    checkpointer.continue_from(point, "" if point else _initial_weights(cfg))
+    return trainer, checkpointer
+
+
+def _settle_seed(cfg: DictConfig, point: ResumePoint | None) -> None:
+    seed = cfg.train.get("seed")
+    if seed not in (None, "None") and require_int("train.seed", seed, -1, 2**32 - 2**16) >= 0:
+        return
+    if point is not None and point.train_seed is not None:
+        overrides.change(cfg, "train.seed", point.train_seed, "from the checkpoint")
+    else:
+        drawn = comm.all_gather(secrets.randbelow(2**31))[0]
+        overrides.change(cfg, "train.seed", drawn, "drawn, and the same on all ranks")
+
+
+def _build_model(cfg: DictConfig) -> nn.Module:
+    return instantiate(cfg.model).to(cfg.train.device)
+
+
+def _build_loader(cfg: DictConfig, settings: Settings) -> Any:
+    node = cfg.dataloader.train
+    if isinstance(workers := node.get("num_workers"), int):  # whichever loader it is
+        warn_of_few_cpus(workers)
+    with dataset_errors_explained():
+        if not overrides.calls(node, build_detection_train_loader):
+            return instantiate(node)
+        given = {key: instantiate(value) for key, value in node.items() if key != "_target_"}
+        if isinstance(given.get("dataset"), IterableDataset):  # still stock's, behind the guard
+            return build_train_loader(**given, split_guard=settings.split_guard)
+        return build_detection_train_loader(**given)
+
+
+def _build_scheduler(cfg: DictConfig, optimizer: torch.optim.Optimizer) -> Any:
+    """An fvcore schedule, as stock takes, or one of torch's own, which needs the optimizer."""
+    node = cfg.lr_multiplier
+    target = overrides.target_of(node)
+    if target and "optimizer" in inspect.signature(target).parameters:
+        node.optimizer = optimizer
+    return instantiate(node)
+
+
+def _moving_average(cfg: DictConfig, model: nn.Module) -> MovingAverage | None:
+    if not OmegaConf.select(cfg, "train.model_ema.enabled"):
+        return None
+    keys = cfg.train.model_ema
+    return MovingAverage(model, keys.get("decay", 0.999), keys.get("device"))
+
+
+def _initial_weights(cfg: DictConfig) -> str:
+    path = cfg.train.get("init_checkpoint") or ""
+    if path and "://" not in path and not Path(path.partition("?")[0]).is_file():
+        raise ConfigError(
+            f"train.init_checkpoint={path} does not exist. Correct it, or start from random "
+            f"weights with train.init_checkpoint=''."
+        )
+    return path
+
+
+def _evaluate(cfg: DictConfig, model: nn.Module) -> Any:
+    if "evaluator" not in cfg.dataloader:
+        return None
+    with dataset_errors_explained():
+        loader, evaluator = instantiate(cfg.dataloader.test), instantiate(cfg.dataloader.evaluator)
+    home = next(model.parameters()).device  # a moving average may live on the CPU
+    results = inference_on_dataset(model.to(cfg.train.device), loader, evaluator)
+    model.to(home)
+    print_csv_format(results)
+    return results
+
+
+def _evaluate_only(cfg: DictConfig, args: argparse.Namespace) -> None:
+    default_setup(cfg, args)
+    model = _build_model(cfg)
+    average = None
+    if OmegaConf.select(cfg, "train.model_ema.use_ema_weights_for_eval_only"):
+        average = _moving_average(cfg, model)
+    saved = {"ema_state": average.saved} if average else {}
+    DetectionCheckpointer(model, **saved).load(_initial_weights(cfg))
+    with world.evaluating():
+        results = _evaluate(cfg, average.model if average and average.saved.was_loaded else model)
+    if comm.is_main_process():
+        print(results)

@@ -1,1 +1,1 @@
-"""Who am I, and where: the environment in, a frozen placement out. No torch."""
+"""Which launcher started this process, where its ranks are, and the SLURM job. No torch."""

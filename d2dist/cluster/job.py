@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from d2dist.cluster import scontrol
-from d2dist.cluster.placement import Environment
+from d2dist.cluster.placement import Environment, optional_int
 from d2dist.errors import LaunchError
 
 # SIGNALING shows for a moment after the CONT that SLURM sends before each warning.
@@ -34,7 +34,7 @@ class Status:
 
     @property
     def restarts(self) -> int | None:
-        return _number(self.fields, "Restarts")
+        return optional_int(self.fields, "Restarts")
 
     @property
     def is_live(self) -> bool:
@@ -97,19 +97,19 @@ class Job:
 
     @classmethod
     def from_env(cls, env: Environment) -> "Job | None":
-        job = _number(env, "SLURM_JOB_ID")
+        job = optional_int(env, "SLURM_JOB_ID")
         if job is None:
             return None
-        array, task = _number(env, "SLURM_ARRAY_JOB_ID"), _number(env, "SLURM_ARRAY_TASK_ID")
+        array, task = (optional_int(env, f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
         element = str(job) if array is None or task is None else f"{array}_{task}"
         cluster = env.get("SLURM_CLUSTER_NAME", "")
         return cls(
             id=element if array == job else str(job),
             name=f"{cluster}/{job}",
             former_name=f"{cluster}/{element}",
-            restarts_in_env=_number(env, "SLURM_RESTART_COUNT") or 0,
-            start_time=_number(env, "SLURM_JOB_START_TIME"),
-            end_time=_number(env, "SLURM_JOB_END_TIME"),
+            restarts_in_env=optional_int(env, "SLURM_RESTART_COUNT") or 0,
+            start_time=optional_int(env, "SLURM_JOB_START_TIME"),
+            end_time=optional_int(env, "SLURM_JOB_END_TIME"),
         )
 
     @property
@@ -142,7 +142,3 @@ def _restarts(job: Job) -> int:
             if known is not None and known < job.restarts_in_env:
                 return 0
     return job.restarts_in_env
-
-
-def _number(fields: Environment, name: str) -> int | None:
-    return int(fields[name]) if fields.get(name, "").isdecimal() else None

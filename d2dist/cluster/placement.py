@@ -14,14 +14,14 @@ _PORTS_TRIED = 8
 
 
 @dataclass(frozen=True)
-class Venue:
-    """Where the ranks meet. The host listens on the first free port, and the others try them all.
+class Endpoint:
+    """Where the coordinator listens. It takes the first free port, and other ranks try them all.
 
     Attributes:
-        addresses: where the host may be.
+        addresses: where it may be.
         first_ports: to try before those that are derived from the run's id.
         fixed: try no port but `first_ports`.
-        file: where the host writes its address, for a `file://` URL.
+        file: where it writes its address, for a `file://` URL.
     """
 
     addresses: tuple[str, ...] = (LOOPBACK,)
@@ -29,31 +29,40 @@ class Venue:
     fixed: bool = False
     file: str | None = None
 
+    @classmethod
+    def from_env(cls, env: Environment, *addresses: str, ports: tuple[int, ...] = ()) -> "Endpoint":
+        """MASTER_ADDR and MASTER_PORT first. They may be stale, so the arguments are tried too."""
+        if env.get("MASTER_ADDR"):
+            addresses = (env["MASTER_ADDR"], *addresses)
+        if 0 < (port := optional_int(env, "MASTER_PORT") or 0) < 2**16:
+            ports = (port, *ports)
+        return cls(tuple(dict.fromkeys(addresses)), ports)
+
 
 @dataclass(frozen=True)
 class Placement:
-    """One process's place. Who shares its node is settled when the ranks meet, by `node`.
+    """One process's place. Its local ranks are settled in the rendezvous, by `node`.
 
     Attributes:
         run_id: the same for all ranks of this run, and for no other job, step or restart.
-        hosts_meeting: true for exactly one rank.
-        rank_0_hosts: whether that is known to be rank 0.
+        is_coordinator: whether it hosts the rendezvous, as exactly one rank does.
+        rank_0_coordinates: whether that is known to be rank 0.
         node: this node's name, if the launcher knows it better than `gethostname`.
-        local_rank, local_size, node_rank, nnodes: the launcher's word, for a process group that
+        local_rank, local_size, node_rank, nnodes: as the launcher says, for a process group that
             d2dist did not start.
         spawn: how many ranks this process must spawn. They are `rank` and those after it.
         tasks_on: each node's name and number of ranks, if known, to say where a missing rank is.
         in_order: whether the ranks fill those nodes one after the other.
-        node_mates: the ranks on this node, if known.
+        local_ranks: the ranks on this node, if known.
     """
 
     launcher: str
     run_id: str
     rank: int = 0
     world_size: int = 1
-    hosts_meeting: bool = True
-    rank_0_hosts: bool = True
-    venue: Venue = Venue()
+    is_coordinator: bool = True
+    rank_0_coordinates: bool = True
+    endpoint: Endpoint = Endpoint()
     node: str | None = None
     local_rank: int = 0
     local_size: int = 1
@@ -62,7 +71,7 @@ class Placement:
     spawn: int = 1
     tasks_on: tuple[tuple[str, int], ...] = ()
     in_order: bool = True
-    node_mates: tuple[int, ...] = ()
+    local_ranks: tuple[int, ...] = ()
     warnings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -76,8 +85,8 @@ class Placement:
     def ports(self) -> tuple[int, ...]:
         digest = hashlib.blake2b(self.run_id.encode()).digest()
         numbers = (int.from_bytes(digest[4 * n : 4 * n + 4], "big") for n in range(_PORTS_TRIED))
-        derived = () if self.venue.fixed else (_PORTS[n % len(_PORTS)] for n in numbers)
-        return tuple(dict.fromkeys([*self.venue.first_ports, *derived]))
+        derived = () if self.endpoint.fixed else (_PORTS[n % len(_PORTS)] for n in numbers)
+        return tuple(dict.fromkeys([*self.endpoint.first_ports, *derived]))
 
     def locate(self, missing: list[int], known: Mapping[int, str]) -> list[str]:
         """The node that each missing rank should be on, given the nodes of other ranks."""
@@ -104,10 +113,5 @@ def read_int(env: Environment, name: str, default: int | None = None) -> int:
         ) from None
 
 
-def venue_from(env: Environment, *addresses: str, ports: tuple[int, ...] = ()) -> Venue:
-    """`addresses`, after MASTER_ADDR and MASTER_PORT. Those may be stale, so they don't bind."""
-    if env.get("MASTER_ADDR"):
-        addresses = (env["MASTER_ADDR"], *addresses)
-    if env.get("MASTER_PORT", "").isdecimal() and 0 < int(env["MASTER_PORT"]) < 2**16:
-        ports = (int(env["MASTER_PORT"]), *ports)
-    return Venue(tuple(dict.fromkeys(addresses)), ports)
+def optional_int(fields: Mapping[str, str], name: str) -> int | None:
+    return int(fields[name]) if fields.get(name, "").isdecimal() else None

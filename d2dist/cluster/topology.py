@@ -4,18 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from d2dist.errors import LaunchError
+from d2dist.errors import LaunchError, first_few
 
 
 @dataclass(frozen=True)
-class Arrival:
-    """What a rank tells the others.
+class RankInfo:
+    """What a rank tells the others in the rendezvous.
 
     Attributes:
         node: ranks with the same one form a local group.
         gpus: an id for each GPU that it sees; none on the CPU. An index would not do, since
             under `--gpus-per-task=1` every task calls its own GPU 0.
-        node_mates: the ranks that the launcher says are on its node.
+        local_ranks: the ranks that the launcher says are on its node.
         cpus: those that it may run on.
         cpus_on_node: how many SLURM has given the step here. It need not bind tasks to them.
     """
@@ -25,13 +25,13 @@ class Arrival:
     node: str
     backend: str
     gpus: Sequence[str] = ()
-    node_mates: Sequence[int] = ()
+    local_ranks: Sequence[int] = ()
     cpus: Sequence[int] = ()
     cpus_on_node: int | None = None
 
 
 @dataclass(frozen=True)
-class Roster:
+class Topology:
     """Each rank's node and GPU index, in rank order."""
 
     nodes: Sequence[str]
@@ -58,17 +58,17 @@ class Roster:
         return "\n".join(f"  {a:{first}}  {b:{second}}  {c}" for a, b, c in rows)
 
 
-def seat(arrivals: Sequence[Arrival]) -> Roster:
-    """The roster of a whole world, given in rank order."""
-    main = arrivals[0]
-    if odd := next((each for each in arrivals if each.backend != main.backend), None):
+def build_topology(infos: Sequence[RankInfo]) -> Topology:
+    """`infos` are those of all ranks, in rank order."""
+    main = infos[0]
+    if odd := next((each for each in infos if each.backend != main.backend), None):
         raise LaunchError(
             f"Rank 0 ({main.node}) chose {main.backend}, but rank {odd.rank} ({odd.node}) chose "
             f"{odd.backend}. Give every task a GPU, or set d2dist.launch.backend."
         )
-    taken: dict[str, Arrival] = {}
+    taken: dict[str, RankInfo] = {}
     indices: dict[int, int] = {}
-    for each in sorted(arrivals, key=lambda each: len(each.gpus)):  # least choice first
+    for each in sorted(infos, key=lambda each: len(each.gpus)):  # least choice first
         if not each.gpus:
             continue
         free = [index for index, gpu in enumerate(each.gpus) if gpu not in taken]
@@ -80,25 +80,25 @@ def seat(arrivals: Sequence[Arrival]) -> Roster:
             )
         indices[each.rank] = free[0] if free else each.rank % len(each.gpus)
         taken[each.gpus[indices[each.rank]]] = each
-    idle = {gpu: each.node for each in arrivals for gpu in each.gpus if gpu not in taken}
+    idle = {gpu: each.node for each in infos for gpu in each.gpus if gpu not in taken}
     warnings = []
     if idle:
-        where = ", ".join(list(dict.fromkeys(idle.values()))[:4])
+        where = first_few(list(dict.fromkeys(idle.values())))
         warnings.append(
             f"{len(idle)} visible GPUs stay idle, on {where}. "
             f"Start one task per GPU (--ntasks-per-node), or one per node with --num-gpus."
         )
-    nodes = [each.node for each in arrivals]
-    gpu_indices = [indices.get(each.rank) for each in arrivals]
-    return Roster(nodes, gpu_indices, warnings, _fewest_cpus(arrivals))
+    nodes = [each.node for each in infos]
+    gpu_indices = [indices.get(each.rank) for each in infos]
+    return Topology(nodes, gpu_indices, warnings, _fewest_cpus(infos))
 
 
-def _fewest_cpus(arrivals: Sequence[Arrival]) -> int | None:
+def _fewest_cpus(infos: Sequence[RankInfo]) -> int | None:
     """Ranks that may run on the same CPUs divide them."""
-    ranks_on = Counter(each.node for each in arrivals)
-    sharing = Counter((each.node, tuple(each.cpus)) for each in arrivals)
-    counts = [len(cpus) // ranks for (_, cpus), ranks in sharing.items() if cpus]
-    counts += [each.cpus_on_node // ranks_on[each.node] for each in arrivals if each.cpus_on_node]
+    ranks_on = Counter(each.node for each in infos)
+    per_mask = Counter((each.node, tuple(each.cpus)) for each in infos)
+    counts = [len(cpus) // ranks for (_, cpus), ranks in per_mask.items() if cpus]
+    counts += [each.cpus_on_node // ranks_on[each.node] for each in infos if each.cpus_on_node]
     return max(1, min(counts)) if counts else None
 
 

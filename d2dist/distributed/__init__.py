@@ -1,1 +1,1 @@
-"""Rendezvous, groups, collectives and the watchdog. torch, but no detectron2."""
+"""Rank getters, process groups and collectives. No detectron2."""

@@ -6,7 +6,6 @@ without gradients. Bad input on any rank raises the same error on all, and the g
 
 import functools
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -15,9 +14,10 @@ import torch.distributed as dist
 
 from d2dist import compat
 from d2dist.distributed import identity
-from d2dist.distributed.groups import team_of
-from d2dist.distributed.headers import Envelope, Team
+from d2dist.distributed.groups import as_group
+from d2dist.distributed.headers import Group, Header
 from d2dist.distributed.payloads import collect, describe, value_in
+from d2dist.errors import is_int
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,9 +44,9 @@ _NO_ARITHMETIC = ("uint16", "uint32", "uint64", "float8", "float4", "complex32",
 
 def all_reduce(tensor: Any, op: str = "SUM", group: Any = None) -> Any:
     """The SUM, MIN, MAX or PRODUCT of every rank's number or tensor. An int stays exact."""
-    team = team_of(group)
+    group = as_group(group)
 
-    def envelope() -> Envelope:
+    def header() -> Header:
         described = describe(tensor, "tensor", "number")
         if not isinstance(op, str) or op not in _OPS:
             raise ValueError(f"op={op!r} is not one of {', '.join(_OPS)}.")
@@ -55,45 +55,45 @@ def all_reduce(tensor: Any, op: str = "SUM", group: Any = None) -> Any:
             raise TypeError(f"torch has no {op} of {dtype}. Convert the tensor first.")
         return {"op": op, **described}
 
-    envelopes = team.exchange("all_reduce", envelope)
-    team.agree(envelopes, "the op", lambda each: each["op"])
-    _agree_on_type(team, envelopes, slice(None))
+    headers = group.exchange("all_reduce", header)
+    group.agree(headers, "the op", lambda each: each["op"])
+    _agree_on_type(group, headers, slice(None))
     if not isinstance(tensor, torch.Tensor):
-        return _OPS[op].on_numbers([value_in(each) for each in envelopes])
-    if len(team.ranks) == 1:
+        return _OPS[op].on_numbers([value_in(each) for each in headers])
+    if len(group.ranks) == 1:
         return tensor.detach().clone()
-    if "values" in envelopes[0] or not compat.reduces_natively(envelopes[0]["dtype"]):
-        parts = collect(team, dict(enumerate(envelopes)), tensor)  # and reduced on each rank
+    if "values" in headers[0] or not compat.reduces_natively(headers[0]["dtype"]):
+        parts = collect(group, dict(enumerate(headers)), tensor)  # and reduced on each rank
         if tensor.dim():
-            parts = parts.view(len(envelopes), *tensor.shape)
+            parts = parts.view(len(headers), *tensor.shape)
         if parts.dtype == torch.float16:  # older torch has no product of these on the CPU
             parts = parts.float()
         return _OPS[op].on_tensors(parts, 0).to(tensor.device, tensor.dtype)
-    result = tensor.detach().to(team.device, memory_format=torch.contiguous_format, copy=True)
-    dist.all_reduce(result, getattr(dist.ReduceOp, op), team.group)
+    result = tensor.detach().to(group.device, memory_format=torch.contiguous_format, copy=True)
+    dist.all_reduce(result, getattr(dist.ReduceOp, op), group.handle)
     return result.to(tensor.device)
 
 
 def all_gather(tensor: Any, group: Any = None) -> Any:
     """Every rank's number or string in a list, or their tensors joined along dimension 0."""
-    team = team_of(group)
-    envelopes = team.exchange("all_gather", lambda: describe(tensor, "tensor", "number", "string"))
-    _agree_on_type(team, envelopes, slice(1, None))
+    group = as_group(group)
+    headers = group.exchange("all_gather", lambda: describe(tensor, "tensor", "number", "string"))
+    _agree_on_type(group, headers, slice(1, None))
     if isinstance(tensor, torch.Tensor):
-        return _join(team, envelopes, tensor)
-    return [value_in(each) for each in envelopes]
+        return _join(group, headers, tensor)
+    return [value_in(each) for each in headers]
 
 
 def evenly_divisible_all_gather(data: torch.Tensor, concat: bool = True) -> Any:
     """Every rank's tensor, joined or in a list. First dimensions may differ, and may be 0."""
-    team = team_of(None)
-    envelopes = team.exchange("evenly_divisible_all_gather", lambda: describe(data, "tensor"))
-    _agree_on_type(team, envelopes, slice(1, None))
-    joined = _join(team, envelopes, data)
+    group = as_group(None)
+    headers = group.exchange("evenly_divisible_all_gather", lambda: describe(data, "tensor"))
+    _agree_on_type(group, headers, slice(1, None))
+    joined = _join(group, headers, data)
     if concat:
         return joined
-    parts = joined.split([_rows(each) for each in envelopes])
-    return [part.view(each["shape"]) for part, each in zip(parts, envelopes, strict=True)]
+    parts = joined.split([_rows(each) for each in headers])
+    return [part.view(each["shape"]) for part, each in zip(parts, headers, strict=True)]
 
 
 def broadcast(tensor: Any, src: int = 0, safe_mode: bool = False) -> Any:
@@ -102,35 +102,33 @@ def broadcast(tensor: Any, src: int = 0, safe_mode: bool = False) -> Any:
     The other ranks pass a value of the same kind, or with `safe_mode` anything at all. A rank
     that passes no tensor gets the result on `d2dist.device()`.
     """
-    team = team_of(None)
+    group = as_group(None)
 
-    def envelope() -> Envelope:
+    def header() -> Header:
         _require_rank("src", src)
-        if team.me != src and safe_mode:
+        if group.me != src and safe_mode:
             return {"src": int(src)}
         if tensor is None:
-            fix = "Pass a value." if team.me == src else "Pass a placeholder, or safe_mode=True."
+            fix = "Pass a value." if group.me == src else "Pass a placeholder, or safe_mode=True."
             raise ValueError(f"it was given None, and the source is rank {src}. {fix}")
         described = describe(tensor, "tensor", "number", "string")
-        if team.me != src:  # a placeholder's content need not travel
-            described = {
-                key: described[key] for key in described.keys() & {"kind", "dtype", "shape"}
-            }
+        if group.me != src:  # a placeholder's content need not travel
+            described = {k: v for k, v in described.items() if k in ("kind", "dtype", "shape")}
         return {"src": int(src), **described}
 
-    envelopes = team.exchange("broadcast", envelope)
-    team.agree(envelopes, "src", lambda each: each["src"])
-    sent = envelopes[src]
-    _agree_on_type(team, [each if "kind" in each else sent for each in envelopes], slice(1, None))
+    headers = group.exchange("broadcast", header)
+    group.agree(headers, "src", lambda each: each["src"])
+    sent = headers[src]
+    _agree_on_type(group, [each if "kind" in each else sent for each in headers], slice(1, None))
     if sent["kind"] != "tensor":
         return value_in(sent)
     device = tensor.device if isinstance(tensor, torch.Tensor) else identity.device()
-    return collect(team, {src: sent}, tensor).view(sent["shape"]).to(device)
+    return collect(group, {src: sent}, tensor).view(sent["shape"]).to(device)
 
 
 def barrier() -> None:
     """Wait for all ranks."""
-    team_of(None).exchange("barrier", dict)
+    as_group(None).exchange("barrier", dict)
 
 
 def one_rank_only(
@@ -145,16 +143,16 @@ def one_rank_only(
 
     def decorate(function: Callable[P, T]) -> Callable[P, T | None]:
         def wait(failure: str = "") -> None:
-            def envelope() -> Envelope:
+            def header() -> Header:
                 _require_rank("rank", rank)
                 return {"rank": int(rank), "failure": failure}
 
-            team = team_of(None)
-            envelopes = team.exchange("one_rank_only", envelope)
-            team.agree(envelopes, "the chosen rank", lambda each: each["rank"])
-            if envelopes[rank]["failure"] and team.me != rank:
+            group = as_group(None)
+            headers = group.exchange("one_rank_only", header)
+            group.agree(headers, "the chosen rank", lambda each: each["rank"])
+            if headers[rank]["failure"] and group.me != rank:
                 name = getattr(function, "__name__", function)
-                raise RuntimeError(f"{name} raised on rank {rank}: {envelopes[rank]['failure']}")
+                raise RuntimeError(f"{name} raised on rank {rank}: {headers[rank]['failure']}")
 
         @functools.wraps(function)
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
@@ -177,35 +175,28 @@ def one_rank_only(
 
 def _require_rank(name: str, rank: Any) -> None:
     size = identity.get_world_size()
-    if (
-        isinstance(rank, bool)
-        or not isinstance(rank, numbers.Integral)
-        or not 0 <= int(rank) < size
-    ):
+    if not (is_int(rank) and 0 <= rank < size):
         raise ValueError(f"{name}={rank!r} is not a rank from 0 to {size - 1}.")
 
 
-def _agree_on_type(team: Team, envelopes: list[Envelope], dimensions: slice) -> None:
-    def matters(each: Envelope) -> Any:
+def _agree_on_type(group: Group, headers: list[Header], dimensions: slice) -> None:
+    def matters(each: Header) -> Any:
         return each["kind"], each.get("dtype"), each.get("shape", [])[dimensions]
 
-    def shown(each: Envelope) -> str:
-        tensor = each["kind"] == "tensor"
-        return (
-            f"torch.{each['dtype']} of shape {tuple(each['shape'])}"
-            if tensor
-            else f"a {each['kind']}"
-        )
+    def shown(each: Header) -> str:
+        if each["kind"] != "tensor":
+            return f"a {each['kind']}"
+        return f"torch.{each['dtype']} of shape {tuple(each['shape'])}"
 
-    if any(matters(each) != matters(envelopes[0]) for each in envelopes[1:]):
+    if any(matters(each) != matters(headers[0]) for each in headers[1:]):
         shape = "shape" if dimensions.start is None else "shape after dimension 0"
-        team.agree(envelopes, f"the type, dtype or {shape} in {envelopes[0]['call']}", shown)
+        group.agree(headers, f"the type, dtype or {shape} in {headers[0]['call']}", shown)
 
 
-def _rows(envelope: Envelope) -> int:
-    return envelope["shape"][0] if envelope["shape"] else 1
+def _rows(header: Header) -> int:
+    return header["shape"][0] if header["shape"] else 1
 
 
-def _join(team: Team, envelopes: list[Envelope], mine: torch.Tensor) -> torch.Tensor:
-    joined = collect(team, dict(enumerate(envelopes)), mine)
-    return joined.view(sum(map(_rows, envelopes)), *mine.shape[1:]).to(mine.device)
+def _join(group: Group, headers: list[Header], mine: torch.Tensor) -> torch.Tensor:
+    joined = collect(group, dict(enumerate(headers)), mine)
+    return joined.view(sum(map(_rows, headers)), *mine.shape[1:]).to(mine.device)

@@ -1,14 +1,13 @@
 """Process groups, named by their ranks."""
 
-import numbers
 import weakref
 from typing import Any
 
 import torch.distributed as dist
 
-from d2dist.distributed import identity
-from d2dist.distributed.headers import Team
-from d2dist.launcher import lifecycle
+from d2dist.distributed import identity, world
+from d2dist.distributed.headers import Group
+from d2dist.errors import is_int
 
 # By a group that lasts as long as the world. An evaluation may replace the default one.
 _made: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]" = weakref.WeakKeyDictionary()
@@ -25,32 +24,29 @@ def new_group(ranks: Any) -> Any:
     if not dist.is_initialized():
         _members(ranks, size=None)
         return ranks
-    made = _made.setdefault(
-        lifecycle.current.groups.own if lifecycle.current else dist.group.WORLD, {}
-    )
+    made = _made.setdefault(world.current.own if world.current else dist.group.WORLD, {})
     try:
         return made[_members(ranks, dist.get_world_size())]
     except (KeyError, ValueError):
         pass
-    team = Team(dist.group.WORLD)
-    envelopes = team.exchange("new_group", lambda: {"ranks": _members(ranks, len(team.ranks))})
-    team.agree(envelopes, "the new group's ranks", lambda each: list(each["ranks"]))
-    members = tuple(envelopes[0]["ranks"])
-    options: dict[str, Any] = (
-        {"timeout": lifecycle.current.options.timeout} if lifecycle.current else {}
-    )
+    everyone = Group(dist.group.WORLD)
+    size = len(everyone.ranks)
+    headers = everyone.exchange("new_group", lambda: {"ranks": _members(ranks, size)})
+    everyone.agree(headers, "the new group's ranks", lambda each: list(each["ranks"]))
+    members = tuple(headers[0]["ranks"])
+    options: dict[str, Any] = {"timeout": world.current.timeout} if world.current else {}
     made[members] = dist.new_group(list(members), **options)
     return made[members]
 
 
-def team_of(group: Any) -> Team:
-    """The team for a `group=` argument. A bad one raises here alone: whom else would it tell?"""
+def as_group(group: Any) -> Group:
+    """The ranks of a `group=` argument. A bad one raises on this rank alone."""
     if group is None:
-        return Team(dist.group.WORLD)
+        return Group(dist.group.WORLD)
     if not (isinstance(group, dist.ProcessGroup) or _is_non_member(group)):
         _members(group, identity.get_world_size() if dist.is_initialized() else 1)
         group = new_group(group)
-    return Team(group if isinstance(group, dist.ProcessGroup) else None)
+    return Group(group if isinstance(group, dist.ProcessGroup) else None)
 
 
 def _is_non_member(group: Any) -> bool:
@@ -59,8 +55,7 @@ def _is_non_member(group: Any) -> bool:
 
 def _members(ranks: Any, size: int | None) -> tuple[int, ...]:
     def valid(rank: Any) -> bool:
-        whole = isinstance(rank, numbers.Integral) and not isinstance(rank, bool)
-        return whole and rank >= 0 and (size is None or rank < size)
+        return is_int(rank) and rank >= 0 and (size is None or rank < size)
 
     listed = isinstance(ranks, list | tuple | range) and len(ranks) > 0
     if not (listed and all(map(valid, ranks)) and len(set(ranks)) == len(ranks)):

@@ -1,7 +1,7 @@
 """Before any payload moves, the ranks of a collective show each other what they were given.
 
-Every rank then sees the same envelopes, so all raise the same error, and the group stays in step.
-An envelope is JSON, large enough to carry a number or a tiny tensor, so those take one round.
+Every rank then sees the same headers, so all raise the same error, and the group stays in step.
+A header is JSON, large enough to carry a number or a tiny tensor, so those take one round.
 """
 
 import json
@@ -12,61 +12,58 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-Envelope = dict[str, Any]
+from d2dist.errors import first_few
+
+Header = dict[str, Any]
 
 _SLOT = 192
 _LENGTH = 8
-_MOST_SHOWN = 6
 _ERRORS = {"TypeError": TypeError, "ValueError": ValueError}
 
 _ALONE = [0], 0, torch.device("cpu")
 
 # Kept, since asking torch takes about as long as a small collective.
-_seats: "weakref.WeakKeyDictionary[Any, tuple[list[int], int, torch.device]]"
-_seats = weakref.WeakKeyDictionary()
+_layouts: "weakref.WeakKeyDictionary[Any, tuple[list[int], int, torch.device]]"
+_layouts = weakref.WeakKeyDictionary()
 
 
-class Team:
-    """The ranks of one collective. With no group, that is this process alone."""
+class Group:
+    """The ranks of one collective. `group` is torch's, or None for this process alone."""
 
     def __init__(self, group: Any = None) -> None:
-        self.group = group
-        if group is not None and group not in _seats:
+        self.handle = group
+        if group is not None and group not in _layouts:
             # NCCL moves only what is on this rank's GPU. gloo does all that it can on the CPU.
             device = torch.device("cpu" if "cpu:" in dist.get_backend_config(group) else "cuda")
-            _seats[group] = dist.get_process_group_ranks(group), dist.get_rank(group), device
-        self.ranks, self.me, self.device = _ALONE if group is None else _seats[group]
+            _layouts[group] = dist.get_process_group_ranks(group), dist.get_rank(group), device
+        self.ranks, self.me, self.device = _ALONE if group is None else _layouts[group]
 
-    def exchange(self, call: str, describe: Callable[[], Envelope]) -> list[Envelope]:
-        """Every rank's envelope. A TypeError or ValueError from `describe` is raised on all."""
+    def exchange(self, call: str, describe: Callable[[], Header]) -> list[Header]:
+        """Every rank's header. A TypeError or ValueError from `describe` is raised on all."""
         try:
             mine = {"call": call, **describe()}
         except (TypeError, ValueError) as error:
             kind = "TypeError" if isinstance(error, TypeError) else "ValueError"
             mine = {"call": call, "error": [kind, str(error)]}
-        envelopes = [mine] if len(self.ranks) == 1 else self._gather(mine)
-        self.agree(envelopes, "which collective they called", lambda each: each["call"])
-        for rank, each in zip(self.ranks, envelopes, strict=True):
+        headers = [mine] if len(self.ranks) == 1 else self._gather(mine)
+        self.agree(headers, "which collective they called", lambda each: each["call"])
+        for rank, each in zip(self.ranks, headers, strict=True):
             if "error" in each:
                 kind, text = each["error"]
                 raise _ERRORS[kind](f"d2dist.{call} on rank {rank}: {text}")
-        return envelopes
+        return headers
 
-    def agree(self, envelopes: list[Envelope], what: str, value: Callable[[Envelope], Any]) -> None:
+    def agree(self, headers: list[Header], what: str, value: Callable[[Header], Any]) -> None:
         """Raise a ValueError that shows what each rank passed, unless all passed the same."""
         passed: dict[str, list[int]] = {}
-        for rank, each in zip(self.ranks, envelopes, strict=True):
+        for rank, each in zip(self.ranks, headers, strict=True):
             passed.setdefault(str(value(each)), []).append(rank)
         if len(passed) > 1:
-            shown = [
-                f"rank {', '.join(map(str, ranks[:_MOST_SHOWN]))}"
-                f"{' and others' if ranks[_MOST_SHOWN:] else ''}: {text}"
-                for text, ranks in passed.items()
-            ]
+            shown = [f"rank {first_few(ranks, 6)}: {text}" for text, ranks in passed.items()]
             raise ValueError(f"The ranks disagree on {what}. All must match: {'; '.join(shown)}.")
 
-    def _gather(self, envelope: Envelope) -> list[Envelope]:
-        text = json.dumps(envelope).encode()
+    def _gather(self, header: Header) -> list[Header]:
+        text = json.dumps(header).encode()
         message = len(text).to_bytes(_LENGTH, "little") + text
         slots = self._gather_bytes(message[:_SLOT], _SLOT)
         ends = [_LENGTH + int.from_bytes(slot[:_LENGTH], "little") for slot in slots]
@@ -79,12 +76,11 @@ class Team:
         joined = bytearray(size * width)
         if self.device.type == "cpu" and width == _SLOT:
             # One hop, where gloo's all_gather goes round a ring. That halves a scalar's cost.
-            dist.all_to_all_single(
-                _view(joined), _view(bytearray(message * size)), group=self.group
-            )
+            copies = _view(bytearray(message * size))
+            dist.all_to_all_single(_view(joined), copies, group=self.handle)
         else:
             everyone, mine = (_view(each).to(self.device) for each in (joined, bytearray(message)))
-            dist.all_gather(list(everyone.chunk(size)), mine, group=self.group)
+            dist.all_gather(list(everyone.chunk(size)), mine, group=self.handle)
             _view(joined).copy_(everyone)
         return [joined[start : start + width] for start in range(0, len(joined), width)]
 

@@ -18,7 +18,7 @@ from d2dist.errors import D2DistError
 
 
 @dataclass(frozen=True)
-class Seat:
+class LocalPlace:
     local_rank: int = 0
     local_size: int = 1
     node_rank: int = 0
@@ -27,14 +27,14 @@ class Seat:
     fewest_cpus: int | None = None
 
 
-_launched: Seat | None = None
+_launched: LocalPlace | None = None
 
 
 @contextlib.contextmanager
-def seated(seat: Seat) -> Iterator[None]:
-    """Have the calls below answer from what the ranks found when they met."""
+def placed(place: LocalPlace) -> Iterator[None]:
+    """Have the calls below answer from what the rendezvous found."""
     global _launched
-    outer, _launched = _launched, seat
+    outer, _launched = _launched, place
     try:
         yield
     finally:
@@ -55,20 +55,20 @@ def get_world_size() -> int:
 
 
 def get_local_rank() -> int:
-    return _seat().local_rank
+    return _place().local_rank
 
 
 def get_nproc_per_node() -> int:
     """The number of ranks on this node. Other nodes may have more or fewer."""
-    return _seat().local_size
+    return _place().local_size
 
 
 def get_node_rank() -> int:
-    return _seat().node_rank
+    return _place().node_rank
 
 
 def get_nnodes() -> int:
-    return _seat().nnodes
+    return _place().nnodes
 
 
 def backend() -> str | None:
@@ -82,7 +82,7 @@ def backend() -> str | None:
 
 def device() -> torch.device:
     """The device that this rank computes on."""
-    if (chosen := _seat().device) is not None:
+    if (chosen := _place().device) is not None:
         return chosen
     if torch.cuda.is_available() and backend() != "gloo":
         return torch.device("cuda", torch.cuda.current_device())
@@ -91,32 +91,32 @@ def device() -> torch.device:
 
 def fewest_cpus() -> int | None:
     """The CPUs of the rank that has the fewest to itself. It is known only inside a launch."""
-    return _seat().fewest_cpus
+    return _place().fewest_cpus
 
 
-def _seat() -> Seat:
+def _place() -> LocalPlace:
     if _launched is not None:
         return _launched
     if not is_distributed():
-        return Seat()
+        return LocalPlace()
     rank, world_size = get_rank(), get_world_size()
-    return _seat_by_launcher(rank, world_size) or _seat_by_arithmetic(rank, world_size)
+    return _place_by_launcher(rank, world_size) or _place_by_arithmetic(rank, world_size)
 
 
 @functools.cache
-def _seat_by_launcher(rank: int, world_size: int) -> Seat | None:
-    """In someone else's group, the launcher's variables serve, if they describe that group."""
+def _place_by_launcher(rank: int, world_size: int) -> LocalPlace | None:
+    """In someone else's group, the launcher's variables count, if they describe that group."""
     with contextlib.suppress(D2DistError):
         place = detect(os.environ)
         if (place.rank, place.world_size) == (rank, world_size):
-            return Seat(place.local_rank, place.local_size, place.node_rank, place.nnodes)
+            return LocalPlace(place.local_rank, place.local_size, place.node_rank, place.nnodes)
     return None
 
 
-def _seat_by_arithmetic(rank: int, world_size: int) -> Seat:
+def _place_by_arithmetic(rank: int, world_size: int) -> LocalPlace:
     """Spawned ranks: on equal nodes under detectron2's own `launch`, and otherwise on one."""
     size = world_size
     if (comm := sys.modules.get("detectron2.utils.comm")) is not None:
         with contextlib.suppress(AssertionError):  # it has no local group
             size = comm.get_local_size()
-    return Seat(rank % size, size, rank // size, -(-world_size // size))
+    return LocalPlace(rank % size, size, rank // size, -(-world_size // size))

@@ -1,4 +1,4 @@
-"""Describes values for their envelopes, and moves tensors as bytes, which suits every dtype."""
+"""Describes values for their headers, and moves tensors as bytes, which suits every dtype."""
 
 import math
 import numbers
@@ -8,26 +8,23 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from d2dist.distributed.headers import Envelope, Team
+from d2dist.distributed.headers import Group, Header
 
 # JSON holds these exactly.
 _INLINE = {"float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"}
 _MOST_INLINE = 3
 
 
-def describe(value: Any, *kinds: str) -> Envelope:
-    """An envelope for `value`, which must be of one of `kinds`: tensor, number or string."""
+def describe(value: Any, *kinds: str) -> Header:
+    """A header for `value`, which must be of one of `kinds`: tensor, number or string."""
     if isinstance(value, torch.Tensor) and "tensor" in kinds:
         if value.layout != torch.strided or value.is_quantized or value.is_meta or value.is_nested:
             raise TypeError("it takes only dense tensors. Convert this one first.")
-        envelope: Envelope = {
-            "kind": "tensor",
-            "dtype": str(value.dtype)[6:],
-            "shape": list(value.shape),
-        }
-        if envelope["dtype"] in _INLINE and value.numel() <= _MOST_INLINE:
-            envelope["values"] = value.flatten().tolist() if value.dim() else [value.item()]
-        return envelope
+        dtype = str(value.dtype).removeprefix("torch.")
+        header: Header = {"kind": "tensor", "dtype": dtype, "shape": list(value.shape)}
+        if dtype in _INLINE and value.numel() <= _MOST_INLINE:
+            header["values"] = value.flatten().tolist() if value.dim() else [value.item()]
+        return header
     if isinstance(value, str) and "string" in kinds:
         return {"kind": "string", "value": str(value)}
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
@@ -40,34 +37,32 @@ def describe(value: Any, *kinds: str) -> Envelope:
     raise TypeError(f"it takes a {' or a '.join(kinds)}, not a {type(value).__name__}.")
 
 
-def value_in(envelope: Envelope) -> Any:
-    """The number or string that an envelope carries."""
-    return int(envelope["hex"], 16) if "hex" in envelope else envelope["value"]
+def value_in(header: Header) -> Any:
+    """The number or string that a header carries."""
+    return int(header["hex"], 16) if "hex" in header else header["value"]
 
 
-def collect(team: Team, envelopes: dict[int, Envelope], mine: Any) -> torch.Tensor:
-    """The tensors of some ranks, flat and end to end, on the team's device.
+def collect(group: Group, headers: dict[int, Header], mine: Any) -> torch.Tensor:
+    """The tensors of some ranks, flat and end to end, on the group's device.
 
     Each is sent straight into its place, so nothing is padded, and nothing is copied twice.
 
     Args:
-        envelopes: of the ranks that send, by their place in the team. They agree on the dtype.
+        headers: of the ranks that send, by their place in the group. They agree on the dtype.
     """
-    dtype = getattr(torch, next(iter(envelopes.values()))["dtype"])
-    if all("values" in each for each in envelopes.values()):
-        return torch.tensor([n for each in envelopes.values() for n in each["values"]], dtype=dtype)
-    sizes = [math.prod(each["shape"]) for each in envelopes.values()]
-    device = team.device if len(team.ranks) > 1 else mine.device
+    dtype = getattr(torch, next(iter(headers.values()))["dtype"])
+    if all("values" in each for each in headers.values()):
+        return torch.tensor([n for each in headers.values() for n in each["values"]], dtype=dtype)
+    sizes = [math.prod(each["shape"]) for each in headers.values()]
+    device = group.device if len(group.ranks) > 1 else mine.device
     joined = torch.empty(sum(sizes), dtype=dtype, device=device)
     transfers = []
-    for (sender, envelope), part in zip(envelopes.items(), joined.split(sizes), strict=True):
-        if sender == team.me:
-            part.view(envelope["shape"]).copy_(mine.detach())
-        if len(part) and len(team.ranks) > 1:
-            source = team.ranks[sender]
-            transfers.append(
-                dist.broadcast(part.view(torch.uint8), source, team.group, async_op=True)
-            )
+    for (sender, header), part in zip(headers.items(), joined.split(sizes), strict=True):
+        if sender == group.me:
+            part.view(header["shape"]).copy_(mine.detach())
+        if len(part) and len(group.ranks) > 1:
+            raw, source = part.view(torch.uint8), group.ranks[sender]
+            transfers.append(dist.broadcast(raw, source, group.handle, async_op=True))
     for transfer in transfers:
         transfer.wait()
     return joined

@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 
 from d2dist import signals
-from d2dist.distributed import identity
-from d2dist.launcher import lifecycle
+from d2dist.distributed import identity, world
 
 FIELDS = np.dtype(
     [(name, np.int64) for name in ("stop_signal", "stream_ended", "real_pixels", "padded_pixels")]
@@ -19,7 +18,7 @@ FIELDS = np.dtype(
 
 
 class StepMessages:
-    """Lets the loader and the hooks share a step's message. All ranks must make the same calls.
+    """Lets the loader and the hooks use one message a step. All ranks must make the same calls.
 
     Attributes:
         outgoing: this rank's next message, to be filled in by whoever has something to say.
@@ -40,7 +39,7 @@ class StepMessages:
         everyone = np.zeros(identity.get_world_size(), FIELDS)
         everyone[identity.get_rank()] = self.outgoing[0]
         if identity.is_distributed():  # each rank adds its row to the others' zeros
-            dist.all_reduce(torch.from_numpy(everyone.view(np.int64)), group=lifecycle.own_group())
+            dist.all_reduce(torch.from_numpy(everyone.view(np.int64)), group=world.own_group())
         self.outgoing.fill(0)
         self.latest, self._sent_in_this_step = everyone, True
         self.unread.append(everyone)

@@ -1,12 +1,12 @@
 """Work that one rank may fail at, arranged so that all ranks fail together."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from detectron2.utils import comm
+import torch.distributed as dist
 
+from d2dist.distributed import identity, world
 from d2dist.errors import D2DistError
-from d2dist.launcher import lifecycle
 
 T = TypeVar("T")
 
@@ -17,7 +17,9 @@ def on_all_ranks(work: Callable[[], T]) -> list[T]:
         outcome: T | D2DistError = work()
     except D2DistError as error:
         outcome = error
-    outcomes = comm.all_gather(outcome, lifecycle.own_group())
+    outcomes: list[Any] = [outcome] * identity.get_world_size()
+    if identity.is_distributed():
+        dist.all_gather_object(outcomes, outcome, world.own_group())
     for each in outcomes:
         if isinstance(each, D2DistError):
             raise each
@@ -26,4 +28,4 @@ def on_all_ranks(work: Callable[[], T]) -> list[T]:
 
 def on_main_rank(work: Callable[[], T]) -> T:
     """The main rank's result of `work`, or its `D2DistError`, on every rank."""
-    return on_all_ranks(work if comm.is_main_process() else lambda: None)[0]  # type: ignore
+    return on_all_ranks(work if identity.get_rank() == 0 else lambda: None)[0]  # type: ignore

@@ -1,0 +1,1 @@
+"""Starts the ranks, connects them, and ends them all when one fails."""

@@ -1,4 +1,4 @@
-"""The connection between a rank and the hub: one JSON object a line. Nothing is pickled."""
+"""The connection between a rank and the coordinator: one JSON object a line. Nothing is pickled."""
 
 import asyncio
 import contextlib
@@ -10,15 +10,15 @@ import socket
 import weakref
 from typing import Any
 
-VERSION = 2
-LONGEST_LINE = 2**24
+VERSION = 3
+LONGEST_MESSAGE = 2**24
 
 Message = dict[str, Any]
 
 _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
-def password(run_id: str, speaker: str) -> str:
+def token(run_id: str, speaker: str) -> str:
     """Tells this run's processes from any others. It is a check for accidents, not a secret."""
     return hashlib.sha256(f"d2dist {VERSION} {speaker} {run_id}".encode()).hexdigest()
 
@@ -29,7 +29,7 @@ class Connection:
         self.socket = writer.get_extra_info("socket")
         self.own_address = writer.get_extra_info("sockname")[0]
         self.peer = writer.get_extra_info("peername")
-        # A node that loses power sends no goodbye. The kernel notices within about a minute.
+        # A node that loses power closes no socket. The kernel notices within about a minute.
         with contextlib.suppress(OSError):
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 20)
@@ -41,9 +41,9 @@ class Connection:
     def send(self, kind: str, **fields: Any) -> None:
         self.send_encoded(encode(kind, **fields))
 
-    def send_encoded(self, line: bytes) -> None:
+    def send_encoded(self, message: bytes) -> None:
         if not self._writer.is_closing():
-            self._writer.write(line)
+            self._writer.write(message)
 
     async def receive(self) -> Message | None:
         """The next message, or None if the peer has gone or speaks something else."""
@@ -72,5 +72,5 @@ def _disconnect_child() -> None:
 
 @functools.cache
 def _forget_connections_on_fork() -> None:
-    """A loader worker that kept the socket open would hide its rank's death from the hub."""
+    """A loader worker that kept the socket open would hide its rank's death."""
     os.register_at_fork(after_in_child=_disconnect_child)

@@ -43,8 +43,8 @@ def take(gpu_index: int | None, ranks_on_node: int) -> torch.device:
         return torch.device("cuda", gpu_index)
     if ranks_on_node > 1 and "OMP_NUM_THREADS" not in os.environ:
         # Otherwise each rank starts a thread for every core, and they spin against each other.
-        share = max(1, (os.cpu_count() or 1) // ranks_on_node)
-        torch.set_num_threads(min(torch.get_num_threads(), share))
+        cores = max(1, (os.cpu_count() or 1) // ranks_on_node)
+        torch.set_num_threads(min(torch.get_num_threads(), cores))
     return torch.device("cpu")
 
 

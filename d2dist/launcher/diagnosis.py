@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from d2dist.errors import D2DistError
+from d2dist.errors import D2DistError, first_few
 
 # A backend also refuses wrong calls, in messages that name it. So its name alone proves nothing.
 _NETWORK_ERROR = re.compile(
@@ -23,7 +23,7 @@ State = Literal[
     "waiting",  # it answered, from inside one
     "silent",  # it did not answer
     "returned",  # it left in good order
-    "died",  # it left without a word
+    "died",  # its connection closed without a report
     "refused",  # it raised an error whose message says it all
     "raised",  # it raised anything else
     "timed out",  # a collective failed, which is usually another rank's doing
@@ -32,7 +32,7 @@ State = Literal[
 
 
 class GroupError(RuntimeError):
-    """The ranks met, but a process group could not be made."""
+    """The rendezvous succeeded, but a process group could not be made."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,12 @@ class Report:
     state: State
     text: str = ""  # the exception, or the stack of a rank that has none
     collectives: int | None = None  # how many it has entered on the default group
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    text: str
+    frozen: bool = False  # some rank will not end by itself
 
 
 def is_network_error(error: BaseException) -> bool:
@@ -70,15 +76,14 @@ def _furthest_behind(ranks: list[int], reports: Mapping[int, Report]) -> list[in
     return [rank for rank in ranks if rank not in counts or counts[rank] == min(counts.values())]
 
 
-def verdict(reports: Mapping[int, Report], name: Callable[[int], str]) -> str:
+def diagnose(reports: Mapping[int, Report], name: Callable[[int], str]) -> str:
     """What went wrong. One fault makes the others fail too, so causes come before effects."""
 
     def having(*states: State) -> list[int]:
         return sorted(rank for rank, report in reports.items() if report.state in states)
 
     def named(ranks: list[int]) -> str:
-        more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
-        return ", ".join(map(name, ranks[:_MOST_NAMED])) + more
+        return first_few([name(rank) for rank in ranks], _MOST_NAMED)
 
     if ranks := having("raised", "refused"):
         first = reports[ranks[0]]
@@ -94,12 +99,13 @@ def verdict(reports: Mapping[int, Report], name: Callable[[int], str]) -> str:
         stacks = [
             f"\nStack of {name(rank)}:\n{reports[rank].text.rstrip()}"
             if reports[rank].text
-            else f"\n{name(rank)} does not answer: it is frozen, or holds Python's lock."
+            else f"\n{name(rank)} does not answer: it is frozen, or holds the GIL."
             for rank in ranks[:_MOST_NAMED]
         ]
         return (
             f"{named(ranks)} is stuck: {named(waited)} timed out waiting for it. If it is only "
-            f"slow, raise d2dist.launch.timeout_s (in scoring, eval_timeout_s).{''.join(stacks)}"
+            f"slow, raise d2dist.launch.timeout_s (in an evaluation, eval_timeout_s)."
+            f"{''.join(stacks)}"
         )
     failed = waited or having("cut off")
     if ranks := having("returned"):

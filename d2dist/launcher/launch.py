@@ -10,9 +10,11 @@ from typing import Any
 import torch.distributed as dist
 
 from d2dist import d2compat
+from d2dist.cluster.allocation import with_reachable_nodes
 from d2dist.cluster.detect import detect
-from d2dist.cluster.launchers import slurm
+from d2dist.cluster.flags import Flags
 from d2dist.cluster.placement import Placement
+from d2dist.distributed import world
 from d2dist.errors import ConfigError, LaunchError, require_choice, show_error
 from d2dist.launcher import lifecycle, output
 from d2dist.launcher.spawn import spawn
@@ -46,8 +48,8 @@ def launch(
 
     Args:
         timeout: for a collective, on every group.
-        startup_timeout: for all ranks to meet.
-        eval_timeout: how long ranks wait in `d2dist.EvalHook` while the main rank scores.
+        startup_timeout: for all ranks to connect.
+        eval_timeout: how long ranks wait in `d2dist.EvalHook` while the main rank evaluates.
         device: "cuda", "cpu", or "auto" for CUDA if there is a GPU.
         backend, launcher, port, quiet_ranks: as the `d2dist.launch` keys in docs/config.md.
 
@@ -64,16 +66,8 @@ def launch(
             "init_process_group, or call the main function directly."
         )
     options = lifecycle.Options(str(device), require_choice("backend", backend, BACKENDS), **limits)
-    placement = detect(
-        os.environ,
-        launcher=launcher,
-        num_gpus=num_gpus_per_machine,
-        num_machines=num_machines,
-        machine_rank=machine_rank,
-        dist_url=dist_url,
-        port=port,
-    )
-    placement = slurm.with_reachable_nodes(placement, os.environ)
+    flags = Flags(num_gpus_per_machine, num_machines, machine_rank, dist_url, port)
+    placement = with_reachable_nodes(detect(os.environ, launcher, flags), os.environ)
     run_rank = functools.partial(_run_rank, main_func, args, options, quiet_ranks)
     if placement.spawn > 1:
         return spawn(placement, run_rank)
@@ -86,13 +80,14 @@ def _run_rank(
     options: lifecycle.Options,
     quiet_ranks: bool,
     placement: Placement,
-    announce: Callable[[str], None],
+    show: Callable[[str], None],
 ) -> Any:
     with contextlib.ExitStack() as stack:
         stack.enter_context(output.logging_like_detectron2(placement.rank == 0))
         stack.enter_context(output.only_tracebacks_that_help())
-        if joined := stack.enter_context(lifecycle.joined(placement, options, announce)):
-            stack.enter_context(d2compat.groups_in_comm(joined.groups.local, joined.cpu_group))
+        stack.enter_context(lifecycle.joined(placement, options, show))
+        if groups := world.current:
+            stack.enter_context(d2compat.groups_in_comm(groups.local, groups.cpu_group))
         if quiet_ranks:
             stack.enter_context(output.printing_on_main_rank(placement.rank == 0))
         return main_func(*args)

@@ -1,4 +1,4 @@
-"""Where a rank's words go while it is launched: d2dist's log lines, and `print`."""
+"""Where a rank's output goes while it is launched: d2dist's log lines, and `print`."""
 
 import builtins
 import contextlib
@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from d2dist.compat import patched
 from d2dist.launcher.diagnosis import report_of
 
 
@@ -72,8 +73,7 @@ def only_tracebacks_that_help() -> Iterator[None]:
         logger.removeFilter(helps)
 
 
-@contextlib.contextmanager
-def printing_on_main_rank(is_main: bool) -> Iterator[None]:
+def printing_on_main_rank(is_main: bool) -> contextlib.AbstractContextManager:
     """`print` shows on the main rank only, with the time. `force=True` prints on any rank."""
     real_print = builtins.print
 
@@ -84,8 +84,4 @@ def printing_on_main_rank(is_main: bool) -> Iterator[None]:
             real_print(time.strftime("[%H:%M:%S]"), end=" ", file=options.get("file"))
             real_print(*values, **options)
 
-    builtins.print = quiet_print
-    try:
-        yield
-    finally:
-        builtins.print = real_print
+    return patched(builtins, print=quiet_print)

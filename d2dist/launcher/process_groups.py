@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from d2dist import compat, processes
+from d2dist.distributed.world import World
 from d2dist.errors import LaunchError
 from d2dist.launcher.diagnosis import GroupError, is_network_error
 
@@ -38,26 +39,6 @@ class Options:
     eval_timeout: timedelta
 
 
-@dataclass(frozen=True)
-class Groups:
-    """The groups beside the default one. All but `local` are gloo's, and hold all ranks.
-
-    Attributes:
-        local: this node's ranks.
-        cpu: for detectron2's `comm`.
-        own: for d2dist. detectron2's main branch may use `cpu` from a thread, and collectives
-            that two threads make on one group can pair up wrongly.
-        evaluation: takes the place of both in an evaluation, with `eval_timeout`.
-        store: held, since one rank serves it until all have left.
-    """
-
-    local: Any
-    cpu: Any
-    own: Any
-    evaluation: Any
-    store: Any
-
-
 def create(
     open_store: Callable[[], Any],
     rank: int,
@@ -65,7 +46,7 @@ def create(
     backend: str,
     options: Options,
     give_up: Callable[[str], None],
-) -> Groups:
+) -> World:
     """Make the default group and the others, and connect them.
 
     Args:
@@ -85,7 +66,7 @@ def create(
     if backend == "nccl":
         with _connecting(_NCCL_ADVICE, options.startup_timeout, give_up):
             _connect_nccl()
-    return Groups(local, cpu, own, evaluation, store)
+    return World(local, cpu, own, evaluation, store, timeout, options.eval_timeout)
 
 
 def _connect_nccl() -> None:

@@ -1,4 +1,4 @@
-"""Finding the hub: the host takes the first free port, and the others knock on all of them."""
+"""Finding the coordinator: it takes the first free port, and the other ranks try them all."""
 
 import asyncio
 import contextlib
@@ -12,20 +12,20 @@ from pathlib import Path
 
 from d2dist.cluster.placement import LOOPBACK, Placement
 from d2dist.errors import LaunchError
-from d2dist.launcher import connection
+from d2dist.launcher.connection import LONGEST_MESSAGE, VERSION, Connection, token
 
 _ANSWER_S = 10
 
 
 def listen(placement: Placement) -> socket.socket:
-    """The hub's socket. Where all ranks are on this machine, nothing outside it can connect."""
+    """The coordinator's socket. If all ranks are on this machine, nothing outside can connect."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < 4 * placement.world_size + 1024:  # hub, store and gloo: a socket a rank each
+    if 0 <= soft < 4 * placement.world_size + 1024:  # its sockets, the store's and gloo's
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     failure = None
     for port in placement.ports:
         try:
-            if placement.venue.addresses == (LOOPBACK,):
+            if placement.endpoint.addresses == (LOOPBACK,):
                 return socket.create_server((LOOPBACK, port))
             if socket.has_dualstack_ipv6():
                 return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
@@ -41,16 +41,14 @@ def listen(placement: Placement) -> socket.socket:
 
 @contextlib.contextmanager
 def published(placement: Placement, port: int) -> Iterator[None]:
-    """For a `file://` URL, keep the host's address in that file, for this user's eyes."""
-    if placement.venue.file is None:
+    """For a `file://` URL, keep the coordinator's address in that file, for this user alone."""
+    if placement.endpoint.file is None:
         yield
         return
-    path = Path(placement.venue.file)
+    path = Path(placement.endpoint.file)
     try:
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-            json.dump(
-                {"version": connection.VERSION, "host": socket.gethostname(), "port": port}, draft
-            )
+            json.dump({"version": VERSION, "host": socket.gethostname(), "port": port}, draft)
         os.replace(draft.name, path)
     except OSError as error:
         raise LaunchError(
@@ -62,64 +60,61 @@ def published(placement: Placement, port: int) -> Iterator[None]:
         path.unlink(missing_ok=True)
 
 
-async def find_hub(placement: Placement, own_port: int | None) -> connection.Connection:
-    """Knock until this run's hub answers. All at once, so that a silent port delays nothing."""
-    venue = placement.venue
+async def find_coordinator(placement: Placement, own_port: int | None) -> Connection:
+    """Connect to this run's coordinator. All places are tried at once, as one may be silent."""
+    endpoint = placement.endpoint
     if own_port is not None:
-        doors: list[tuple[str, int] | Path] = [(LOOPBACK, own_port)]
-    elif venue.file is not None:
-        doors = [Path(venue.file)]
+        places: list[tuple[str, int] | Path] = [(LOOPBACK, own_port)]
+    elif endpoint.file is not None:
+        places = [Path(endpoint.file)]
     else:
-        doors = [(address, port) for port in placement.ports for address in venue.addresses]
-    knocks = [
-        asyncio.create_task(_knock(door, placement.run_id, number // max(1, len(venue.addresses))))
-        for number, door in enumerate(doors)
+        places = [(address, port) for port in placement.ports for address in endpoint.addresses]
+    per_port = max(1, len(endpoint.addresses))
+    attempts = [
+        asyncio.create_task(_keep_trying(place, placement.run_id, number // per_port))
+        for number, place in enumerate(places)
     ]
     try:
-        done, _ = await asyncio.wait(knocks, return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait(attempts, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for knock in knocks:
-            knock.cancel()
-    line, *spare = (knock.result() for knock in done)  # two addresses may name one host
+        for attempt in attempts:
+            attempt.cancel()
+    found, *spare = (attempt.result() for attempt in done)  # two addresses may name one host
     for each in spare:
         each.close()
-    return line
+    return found
 
 
 def describe(placement: Placement) -> str:
-    """The places that `find_hub` tries."""
-    if placement.venue.file is not None:
-        return f"the address in {placement.venue.file}"
+    """The places that `find_coordinator` tries."""
+    if placement.endpoint.file is not None:
+        return f"the address in {placement.endpoint.file}"
     first, *others = placement.ports
-    places = " and ".join(f"{address}:{first}" for address in placement.venue.addresses)
+    places = " and ".join(f"{address}:{first}" for address in placement.endpoint.addresses)
     return places + (f" (and ports {', '.join(map(str, others))})" if others else "")
 
 
-async def _knock(door: tuple[str, int] | Path, run_id: str, fallback: int) -> connection.Connection:
+async def _keep_trying(place: tuple[str, int] | Path, run_id: str, fallback: int) -> Connection:
     pause = 0.0
     while True:
-        # Fallback ports are seldom needed, and a thousand ranks may be knocking.
+        # Fallback ports are seldom needed, and a thousand ranks may be trying them.
         await asyncio.sleep(0.3 * fallback + pause)
         pause = min(pause + 0.01, 0.3)
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, asyncio.TimeoutError):
-            if line := await asyncio.wait_for(_enter(door, run_id), _ANSWER_S):
-                return line
+            if connection := await asyncio.wait_for(_connect(place, run_id), _ANSWER_S):
+                return connection
 
 
-async def _enter(door: tuple[str, int] | Path, run_id: str) -> connection.Connection | None:
-    if isinstance(door, Path):
-        written = json.loads(door.read_text())
-        door = written["host"], written["port"]
-    line = connection.Connection(
-        *await asyncio.open_connection(*door, limit=connection.LONGEST_LINE)
-    )
+async def _connect(place: tuple[str, int] | Path, run_id: str) -> Connection | None:
+    if isinstance(place, Path):
+        written = json.loads(place.read_text())
+        place = written["host"], written["port"]
+    connection = Connection(*await asyncio.open_connection(*place, limit=LONGEST_MESSAGE))
     ours = False
     try:
-        greeting = await line.receive()
-        ours = greeting is not None and greeting.get("password") == connection.password(
-            run_id, "hub"
-        )
+        greeting = await connection.receive() or {}
+        ours = greeting.get("token") == token(run_id, "coordinator")
     finally:
         if not ours:
-            line.close()
-    return line if ours else None
+            connection.close()
+    return connection if ours else None

@@ -1,15 +1,13 @@
 """Starts a node's ranks as child processes, passes signals on, and leaves none of them behind."""
 
-import contextlib
 import multiprocessing
 import os
 import signal
 import socket
 import sys
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from multiprocessing import connection, resource_tracker
 from multiprocessing.process import BaseProcess
@@ -17,8 +15,7 @@ from typing import Any
 
 from d2dist import processes, signals
 from d2dist.cluster.placement import Placement
-from d2dist.errors import D2DistError, LaunchError, was_announced
-from d2dist.launcher.lifecycle import Stopped
+from d2dist.errors import D2DistError, LaunchError, Stopped, was_announced
 
 RunRank = Callable[[Placement, Callable[[str], None]], Any]
 
@@ -28,24 +25,23 @@ _AFTER_CTRL_C_S = 3
 
 
 def spawn(placement: Placement, run_rank: RunRank) -> None:
-    """Call `run_rank(its placement, announce)` in `placement.spawn` new processes."""
+    """Call `run_rank(its placement, show_error)` in `placement.spawn` new processes."""
     context = multiprocessing.get_context("spawn")
-    verdicts = context.SimpleQueue()
+    diagnoses = context.SimpleQueue()
+    listening = signals.is_listening()
     children = [
-        context.Process(
-            target=_child, args=(run_rank, _placed(placement, n), verdicts, signals.is_listening())
-        )
+        context.Process(target=_child, args=(run_rank, _placed(placement, n), diagnoses, listening))
         for n in range(placement.spawn)
     ]
     said: list[str] = []
     try:
-        with _signals_passed_to(children):
+        with signals.handle(lambda number, _: _signal(children, number)):
             _start(children)
-            _wait(children, lambda: said.extend(_drain(verdicts)))
+            _wait(children, lambda: said.extend(_drain(diagnoses)))
         statuses = [child.exitcode for child in children]
     except KeyboardInterrupt:
         _signal(children, signal.SIGINT)
-        _wait(children, lambda: _drain(verdicts), deadline=time.monotonic() + _AFTER_CTRL_C_S)
+        _wait(children, lambda: _drain(diagnoses), deadline=time.monotonic() + _AFTER_CTRL_C_S)
         raise
     finally:
         for child in filter(BaseProcess.is_alive, children):
@@ -68,17 +64,17 @@ def spawn(placement: Placement, run_rank: RunRank) -> None:
 
 
 def _placed(node: Placement, local_rank: int) -> Placement:
-    hosts = node.hosts_meeting and local_rank == 0
+    hosts = node.is_coordinator and local_rank == 0
     rank = node.rank + local_rank
-    return replace(node, rank=rank, local_rank=local_rank, hosts_meeting=hosts, spawn=1)
+    return replace(node, rank=rank, local_rank=local_rank, is_coordinator=hosts, spawn=1)
 
 
 def _start(children: Sequence[BaseProcess]) -> None:
     # A blocked signal stays blocked across exec, so it waits until a child is ready for it.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.SIGNALS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     try:
         resource_tracker.ensure_running()  # it unblocks TERM when it first starts
-        signal.pthread_sigmask(signal.SIG_BLOCK, signals.SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
         for child in children:
             child.start()
     finally:
@@ -98,8 +94,8 @@ def _wait(
     poll()
 
 
-def _drain(verdicts: Any) -> list[str]:
-    return [verdicts.get() for _ in iter(verdicts.empty, True)]
+def _drain(diagnoses: Any) -> list[str]:
+    return [diagnoses.get() for _ in iter(diagnoses.empty, True)]
 
 
 def _signal(children: Sequence[BaseProcess], number: int) -> None:
@@ -108,31 +104,20 @@ def _signal(children: Sequence[BaseProcess], number: int) -> None:
             os.kill(child.pid, number)
 
 
-@contextlib.contextmanager
-def _signals_passed_to(children: Sequence[BaseProcess]) -> Iterator[None]:
-    numbers = signals.SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {n: signal.signal(n, lambda number, _: _signal(children, number)) for n in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def _child(run_rank: RunRank, placement: Placement, verdicts: Any, listening: bool) -> None:
+def _child(run_rank: RunRank, placement: Placement, diagnoses: Any, listening: bool) -> None:
     if listening:
         signals.listen()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
     # A spawned process would spawn its loader workers too: seconds and 300 MB each.
     multiprocessing.set_start_method("fork", force=True)
     processes.in_background(_end_with_parent)
     try:
-        run_rank(placement, verdicts.put)
+        run_rank(placement, diagnoses.put)
     except KeyboardInterrupt:
         processes.exit_now(128 + signal.SIGINT)
     except Exception as error:
         if not was_announced(error):
-            verdicts.put(str(error) if isinstance(error, D2DistError) else traceback.format_exc())
+            diagnoses.put(str(error) if isinstance(error, D2DistError) else traceback.format_exc())
         sys.exit(1)
 
 

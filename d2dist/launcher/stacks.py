@@ -52,8 +52,8 @@ def _waits_for_nccl() -> bool:
     return not drained.wait(_GPU_DRAINS_WITHIN_S)
 
 
-class Pulse:
-    """Gets a stuck rank's stack out in the two cases where the hub cannot ask for it."""
+class Heartbeat:
+    """Gets a stuck rank's stack out in the two cases where the coordinator cannot ask for it."""
 
     def __init__(self, timeout_s: float) -> None:
         self._patience_s = max(_SHORTEST_SILENCE_S, 0.9 * timeout_s)
@@ -62,17 +62,17 @@ class Pulse:
         _disarm_before_forks()
 
     def beat(self) -> None:
-        # If C code holds Python's lock, beats stop. This timer needs no lock to print the stacks.
+        # If C code holds the GIL, beats stop. This timer needs no GIL to print the stacks.
         with contextlib.suppress(OSError, RuntimeError, ValueError):
             faulthandler.dump_traceback_later(self._patience_s, file=2)
         count = compat.collectives_started()
         if count is None or count != self._collectives:
             self._collectives, self._since = count, time.monotonic()
 
-    def confession(self) -> str:
+    def stack_dump(self) -> str:
         """This rank's stack, if it has long been idle outside a collective.
 
-        At a timeout NCCL aborts the ranks that wait, so they look killed, and cannot inquire.
+        At a timeout NCCL aborts the ranks that wait, so they look killed, and cannot ask for it.
         """
         idle_s = time.monotonic() - self._since
         if idle_s < self._patience_s or (report := main_thread_report()).state == "waiting":

@@ -1,5 +1,3 @@
-"""The only importer of detectron2: launch, loader, shapes, checkpoints and training."""
+"""The train loader, which knows each image's shape before it loads it."""
 
-from d2dist.compat import supply_jit_script
-
-supply_jit_script()  # before any module here imports detectron2
+import d2dist.compat  # noqa: F401  # before detectron2, in a spawned loader worker too

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from detectron2.data import build_detection_train_loader
@@ -13,33 +13,33 @@ from torch.utils.data import IterableDataset
 from d2dist import d2compat, rng
 from d2dist.batching.cost import Padding
 from d2dist.batching.grouping import ByLength, ByShape, Grouping
-from d2dist.batching.planner import Planner
 from d2dist.batching.window import LARGE_WINDOW, WindowChoice, choose_window
 from d2dist.compat import keep_forking_workers
 from d2dist.distributed import identity
 from d2dist.distributed.together import on_all_ranks, on_main_rank
 from d2dist.errors import ConfigError, DataError, require_choice, require_even_split, require_int
-from d2dist.loader import shared_dataset
+from d2dist.loader import sizes
 from d2dist.loader.planned import PlannedLoader, SeededMapper
 from d2dist.loader.sampling import Sampling, interpret
 from d2dist.loader.shapes import agreed_predictor, aspect_ratios, find_predictor
-from d2dist.loader.sizes import (
-    Survey,
-    describes_images,
-    fill_in_sizes,
-    read_boxes,
-    read_lengths,
-    survey,
-)
+from d2dist.loader.shared_dataset import Records, load_once_per_node, pack
+from d2dist.loader.sizes import Survey, describes_images
 from d2dist.settings import GROUPINGS
 from d2dist.streams.loader import StreamLoader
 
 logger = logging.getLogger(__name__)
 
+_FALLBACK = "so d2dist falls back to the stock loader."
 _DATALOADER_OPTIONS = {
     *("pin_memory", "pin_memory_device", "prefetch_factor", "persistent_workers", "drop_last"),
     *("timeout", "worker_init_fn", "multiprocessing_context"),
 }
+
+
+class _Ranks(NamedTuple):
+    rank: int
+    world_size: int
+    alone: bool  # this process only acts as that rank, and must not communicate
 
 
 def build_train_loader(
@@ -72,27 +72,25 @@ def build_train_loader(
         sampler: one of detectron2's keeps its meaning. Any other is taken as this rank's own
             order, and is regrouped within the rank.
         seed: by default the sampler's, or else one that the main rank draws.
-        start_step: the first step to serve. Earlier ones are not loaded.
+        start_step: the first step to give. Earlier ones are not loaded.
         group_by: "shape" after augmentation, "length", or "stock" for detectron2's own loader.
         length: for "length": a key of the dataset dicts, or a function of a dict.
         window_steps: how many steps are regrouped together. 1 regroups nothing. The default is
-            large, unless an image's shape gives away its objects' sizes or classes.
+            large, unless shape correlates with the objects' sizes or classes.
         size_divisibility, square_size: how the model pads a batch.
         split_guard: refuse an `IterableDataset` whose items repeat across ranks or workers.
         rank, world_size: act as this rank, with no communication. By default, the process group's.
-        aspect_ratio_grouping: used only where the stock loader serves, as it does for streams.
+        aspect_ratio_grouping: used only on a fallback to the stock loader, as for streams.
         loader_options: for torch's `DataLoader`, such as `pin_memory`.
     """
     require_choice("group_by", group_by, GROUPINGS)
     require_int("start_step", start_step, 0)
     warn_of_few_cpus(require_int("num_workers", num_workers, 0))
     keep_forking_workers()
-    alone = rank is not None or world_size is not None
-    world_size = require_int("world_size", _given(world_size, comm.get_world_size()), 1)
-    rank = require_int("rank", _given(rank, comm.get_rank()), 0, world_size - 1)
+    ranks = _find_ranks(rank, world_size)
     if per_rank := loader_options.pop("single_gpu_batch_size", None):  # the main branch's
-        total_batch_size = per_rank * world_size
-    batch_size = require_even_split(total_batch_size, world_size)
+        total_batch_size = per_rank * ranks.world_size
+    batch_size = require_even_split(total_batch_size, ranks.world_size)
     stock = functools.partial(
         build_detection_train_loader,
         mapper=mapper,
@@ -106,78 +104,48 @@ def build_train_loader(
     if isinstance(dataset, IterableDataset):
         logger.info("The dataset is a stream, so its batches are not planned.")
         return StreamLoader(dataset, stock, num_workers, split_guard)
-    if not len(dataset):
-        raise DataError("The training dataset is empty. Check its annotation file and filters.")
-    if group_by == "stock":
-        return stock(dataset)
-    if group_by == "length" and length is None:
-        raise ConfigError(
-            "group_by=length needs d2dist.sampler.length: a key of the dataset dicts, or a "
-            "function of a dict."
-        )
-
-    if group_by == "shape" and not isinstance(dataset, list) and not describes_images(dataset[0]):
-        logger.warning(
-            "This dataset has no sizes apart from its images, so the stock loader serves."
-        )
+    if not _can_plan(dataset, group_by, length):
         return stock(dataset)
 
-    dataset, found = _prepare(dataset, read_headers=group_by == "shape", alone=alone)
-    deliver = SeededMapper(dataset, mapper, found.sizes)
+    dataset, survey = _survey(dataset, ranks, read_headers=group_by == "shape")
+    load_sample = SeededMapper(dataset, mapper, survey.sizes)
     grouping: Grouping
-    predictor = None
     if length is not None and group_by == "length":
-        grouping = ByLength(read_lengths(dataset, length))
-    elif found.sizes.all():
-        with rng.preserved():
-            find = find_predictor if alone else agreed_predictor
-            predictor = find(mapper, found.sizes, deliver)
-        padding = Padding(size_divisibility, square_size) if predictor else Padding(1)
-        grouping = ByShape(found.sizes, predictor or aspect_ratios, padding)
+        grouping = ByLength(sizes.read_lengths(dataset, length))
+    elif survey.sizes.all():
+        padding = Padding(size_divisibility, square_size)
+        grouping = _by_shape(mapper, survey, load_sample, padding, ranks)
     else:
-        logger.warning(
-            "Some samples have neither a size nor a file_name, so the stock loader serves."
-        )
+        logger.warning(f"Some samples have neither a size nor a file_name, {_FALLBACK}")
         return stock(dataset)
-
-    sampling = interpret(sampler, len(dataset), batch_size, rank, world_size)
-    seed = _given(seed, sampling.seed)
-    seed_was_drawn = seed is None
-    if seed is None:
-        seed = np.random.randint(2**31) if alone else comm.shared_random_seed()
-    seed = require_int("seed", seed, 0)
+    sampling = interpret(sampler, len(dataset), batch_size, ranks.rank, ranks.world_size)
+    seed = sampling.seed if seed is None else seed
     default_window = None
     if window_steps is None:
-        default_window = _default_window(dataset, sampling, grouping, alone=alone)
+        default_window = _default_window(dataset, sampling, grouping, ranks)
         window_steps = default_window.steps
-    window = require_int("window_steps", window_steps, 1)
-
-    @functools.lru_cache(1)
-    def planner_for(seed: int, window_steps: int) -> Planner:
-        return Planner(sampling.order_for(seed), grouping, window_steps, seed)
-
     loader = PlannedLoader(
-        planner_for,
-        deliver,
-        share=sampling.share,
-        seed=seed,
-        seed_was_drawn=seed_was_drawn,
-        default_window=default_window,
-        start_step=start_step,
-        recipe={
-            "dataset": str(found),
+        sampling,
+        grouping,
+        load_sample,
+        description={
+            "dataset": str(survey),
             "sampler": sampling.description,
-            "total_batch_size": batch_size * world_size,
-            "window_steps": window,
+            "total_batch_size": batch_size * ranks.world_size,
             "group_by": group_by,
         },
-        check_shapes=predictor is not None,
+        seed=_draw_seed(ranks) if seed is None else require_int("seed", seed, 0),
+        seed_was_drawn=seed is None,
+        window_steps=require_int("window_steps", window_steps, 1),
+        default_window=default_window,
+        start_step=start_step,
         collate_fn=collate_fn,
         loader_options=_torch_options(num_workers, loader_options),
     )
+    window = min(window_steps, loader.planner.order.steps_per_epoch)
     logger.info(
         f"Planning batches of {total_batch_size} from {len(dataset)} samples by {group_by}, in "
-        f"windows of up to {min(window, loader.planner.order.steps_per_epoch)} steps. Seed: {seed}."
+        f"windows of up to {window} steps. Seed: {loader.seed}."
     )
     return loader
 
@@ -195,15 +163,35 @@ def warn_of_few_cpus(num_workers: int) -> None:
 _warn_once = functools.cache(logger.warning)
 
 
-def _prepare(dataset: Any, *, read_headers: bool, alone: bool) -> tuple[Any, Survey]:
+def _find_ranks(rank: int | None, world_size: int | None) -> _Ranks:
+    size = require_int("world_size", comm.get_world_size() if world_size is None else world_size, 1)
+    own = require_int("rank", comm.get_rank() if rank is None else rank, 0, size - 1)
+    return _Ranks(own, size, alone=(rank, world_size) != (None, None))
+
+
+def _can_plan(dataset: Any, group_by: str, length: Any) -> bool:
+    if not len(dataset):
+        raise DataError("The training dataset is empty. Check its annotation file and filters.")
+    if group_by == "length" and length is None:
+        raise ConfigError(
+            "group_by=length needs d2dist.sampler.length: a key of the dataset dicts, or a "
+            "function of a dict."
+        )
+    if group_by == "shape" and not (isinstance(dataset, list) or describes_images(dataset[0])):
+        logger.warning(f"This dataset has no sizes apart from its images, {_FALLBACK}")
+        return False
+    return group_by != "stock"
+
+
+def _survey(dataset: Any, ranks: _Ranks, *, read_headers: bool) -> tuple[Any, Survey]:
     """The dataset in a form that workers do not copy, and its sizes, checked across ranks."""
-    together = not alone and comm.get_world_size() > 1
+    together = not ranks.alone and ranks.world_size > 1
     if isinstance(dataset, list) and not together:
-        dataset = shared_dataset.pack(dataset, read_headers=read_headers)
+        dataset = pack(dataset, read_headers=read_headers)
 
     @functools.cache
     def look() -> Survey:
-        return dataset.survey if isinstance(dataset, shared_dataset.Records) else survey(dataset)
+        return dataset.survey if isinstance(dataset, Records) else sizes.survey(dataset)
 
     if together:
         views = on_all_ranks(lambda: str(look()))
@@ -214,17 +202,30 @@ def _prepare(dataset: Any, *, read_headers: bool, alone: bool) -> tuple[Any, Sur
                 f"one order everywhere (sort os.listdir), or set d2dist.sampler.group_by=stock."
             )
     if isinstance(dataset, list):
-        shared = shared_dataset.share(lambda: dataset, read_headers=read_headers)
+        shared = load_once_per_node(lambda: dataset, read_headers=read_headers)
         return shared, shared.survey
     found = look()
     if read_headers and not found.sizes.all():
         found = Survey(found.sizes.copy(), found.digest)
-        fill_in_sizes(dataset, found.sizes)
+        sizes.fill_in_sizes(dataset, found.sizes)
     return dataset, found
 
 
+def _by_shape(
+    mapper: Any, survey: Survey, load_sample: SeededMapper, padding: Padding, ranks: _Ranks
+) -> ByShape:
+    find = find_predictor if ranks.alone else agreed_predictor
+    with rng.preserved():
+        predictor = find(mapper, survey.sizes, load_sample)
+    return ByShape(survey.sizes, predictor or aspect_ratios, padding if predictor else Padding(1))
+
+
+def _draw_seed(ranks: _Ranks) -> int:
+    return int(np.random.randint(2**31) if ranks.alone else comm.shared_random_seed())
+
+
 def _default_window(
-    dataset: Any, sampling: Sampling, grouping: Grouping, *, alone: bool
+    dataset: Any, sampling: Sampling, grouping: Grouping, ranks: _Ranks
 ) -> WindowChoice:
     """One rank chooses, since ranks with different windows would repeat and miss samples."""
     if not sampling.shuffles:
@@ -235,9 +236,9 @@ def _default_window(
     def choose() -> WindowChoice:
         order = sampling.order_for(0)  # runs that differ in their seeds get the same window
         with rng.preserved():
-            return choose_window(order, grouping, lambda index: read_boxes(dataset[index]))
+            return choose_window(order, grouping, lambda index: sizes.read_boxes(dataset[index]))
 
-    choice = choose() if alone else on_main_rank(choose)
+    choice = choose() if ranks.alone else on_main_rank(choose)
     if choice.reason:
         logger.info(choice.reason)
     return choice
@@ -252,7 +253,3 @@ def _torch_options(num_workers: int, options: dict[str, Any]) -> dict[str, Any]:
     # No batch is ever partial, and torch refuses options for workers when there are none.
     idle = {"drop_last"} | (set() if num_workers else {"prefetch_factor", "persistent_workers"})
     return {"num_workers": num_workers} | {k: v for k, v in options.items() if k not in idle}
-
-
-def _given(value: Any, default: Any) -> Any:
-    return default if value is None else value

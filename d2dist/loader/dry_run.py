@@ -26,9 +26,8 @@ _SHAPE_KEEPERS = (
 
 
 def _cropped(crop: Any, height: int, width: int) -> Shape:
-    return len(range(height)[crop.y0 : crop.y0 + crop.h]), len(
-        range(width)[crop.x0 : crop.x0 + crop.w]
-    )
+    rows, columns = range(height), range(width)
+    return len(rows[crop.y0 : crop.y0 + crop.h]), len(columns[crop.x0 : crop.x0 + crop.w])
 
 
 # Keyed by exact class, since a subclass may do something else. Other transforms are really run.
@@ -46,7 +45,7 @@ _SHAPE_AFTER: dict[type, Callable[[Any, int, int], Shape]] = {
 }
 
 
-class _Outline(T.AugInput):
+class _ShapeOnlyInput(T.AugInput):
     """An image of which only the shape is known. Its boxes and segmentation are None."""
 
     boxes = sem_seg = None
@@ -85,10 +84,10 @@ class DryRun:
         self.numpy_only = all(step.numpy_only for step in self._steps)
 
     def __call__(self, height: int, width: int) -> Shape:
-        outline = _Outline(height, width)
+        aug_input = _ShapeOnlyInput(height, width)
         for step in self._steps:
-            step(outline)
-        return outline.shape
+            step(aug_input)
+        return aug_input.shape
 
 
 class _Step(T.Augmentation):
@@ -97,8 +96,8 @@ class _Step(T.Augmentation):
     def __init__(self, inner: Any, keeps_shape: bool, numpy_only: bool) -> None:
         self.inner, self.keeps_shape, self.numpy_only = inner, keeps_shape, numpy_only
 
-    def __call__(self, outline: _Outline) -> T.Transform:
-        return self.inner(_Outline(*_THUMBNAIL) if self.keeps_shape else outline)
+    def __call__(self, aug_input: _ShapeOnlyInput) -> T.Transform:
+        return self.inner(_ShapeOnlyInput(*_THUMBNAIL) if self.keeps_shape else aug_input)
 
 
 def _lighten(original: Any) -> _Step:
@@ -123,14 +122,15 @@ def _only_recolours(augmentation: Any) -> bool:
     acted = False
     for seed, (height, width) in enumerate(_PROBE_SHAPES):
         rng.seed_all(seed)
-        outline, corners = _Outline(height, width), np.array([[0.0, 0.0], [width, height]])
+        aug_input = _ShapeOnlyInput(height, width)
+        corners = np.array([[0.0, 0.0], [width, height]])
         try:
-            transform = augmentation(outline)
-            augmentation(_Outline(*_THUMBNAIL))
+            transform = augmentation(aug_input)
+            augmentation(_ShapeOnlyInput(*_THUMBNAIL))
             moved = not np.array_equal(transform.apply_coords(corners.copy()), corners)
-        except Exception:  # it needs more than an outline, or a larger one
+        except Exception:  # it needs more than an image, or a larger one
             return False
-        if moved or outline.shape != (height, width):
+        if moved or aug_input.shape != (height, width):
             return False
         acted |= not isinstance(transform, T.NoOpTransform)
     return acted

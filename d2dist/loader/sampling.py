@@ -22,13 +22,13 @@ class Sampling:
 
     Attributes:
         order_for: makes the order from a seed.
-        share: this rank's part of each of that order's batches.
+        rank_slice: this rank's part of each of that order's batches.
         description: changes when the order would.
         seed: the sampler's own, if it has one.
     """
 
     order_for: Callable[[int], Order]
-    share: slice
+    rank_slice: slice
     description: str
     seed: int | None = None
     shuffles: bool = True
@@ -36,12 +36,10 @@ class Sampling:
 
 def interpret(sampler: Any, size: int, batch_size: int, rank: int, world_size: int) -> Sampling:
     """What `sampler`, or none, means for a dataset of `size`. `batch_size` is one rank's."""
-    recipe = (
-        {"size": size, "shuffle": True}
-        if sampler is None
-        else d2compat.stock_sampler_recipe(sampler)
-    )
-    if recipe is None:
+    arguments: Any = {"size": size, "shuffle": True}
+    if sampler is not None:
+        arguments = d2compat.stock_sampler_arguments(sampler)
+    if arguments is None:
         name = type(sampler).__qualname__
         logger.warning(
             f"d2dist cannot seek in {name}, so each rank regroups the indices that it gives. "
@@ -53,29 +51,29 @@ def interpret(sampler: Any, size: int, batch_size: int, rank: int, world_size: i
         )
         return Sampling(own, slice(None), f"{name} on {world_size} ranks")
 
-    seed = recipe.pop("seed", None)
-    _check(recipe, size)
-    if not recipe["shuffle"]:
+    seed = arguments.pop("seed", None)
+    _check(arguments, size)
+    if not arguments["shuffle"]:
         logger.info(
             "The sampler does not shuffle, so its order is kept unless window_steps is set."
         )
     return Sampling(
-        lambda seed: EpochOrder(batch_size=batch_size * world_size, seed=seed, **recipe),
+        lambda seed: EpochOrder(batch_size=batch_size * world_size, seed=seed, **arguments),
         # Neighbours in the sorted batch, which pad each other least.
         slice(rank * batch_size, (rank + 1) * batch_size),
-        ", ".join(f"{key} {_shown(value)}" for key, value in recipe.items()),
+        ", ".join(f"{key} {_shown(value)}" for key, value in arguments.items()),
         seed,
-        bool(recipe["shuffle"]),
+        bool(arguments["shuffle"]),
     )
 
 
-def _check(recipe: dict[str, Any], size: int) -> None:
-    if recipe["size"] > size:
+def _check(arguments: dict[str, Any], size: int) -> None:
+    if arguments["size"] > size:
         raise ConfigError(
-            f"The sampler is for {recipe['size']} samples, but the dataset has {size}. "
+            f"The sampler is for {arguments['size']} samples, but the dataset has {size}. "
             f"Build both from the same dataset."
         )
-    factors = recipe.get("repeat_factors")
+    factors = arguments.get("repeat_factors")
     if factors is not None and not (factors.min() >= 0 and 0 < factors.sum() < np.inf):
         raise ConfigError(
             f"The sampler's repeat factors run from {factors.min()} to {factors.max()}. They must "

@@ -1,4 +1,4 @@
-"""Works out the shape that a mapper will give a visit, without opening its image."""
+"""Works out the shape that a mapper will give a draw, without opening its image."""
 
 import functools
 import itertools
@@ -28,7 +28,7 @@ HOW_TO_STATE_SHAPES = "A mapper can state its shapes with a method output_shape(
 
 @dataclass(frozen=True)
 class Predictor:
-    """Turns image sizes and the seeds of their visits into shapes, as `ByShape` needs."""
+    """Turns image sizes and the seeds of their draws into shapes, as `ByShape` needs."""
 
     shape_of: Callable[[int, int], Shape]
     numpy_only: bool = False
@@ -59,7 +59,7 @@ class _CoinToss:
 
 
 def find_predictor(
-    mapper: Any, sizes: np.ndarray, deliver: Callable[[int, int], Any]
+    mapper: Any, sizes: np.ndarray, load_sample: Callable[[int, int], Any]
 ) -> Predictor | None:
     """A predictor of `mapper`'s shapes, or None, with a warning, if they cannot be known.
 
@@ -67,7 +67,7 @@ def find_predictor(
     guesses how it uses the augmentations that it holds, and tries the guesses on a few images.
 
     Args:
-        deliver: runs the mapper on the sample at an index, under a seed.
+        load_sample: runs the mapper on the sample at an index, under a seed.
     """
     if mapper is None:
         return Predictor(DryRun([]), numpy_only=True)
@@ -90,7 +90,7 @@ def find_predictor(
     for number, (index, seed) in enumerate(zip(indices.tolist(), seeds.tolist(), strict=True)):
         if not guesses or tried == _PROBES:
             break
-        if shape := delivered_shape(deliver(index, seed)):
+        if shape := image_shape(load_sample(index, seed)):
             guesses = [each for each in guesses if tuple(each[1][number]) == shape]
             tried += 1
     if guesses and tried:
@@ -103,14 +103,14 @@ def find_predictor(
 
 
 def agreed_predictor(
-    mapper: Any, sizes: np.ndarray, deliver: Callable[[int, int], Any]
+    mapper: Any, sizes: np.ndarray, load_sample: Callable[[int, int], Any]
 ) -> Predictor | None:
     """`find_predictor` on every rank, or None on all if their predictions differ.
 
     A mapper with a generator of its own can pass the probes on one rank and fail them on another.
     Those ranks would make different plans, and so repeat and miss samples.
     """
-    find = functools.cache(lambda: find_predictor(mapper, sizes, deliver))
+    find = functools.cache(lambda: find_predictor(mapper, sizes, load_sample))
     indices, seeds = _probes(len(sizes))
     views = on_all_ranks(lambda: (found := find()) and found(sizes[indices], seeds).tolist())
     if all(view == views[0] for view in views):
@@ -123,12 +123,12 @@ def agreed_predictor(
 
 
 def aspect_ratios(sizes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """Stands in for an unknown mapper: all images at one scale, so only their ratios differ."""
+    """The fallback for an unknown mapper: all images at one scale, so only their ratios differ."""
     return np.minimum(800.0 * sizes / sizes.min(axis=1, keepdims=True), 8000).astype(np.int64)
 
 
 def _probes(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The indices and seeds of some visits, with many to spare, since a mapper may refuse some."""
+    """The indices and seeds of some draws, with many to spare, since a mapper may refuse some."""
     indices = np.array([derive(0, "probe", n) % size for n in range(10 * _PROBES)])
     return indices, np.array([derive(0, "probe seed", n) for n in range(len(indices))], np.uint64)
 
@@ -160,7 +160,7 @@ def _guesses(lists: Sequence[list[Any]]) -> Iterator[Predictor]:
         yield Predictor(chained, numpy_only)
 
 
-def delivered_shape(sample: Any) -> Shape | None:
+def image_shape(sample: Any) -> Shape | None:
     """The shape of a mapped sample's image, if it has one."""
     image = sample.get("image") if isinstance(sample, dict) else None
     shape: Sequence[int] = getattr(image, "shape", ())

@@ -7,15 +7,14 @@ import logging
 import mmap
 import os
 import pickle
-import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-import torch.distributed as dist
 from detectron2.data import MetadataCatalog, get_detection_dataset_dicts
 
+from d2dist.compat import collectives_raising
 from d2dist.distributed import identity
 from d2dist.distributed.together import on_all_ranks
 from d2dist.loader.catalog import dataset_errors_explained, require_registered
@@ -24,7 +23,6 @@ from d2dist.loader.sizes import Survey, fill_in_sizes, survey
 logger = logging.getLogger(__name__)
 
 _CLOSE_ON_EXEC = 1
-_COLLECTIVE = re.compile(r"all_|broadcast|gather|scatter|reduce(?!_op)|(monitored_)?barrier")
 
 
 class Records(Sequence):
@@ -66,13 +64,13 @@ def pack(dicts: Sequence, *, read_headers: bool = True) -> Records:
         return _store(file, dicts, read_headers)
 
 
-def share(load: Callable[[], Any], *, read_headers: bool = True) -> Any:
+def load_once_per_node(load: Callable[[], Any], *, read_headers: bool = True) -> Any:
     """What `load` gives, as `Records` if it is a list. Every rank must call this.
 
     One rank on each node loads and writes. The others map its file, which has no name in any
     folder: it takes no room in /dev/shm, and goes with its last user however that ends.
     """
-    mine = None
+    mine, several = None, identity.is_distributed()
 
     def lead() -> _Offer | bool | None:
         nonlocal mine
@@ -80,7 +78,8 @@ def share(load: Callable[[], Any], *, read_headers: bool = True) -> Any:
             return None
         before = _metadata()
         try:
-            with _collectives_intercepted():
+            # A dataset's function may call a collective, but the other ranks are not running it.
+            with collectives_raising(_CollectiveCall) if several else contextlib.nullcontext():
                 mine = load()
         except _CollectiveCall:
             return False
@@ -99,9 +98,7 @@ def share(load: Callable[[], Any], *, read_headers: bool = True) -> Any:
         if mine is None and offer is not None:
             mine = _accept(offer)
         if mine is None and isinstance(mine := load(), list):
-            logger.warning(
-                "This rank cannot map its node's copy of the dataset, and keeps its own."
-            )
+            logger.warning("This rank cannot map its node's dataset, so it keeps its own copy.")
             mine = pack(mine, read_headers=read_headers)
 
     with _anonymous_file() as file:
@@ -109,7 +106,7 @@ def share(load: Callable[[], Any], *, read_headers: bool = True) -> Any:
         offers = on_all_ranks(lambda: (here, lead()))
         if any(offer is False for _, offer in offers):  # then all must load, as in stock
             loaded = load()
-            return share(lambda: loaded, read_headers=read_headers)
+            return load_once_per_node(lambda: loaded, read_headers=read_headers)
         on_all_ranks(lambda: follow(next(offer for node, offer in offers if node == here)))
     return mine
 
@@ -122,27 +119,11 @@ def get_shared_dataset_dicts(names: Any, *, read_headers: bool = True, **options
         with dataset_errors_explained():
             return get_detection_dataset_dicts(names, **options)
 
-    return share(load, read_headers=read_headers)
+    return load_once_per_node(load, read_headers=read_headers)
 
 
 class _CollectiveCall(BaseException):
     """Not an `Exception`, so that it passes through the user's own handlers."""
-
-
-@contextlib.contextmanager
-def _collectives_intercepted() -> Iterator[None]:
-    """A dataset's function may wait for the other ranks, which are not running it."""
-    names = [name for name in dir(dist) if _COLLECTIVE.match(name) and identity.is_distributed()]
-    saved = {name: getattr(dist, name) for name in names}
-
-    def intercept(*_: Any, **__: Any) -> None:
-        raise _CollectiveCall
-
-    vars(dist).update(dict.fromkeys(names, intercept))
-    try:
-        yield
-    finally:
-        vars(dist).update(saved)
 
 
 def _anonymous_file() -> IO[bytes]:

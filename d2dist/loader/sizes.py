@@ -54,18 +54,17 @@ def survey(dataset: Any) -> Survey:
         height, width = record.get("height"), record.get("width")
         if height not in (None, "") and width not in (None, ""):
             sizes[index] = _edge(record, index, "height"), _edge(record, index, "width")
-        digest.update(
-            f"{str(record.get('file_name')).rpartition('/')[2]}\0".encode(errors="replace")
-        )
+        name = str(record.get("file_name")).rpartition("/")[2]
+        digest.update(f"{name}\0".encode(errors="replace"))
     digest.update(sizes.data)
     return Survey(sizes, digest.hexdigest())
 
 
-def fill_in_sizes(dataset: Any, sizes: np.ndarray) -> bool:
-    """Read the sizes that are missing from the files' headers. False if some sample has no file."""
+def fill_in_sizes(dataset: Any, sizes: np.ndarray) -> None:
+    """Read the sizes that are missing from the files' headers, unless a sample has no file."""
     missing = np.flatnonzero(sizes[:, 0] == 0)
     if not len(missing):
-        return True
+        return
     progress = tqdm(total=len(missing), desc="Reading image sizes", disable=comm.get_rank() != 0)
     # Threads, because a network filesystem's latency is what takes the time.
     with progress, ThreadPoolExecutor(16) as pool:
@@ -73,10 +72,9 @@ def fill_in_sizes(dataset: Any, sizes: np.ndarray) -> bool:
             indices = missing[start : start + _HEADERS_AT_ONCE]
             records = [dataset[index] for index in indices.tolist()]
             if not all(isinstance(each, Mapping) and "file_name" in each for each in records):
-                return False
+                return
             sizes[indices] = list(pool.map(_size_on_disk, (each["file_name"] for each in records)))
             progress.update(len(indices))
-    return True
 
 
 def read_lengths(dataset: Any, length: str | Callable[[Any], float]) -> np.ndarray:

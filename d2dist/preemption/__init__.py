@@ -1,0 +1,1 @@
+"""Stopping on a signal or near the time limit, and requeueing the job."""

@@ -14,7 +14,7 @@ from detectron2.utils import comm
 from d2dist import processes, signals
 from d2dist.cluster.job import Job
 from d2dist.distributed.step_message import messages
-from d2dist.errors import D2DistError, LaunchError, show_error
+from d2dist.errors import D2DistError, LaunchError, Stopped, show_error
 from d2dist.launcher import lifecycle
 from d2dist.preemption import requeue
 from d2dist.settings import PreemptionSettings
@@ -26,8 +26,11 @@ _LONGEST_DEFAULT_MARGIN_S = 120
 _TICK_S = 0.1
 
 
-class Stopper:
-    """Listens for a notice and for the job's end. Every rank needs one; the main rank's decides."""
+class Stopper(contextlib.AbstractContextManager):
+    """Listens for a stop signal and for the job's end, until its `with` block ends.
+
+    Every rank needs one. The main rank's decides what becomes of the job.
+    """
 
     def __init__(self, output_dir: str | None, settings: PreemptionSettings) -> None:
         self.output_dir = output_dir
@@ -35,30 +38,43 @@ class Stopper:
         self._job = Job.from_env(os.environ)
         self._lock = threading.Lock()
         self._save: Callable[[], None] | None = None  # set while the run can stop at any moment
-        signals.listen()
-        processes.guard_children()
+        self._undo = contextlib.ExitStack()
+        self._closed = threading.Event()
+        self._closed.set()
+        self.start()
+
+    def start(self) -> None:
+        if not self._closed.is_set():
+            return
+        self._closed.clear()
+        self._undo.enter_context(signals.listen())
+        self._undo.enter_context(processes.guarding_children())
         if comm.is_main_process():
-            processes.in_background(self._stop_when_idle)
-            if self._job is not None:
-                processes.in_background(self._watch_the_clock)
+            self._undo.callback(processes.in_background(self._stop_when_idle).join)
+            self._undo.callback(processes.in_background(self._watch_the_clock).join)
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._undo.close()
 
     def is_due(self, iteration: int | None = None) -> bool:
         """Whether any rank has had a stop signal. All must call this, and get the same answer.
 
         Args:
-            iteration: the step that has just ended, whose message then serves.
+            iteration: the step that has just ended, whose message is then used.
         """
         ranks = messages.exchange() if iteration is None else messages.end_step(iteration)
         number = int(ranks["stop_signal"].max())
         if number:
             signals.note(number)
+            self._undo.callback(signals.forget)
         return number > 0
 
     @contextlib.contextmanager
     def at_any_moment(self, save: Callable[[], None] = lambda: None) -> Iterator[None]:
         """A stretch with no step boundary, such as start-up or an evaluation.
 
-        On a notice, a thread of the main rank calls `save` and ends all ranks where they stand.
+        On a stop signal, a thread of the main rank calls `save`, and ends all ranks at once.
         """
         self._save = save
         try:
@@ -72,38 +88,38 @@ class Stopper:
         requeue.settle(self._job, self.output_dir, self.settings, may_have_failed=may_have_failed)
 
     def _stop_when_idle(self) -> None:
-        while True:
-            time.sleep(_TICK_S)
+        while not self._closed.wait(_TICK_S):
             with self._lock:
                 if signals.received() and self._save is not None:
                     self._stop_now(self._save)
 
     def _stop_now(self, save: Callable[[], None]) -> None:
-        status = 1
+        status, watchdog = 1, lifecycle.watchdog
         try:
             logger.info(f"Stopping on {reason()}.")
             save()
             # torchrun, mpirun and `srun -K` send TERM to the other ranks when one has failed.
-            if lifecycle.current is None or lifecycle.current.watchdog.all_ranks_are_sound():
-                unwatched = lifecycle.current is None and comm.get_world_size() > 1
+            if watchdog is None or watchdog.all_ranks_are_sound():
+                unwatched = watchdog is None and comm.get_world_size() > 1
                 self.settle_job(may_have_failed=unwatched and signals.received() == signal.SIGTERM)
-                status = lifecycle.Stopped.STATUS
+                status = Stopped.STATUS
         except D2DistError as error:
             show_error(str(error))
         except Exception:
             logger.exception("The run could not be saved.")
         finally:
-            if lifecycle.current is not None:
-                lifecycle.current.watchdog.tell("exit", status=status)
+            if watchdog is not None:
+                watchdog.tell("exit", status=status)
                 time.sleep(2)  # the watchdog ends this rank too, once the others have heard
             processes.exit_now(status)
 
     def _watch_the_clock(self) -> None:
-        assert self._job is not None
+        if self._job is None:
+            return
         start, end = self._job.start_time or time.time(), self._job.end_time
         _ = self._job.restarts  # settled now, while SLURM's count is still this attempt's
         # Asked again now and then, and when it is due, since a running job's limit can change.
-        while True:
+        while not self._closed.is_set():
             with contextlib.suppress(LaunchError):  # then the last answer stands
                 status = self._job.status()
                 if "EndTime" in status.fields:
@@ -115,7 +131,7 @@ class Stopper:
             if left <= 0:
                 signals.note(_TIME_IS_UP)
                 return
-            time.sleep(min(left + _TICK_S, 600))
+            self._closed.wait(min(left + _TICK_S, 600))
 
 
 def reason() -> str:

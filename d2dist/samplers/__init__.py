@@ -1,0 +1,1 @@
+"""Samplers whose batches hold similar lengths."""

@@ -35,16 +35,16 @@ class LengthGroupedTrainingSampler(Sampler[int]):
         require_int("window_batches", window_batches, 1)
         order = EpochOrder(len(lengths), total_batch_size, seed)
         self._planner = Planner(order, ByLength(lengths), window_batches, seed)
-        self._share = slice(comm.get_rank(), None, comm.get_world_size())
+        self._rank_slice = slice(comm.get_rank(), None, comm.get_world_size())
 
     def __iter__(self) -> Iterator[int]:
-        batches = (batch.indices[self._share] for batch in self._planner.batches())
+        batches = (batch.indices[self._rank_slice] for batch in self._planner.batches())
         worker = get_worker_info()
         workers, run = 1, 1
         if worker is not None and (dealt := d2compat.indices_dealt_at_once(worker.dataset)):
             workers, run = worker.num_workers, dealt
         # Each worker runs this whole stream and keeps its turns of `run` indices. So one batch
-        # for each worker is laid out in such turns, and each worker picks up its batch whole.
+        # for each worker is laid out in such turns, and each worker picks up exactly its batch.
         while True:
             batch_of_each = np.stack(list(itertools.islice(batches, workers)))
             yield from batch_of_each.reshape(workers, -1, run).swapaxes(0, 1).ravel().tolist()

@@ -59,16 +59,16 @@ class LengthGroupedSampler(Sampler[int]):
         return iter(np.concatenate(self._plan(self.batch_size)).tolist())
 
     def _plan(self, step_size: int) -> tuple[np.ndarray, np.ndarray]:
-        """The indices of the epoch's whole steps, and the random few that are left over."""
+        """The indices of the epoch's full steps, and the random few that are left over."""
         indices = permutation(derive(self.seed, "epoch", self.epoch), len(self.lengths))
-        whole, rest = np.split(indices, [len(indices) - len(indices) % step_size])
+        full, rest = np.split(indices, [len(indices) - len(indices) % step_size])
         span = self.window_batches * step_size
-        for start in range(0, len(whole), span):
-            window = whole[start : start + span]
+        for start in range(0, len(full), span):
+            window = full[start : start + span]
             order = np.argsort(self.lengths[window], kind="stable")
             key = derive(self.seed, "steps", self.epoch, start)
             window[:] = window[cut_batches(order, window, step_size, key).ravel()]
-        return whole, rest
+        return full, rest
 
 
 class DistributedLengthGroupedSampler(LengthGroupedSampler):

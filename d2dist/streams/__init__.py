@@ -1,0 +1,1 @@
+"""Iterable datasets: splitting them, and refusing one whose items repeat."""

@@ -1,4 +1,4 @@
-"""Judges from a stream's first items whether ranks or workers share them."""
+"""Judges from a stream's first items whether several ranks or workers get the same ones."""
 
 import hashlib
 import itertools
@@ -59,7 +59,7 @@ def fingerprint(item: Any) -> int:
     """A hash of the item's name if it has one, or else of all that it holds."""
     if isinstance(item, Mapping) and ("image_id" in item or "__key__" in item):
         item = {key: item[key] for key in _IDENTITY_KEYS if key in item}
-    elif isinstance(item, Mapping) and "file_name" in item:  # tiles and frames share their file's
+    elif isinstance(item, Mapping) and "file_name" in item:  # tiles and frames have one file name
         item = {
             key: value for key, value in item.items() if isinstance(value, int | str | PurePath)
         }
@@ -91,23 +91,23 @@ def _parts(value: Any, depth: int = 0) -> Iterator[bytes]:
 
 
 def refuse_overlap(prints: list[list[list[int]]]) -> None:
-    """Raise `SplitError` if consumers share items, given fingerprints by rank and worker.
+    """Raise `SplitError` if an item repeats, given fingerprints by rank and worker.
 
     A correct stream repeats too, once it has gone round, and may then deal its items anew. But
     then no new item comes any more. So a repeat counts only if it is in the first half of the
     stretch that brings new items. The other half is slack for shards of unequal length.
     """
-    arrivals = sorted(
+    reads = sorted(
         (position, rank, worker, item)
         for rank, workers in enumerate(prints)
         for worker, items in enumerate(workers)
         for position, item in enumerate(items)
     )
-    first_seen = {item: position for position, _, _, item in reversed(arrivals)}
+    first_seen = {item: position for position, _, _, item in reversed(reads)}
     horizon = max(first_seen.values(), default=0)
     holders: dict[int, list[tuple[int, int]]] = {}
     examples: dict[str, str] = {}
-    for position, rank, worker, item in arrivals:
+    for position, rank, worker, item in reads:
         if 2 * position > horizon:
             break
         for other_rank, other_worker in holders.setdefault(item, []):

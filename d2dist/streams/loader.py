@@ -4,11 +4,10 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from detectron2.utils import comm
-
+from d2dist.distributed import identity
 from d2dist.distributed.step_message import messages
+from d2dist.distributed.together import on_all_ranks
 from d2dist.errors import DataError
-from d2dist.launcher import lifecycle
 from d2dist.streams.guard import Fingerprinted, refuse_overlap
 
 _END = object()
@@ -20,7 +19,7 @@ class StreamLoader:
     def __init__(
         self, stream: Any, build: Callable[[Any], Iterable], num_workers: int, guard: bool
     ) -> None:
-        several = comm.get_world_size() > 1 or num_workers > 1
+        several = identity.get_world_size() > 1 or num_workers > 1
         guard = guard and several and not getattr(stream, "resampled", False)
         self._unchecked = Fingerprinted(stream, num_workers) if guard else None
         self._loader = build(stream if self._unchecked is None else self._unchecked)
@@ -30,14 +29,12 @@ class StreamLoader:
         for step in itertools.count():
             batch = next(batches, _END)
             if self._unchecked is not None:
-                refuse_overlap(
-                    comm.all_gather(self._unchecked.fingerprints(), lifecycle.own_group())
-                )
+                refuse_overlap(on_all_ranks(self._unchecked.fingerprints))
                 self._unchecked = None
             # A rank that ran dry alone would leave the others waiting for its gradients.
             messages.outgoing["stream_ended"] = batch is _END
             ended = messages.exchange()["stream_ended"].nonzero()[0].tolist()
-            if len(ended) == comm.get_world_size():
+            if len(ended) == identity.get_world_size():
                 return
             if ended:
                 raise DataError(

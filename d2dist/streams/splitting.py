@@ -87,9 +87,9 @@ class _Required(_Stage):
         items, split = self._open()
         counts = {axis: self._position(axis)[1] for axis in AXES if axis not in split}
         if missing := [axis for axis, count in counts.items() if count > 1]:
-            sharers = " and ".join(f"{counts[axis]} {axis}s" for axis in missing)
+            consumers = " and ".join(f"{counts[axis]} {axis}s" for axis in missing)
             raise SplitError(
-                f"Nothing splits this stream by {' or '.join(missing)}, so {sharers} would all "
+                f"Nothing splits this stream by {' or '.join(missing)}, so {consumers} would all "
                 f"get the same items. Use {split_call(missing)}. If the dataset splits itself, "
                 f"declare that with the attribute split_axes = {tuple(missing)!r}."
             )
@@ -107,7 +107,7 @@ def split_by_worker(iterable: Iterable) -> IterableDataset:
 
 
 def require_split(dataset: Iterable) -> IterableDataset:
-    """`dataset`, but iterating it raises `SplitError` if ranks or workers would share its items.
+    """`dataset`, but iterating it raises `SplitError` if ranks or workers would get the same items.
 
     A dataset that splits itself says so with an attribute: `split_axes = ("rank", "worker")`.
     """

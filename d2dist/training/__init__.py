@@ -1,0 +1,1 @@
+"""The train step, its hooks, and the changes that d2dist makes to a config."""

@@ -21,7 +21,7 @@ from d2dist.settings import SamplerSettings, Settings, read_settings
 
 logger = logging.getLogger(__name__)
 
-_PEEK_AFTER_NOTICE_S = 2
+_PEEK_AFTER_SIGNAL_S = 2
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,11 @@ class Preview:
 def shipped_configs() -> dict[str, Path]:
     package = Path(__file__).parents[1]
     # Inside the package when it is installed, and beside it in a checkout.
-    folder = next(
-        each / "configs" for each in (package, package.parent) if (each / "configs").is_dir()
-    )
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
 
 
-def locate(name: str) -> str:
+def find_config(name: str) -> str:
     """The path for `--config-file`, which is a file or the name of a shipped config."""
     d2compat.silence_iopath()
     if name and PathManager.isfile(name):
@@ -94,14 +92,13 @@ def peek(path: str | None, overrides: Sequence[str]) -> Preview:
     if not path:
         return from_overrides
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(
-        target=_peek, args=(path, overrides, sender)
-    )
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(target=_peek, args=(path, overrides, sender))
     child.start()
     sender.close()
     try:
         while not receiver.poll(0.1):
-            if signals.received() and not receiver.poll(_PEEK_AFTER_NOTICE_S):
+            if signals.received() and not receiver.poll(_PEEK_AFTER_SIGNAL_S):
                 return from_overrides
         seen = receiver.recv()
     except EOFError:

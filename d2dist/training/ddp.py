@@ -47,7 +47,7 @@ def create_ddp_model(
 
 
 class _SumOfAll(nn.Module):
-    """Stands in for a model. Its gradients become ready from the last parameter to the first."""
+    """A dummy model, whose gradients become ready from the last parameter to the first."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class _SumOfAll(nn.Module):
 
 
 def _fix_buckets(ddp: DistributedDataParallel) -> None:
-    """Spend DDP's first step on a stand-in.
+    """Spend DDP's first step on a dummy model.
 
     DDP rearranges its buckets after its first step, and a gradient's place in a bucket decides
     the order in which ranks add it up. So a resumed run's first step would round differently.

@@ -1,5 +1,7 @@
 """detectron2's `DefaultTrainer`, for yacs configs, with d2dist in it."""
 
+import contextlib
+import functools
 import weakref
 from typing import Any
 
@@ -13,22 +15,36 @@ from d2dist.loader.build import build_train_loader
 from d2dist.loader.planned import PlannedLoader
 from d2dist.training.ddp import create_ddp_model
 from d2dist.training.hooks import training_hooks
+from d2dist.training.step import Trainer
 
 
-class DefaultTrainer(engine.DefaultTrainer):
+class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
     """A drop-in with planned batches, DDP on any device, preemption and exact resume.
+
+    Leaving its `with` block ends its signal handlers, threads and loader workers.
 
     Attributes:
         allow_changes: resume even if the dataset, seed, batch size or window has changed.
+        trainer_class: runs each step.
     """
 
     allow_changes = False
+    trainer_class = Trainer
 
     def __init__(self, cfg: Any) -> None:
-        with d2compat.default_trainer_wrapping_with(create_ddp_model):
+        trainer = functools.partial(self.trainer_class, amp=cfg.SOLVER.AMP.ENABLED)
+        with d2compat.default_trainer_using(create_ddp_model, trainer):
             super().__init__(cfg)
-        if cfg.SEED < 0 and isinstance(self.data_loader, PlannedLoader):
-            self.data_loader.seed_was_drawn = True  # by the sampler
+        if isinstance(self.data_loader, PlannedLoader):
+            self._undo.enter_context(self.data_loader)
+            self.data_loader.seed_was_drawn |= cfg.SEED < 0  # by the sampler
+
+    @functools.cached_property  # since a subclass may have an `__init__` that skips this one's
+    def _undo(self) -> contextlib.ExitStack:
+        return contextlib.ExitStack()
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
 
     @classmethod
     def build_train_loader(cls, cfg: Any, **parts: Any) -> Any:
@@ -47,12 +63,10 @@ class DefaultTrainer(engine.DefaultTrainer):
             if isinstance(hook, engine.EvalHook):
                 evaluate = d2compat.evaluation_of(hook)
             elif isinstance(hook, engine.PeriodicWriter):
-                writers = [
-                    each for each in d2compat.writers_of(hook) if type(each) is not JSONWriter
-                ]
+                writers = [w for w in d2compat.writers_of(hook) if type(w) is not JSONWriter]
             elif not isinstance(hook, engine.PeriodicCheckpointer):
                 kept.append(hook)
-        return kept + training_hooks(
+        own = training_hooks(
             self.checkpointer,
             evaluate,
             max_iter=self.max_iter,
@@ -60,15 +74,16 @@ class DefaultTrainer(engine.DefaultTrainer):
             writers=writers,
             period=self.cfg.SOLVER.CHECKPOINT_PERIOD,
         )
+        return kept + self._undo.enter_context(own)
 
     def resume_or_load(self, resume: bool = True) -> None:
         self.checkpointer.resume_or_load(self.cfg.MODEL.WEIGHTS, resume=resume)
         self.start_iter = self.checkpointer.start_iter
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "_trainer": d2compat.stepper_of(self).state_dict()}
+        return {**super().state_dict(), "_trainer": d2compat.inner_trainer_of(self).state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         engine.TrainerBase.load_state_dict(self, state_dict)
         if "_trainer" in state_dict:
-            d2compat.stepper_of(self).load_state_dict(state_dict["_trainer"])
+            d2compat.inner_trainer_of(self).load_state_dict(state_dict["_trainer"])

@@ -60,7 +60,7 @@ class MetricsFile(EventWriter):
                     trained = record["iteration"] - ("total_loss" not in record)
                     if trained < self._checkpointer.start_iter:
                         records[record["iteration"]] |= record
-                except (ValueError, KeyError, TypeError):  # torn by a kill
+                except (ValueError, KeyError, TypeError):  # cut short by a kill
                     continue
             with self._checkpointer.folder.writing(_NAME) as file:
                 file.writelines(_line(records[iteration]) for iteration in sorted(records))

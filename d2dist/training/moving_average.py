@@ -44,13 +44,16 @@ class MovingAverage(HookBase):
 
     @torch.no_grad()
     def _blend(self, decay: float) -> None:
-        for old, new in zip(
-            _tensors(self.model).values(), _tensors(self._source).values(), strict=True
-        ):
+        olds, news = [], []
+        pairs = zip(_tensors(self.model).values(), _tensors(self._source).values(), strict=True)
+        for old, new in pairs:
             if decay and old.is_floating_point():
-                old.lerp_(new.to(old.device), 1 - decay)
+                olds.append(old)
+                news.append(new.to(old.device))
             else:
                 old.copy_(new)
+        if olds:
+            torch._foreach_lerp_(olds, news, 1 - decay)
 
 
 class _SavedAverage(nn.Module):

@@ -1,12 +1,12 @@
 """The changes that d2dist makes to a config, as overrides, each with a line in the log."""
 
 import logging
-import pydoc
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from detectron2.data import build_detection_train_loader, get_detection_dataset_dicts
+from detectron2.utils.registry import locate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from d2dist import d2compat
@@ -23,10 +23,8 @@ logger = logging.getLogger(__name__)
 _TRAIN_KEYS = [
     *("max_iter", "eval_period", "log_period", "device", "init_checkpoint", "amp.enabled"),
     *("ddp.", "checkpointer.", "clip_grad.enabled", "clip_grad.params."),
-    *(
-        f"model_ema.{key}"
-        for key in ("enabled", "decay", "device", "use_ema_weights_for_eval_only")
-    ),
+    *("model_ema.enabled", "model_ema.decay", "model_ema.device"),
+    "model_ema.use_ema_weights_for_eval_only",
 ]
 
 
@@ -38,7 +36,10 @@ def change(cfg: DictConfig, key: str, value: Any, why: str = "") -> None:
 def target_of(node: Any) -> Any:
     """What a LazyCall calls, whether it is named or given."""
     target = node.get("_target_") if isinstance(node, DictConfig) else None
-    return pydoc.locate(target) if isinstance(target, str) else target
+    try:
+        return locate(target) if isinstance(target, str) else target
+    except (ImportError, ValueError):  # `instantiate` reports it, if the node is ever used
+        return None
 
 
 def calls(node: Any, function: Callable) -> bool:
@@ -84,7 +85,7 @@ def warn_of_unread_keys(cfg: DictConfig) -> None:
 
 
 def adapt_to_cpu(cfg: DictConfig) -> None:
-    """Replace what needs a GPU, so that a recipe can be tried without one."""
+    """Replace what needs a GPU, so that a config can be tried without one."""
     if OmegaConf.select(cfg, "train.amp.enabled"):
         change(cfg, "train.amp.enabled", False, "detectron2's AMP needs CUDA")
     for key, value in list(_walk(cfg.model, "model")):
@@ -114,10 +115,7 @@ def wire_loader(cfg: DictConfig, settings: Settings) -> None:
     if not settings.split_guard:
         change(cfg, "dataloader.train.split_guard", False)
     sampler = node.get("sampler") if isinstance(node.get("sampler"), DictConfig) else {}
-    if all(
-        seed is None
-        for seed in (node.get("seed"), sampler.get("seed"), sampler.get("seed_shuffle"))
-    ):
+    if (node.get("seed"), sampler.get("seed"), sampler.get("seed_shuffle")) == (None, None, None):
         change(cfg, "dataloader.train.seed", "${train.seed}")
     if wanted.load_once_per_node and calls(node.get("dataset"), get_detection_dataset_dicts):
         change(cfg, "dataloader.train.dataset._target_", "d2dist.get_shared_dataset_dicts")
@@ -128,10 +126,8 @@ def wire_loader(cfg: DictConfig, settings: Settings) -> None:
 def wire_padding(cfg: DictConfig, padding: Padding) -> None:
     node = cfg.dataloader.train
     if calls(node, build_train_loader):
-        for key, value in [
-            ("size_divisibility", padding.divisibility),
-            ("square_size", padding.square),
-        ]:
+        sizes = {"size_divisibility": padding.divisibility, "square_size": padding.square}
+        for key, value in sizes.items():
             if value and key not in node:
                 change(cfg, f"dataloader.train.{key}", value, "from the model")
 

@@ -9,7 +9,7 @@ from detectron2.utils import comm
 
 from d2dist.batching.cost import paid_pixels, real_pixels
 from d2dist.distributed.step_message import messages
-from d2dist.loader.shapes import delivered_shape, padding_of
+from d2dist.loader.shapes import image_shape, padding_of
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class UsefulShare(HookBase):
 
     def _see(self, model: Any, inputs: tuple) -> None:
         batch = inputs[0] if inputs and isinstance(inputs[0], list | tuple) else ()
-        shapes = [delivered_shape(sample) for sample in batch]
+        shapes = [image_shape(sample) for sample in batch]
         if model.training and shapes and all(shapes):
             self._real += int(real_pixels(np.array(shapes)))
             self._padded += int(self._padding.pixels(np.array(shapes)))

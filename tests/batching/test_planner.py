@@ -45,7 +45,7 @@ def test_permute_is_unbiased():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_visits_are_even_and_a_batch_has_no_avoidable_copy(seed):
+def test_draws_are_even_and_a_batch_has_no_avoidable_copy(seed):
     size, batch_size, window = random_case(seed)
     plan = planner(size, batch_size, window, seed)
     counts = np.zeros(size, int)
@@ -60,12 +60,12 @@ def test_visits_are_even_and_a_batch_has_no_avoidable_copy(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_step_is_the_same_from_any_start(seed):
     plan = planner(*random_case(seed), seed)
-    whole = [batch.visits() for batch in steps(plan, 130)]
+    whole = [batch.draws() for batch in steps(plan, 130)]
     for start in np.random.default_rng(seed).integers(0, 120, 8).tolist():
-        assert [batch.visits() for batch in steps(plan, 10, start)] == whole[start : start + 10]
+        assert [batch.draws() for batch in steps(plan, 10, start)] == whole[start : start + 10]
 
 
-def test_epochs_and_seeds_all_differ_and_so_does_each_visits_randomness():
+def test_epochs_and_seeds_all_differ_and_so_does_each_draws_randomness():
     epochs = [
         steps(planner(96, 4, 50, seed), 24, 24 * epoch) for seed in (0, 1) for epoch in (0, 1)
     ]
@@ -75,14 +75,14 @@ def test_epochs_and_seeds_all_differ_and_so_does_each_visits_randomness():
 
 def test_a_window_of_one_groups_nothing_and_a_large_one_groups_tightly():
     spreads = [
-        np.mean([np.ptp(b.measures) for b in steps(planner(4000, 8, w), 500)]) for w in (1, 500)
+        np.mean([np.ptp(b.sort_keys) for b in steps(planner(4000, 8, w), 500)]) for w in (1, 500)
     ]
     assert spreads[0] > 700
     assert spreads[1] < 4
 
 
 def test_the_costs_of_adjacent_steps_are_uncorrelated():
-    costs = [batch.measures.max() for batch in steps(planner(16_000, 4, 2000), 4000)]
+    costs = [batch.sort_keys.max() for batch in steps(planner(16_000, 4, 2000), 4000)]
     assert abs(np.corrcoef(costs[:-1], costs[1:])[0, 1]) < 0.05
 
 
@@ -100,9 +100,9 @@ def test_work_is_spread_over_steps_and_none_is_done_for_skipped_ones():
     measured = []
 
     class Counting(ByLength):
-        def measure(self, indices, seeds):
+        def sort_keys(self, indices, seeds):
             measured.append(len(indices))
-            return super().measure(indices, seeds)
+            return super().sort_keys(indices, seeds)
 
     steps(Planner(EpochOrder(4000, 4, 0), Counting(np.ones(4000)), 100, 0), 250, 10**9)
     assert (measured[0], max(measured[1:])) == (400, 5)
@@ -126,11 +126,11 @@ def test_later_windows_are_sorted_beside_the_steps():
 
     def rest_in_a_fork(_):  # which has no such thread
         served.set()
-        return next(batches).visits()
+        return next(batches).draws()
 
     (forked,) = on_ranks(1, rest_in_a_fork)
     served.set()
-    assert forked == next(batches).visits() != first[0].visits()
+    assert forked == next(batches).draws() != first[0].draws()
 
 
 def test_the_cost_of_a_step_by_hand():
@@ -144,7 +144,7 @@ def test_planned_shapes_beat_the_stock_groups():
     short = rng.choice(np.arange(480, 801, 32), 32_000)
     shapes = rng.permuted(np.c_[short, short * rng.uniform(1, 1.66, 32_000)], axis=1).astype(int)
     plan = Planner(EpochOrder(32_000, 16, 0), ByShape(shapes, lambda s, _: s, Padding()), 2000, 0)
-    planned = np.reshape([batch.measures for batch in steps(plan, 2000)], (-1, 8, 2, 2))
+    planned = np.reshape([batch.sort_keys for batch in steps(plan, 2000)], (-1, 8, 2, 2))
     assert useful_share(planned, Padding()) > 0.975
     assert useful_share(bucketed_steps(shapes, stock_groups(shapes), 8, 2), Padding()) < 0.65
 

@@ -52,7 +52,7 @@ def save(folder, iteration=4, **options):
 
 
 @pytest.mark.smoke
-def test_a_version_1_checkpoint_opens_whole(tmp_path):
+def test_a_version_1_checkpoint_opens_with_all_its_state(tmp_path):
     checkpointer, trainer, hook = build(shutil.copytree(VERSION_1, tmp_path / "run"))
     checkpointer.resume_or_load("")
     assert (checkpointer.start_iter, hook.count) == (5, 4)
@@ -114,13 +114,13 @@ def test_a_resume_keeps_its_window_when_the_default_has_changed(tmp_path, monkey
 
 def test_a_newer_version_is_refused(tmp_path, monkeypatch):
     save(tmp_path)
-    monkeypatch.setattr(resume_point, "VERSION", 0)
+    monkeypatch.setattr("d2dist.checkpoint.format.VERSION", 0)
     with pytest.raises(D2DistError, match=r"format version 1, .* Upgrade d2dist"):
         save(tmp_path)
 
 
 @pytest.mark.parametrize("lost", ["last_checkpoint", "d2dist_run.json"])
-def test_a_torn_pointer_or_journal_loses_nothing(tmp_path, lost):
+def test_a_corrupt_pointer_or_manifest_loses_nothing(tmp_path, lost):
     save(tmp_path, 4), save(tmp_path, 9)
     (tmp_path / lost).write_text("")
     checkpointer, *_ = build(tmp_path)
@@ -128,12 +128,12 @@ def test_a_torn_pointer_or_journal_loses_nothing(tmp_path, lost):
     assert checkpointer.start_iter == 10
 
 
-def test_no_whole_file_is_an_error_on_every_rank(tmp_path):
+def test_no_complete_file_is_an_error_on_every_rank(tmp_path):
     on_ranks(1, lambda _: save(tmp_path).iter)
     (tmp_path / "model_0000004.pth").write_bytes(b"PK\3\4")
 
     def check(_):
-        with pytest.raises(D2DistError, match=r"No checkpoint in .* is whole"):
+        with pytest.raises(D2DistError, match=r"No checkpoint in .* is complete"):
             save(tmp_path)
 
     on_ranks(2, check)
@@ -195,7 +195,7 @@ def test_an_array_element_that_0_1_0_stopped_still_resumes(tmp_path, monkeypatch
 
 
 def test_a_node_that_cannot_see_the_file_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(resume_point, "_APPEARS_WITHIN_S", 0)
+    monkeypatch.setattr("d2dist.checkpoint.run_folder._APPEARS_WITHIN_S", 0)
 
     def check(rank):
         (tmp_path / str(rank)).mkdir()

@@ -26,11 +26,13 @@ def test_three_ranks_resume_exactly_from_every_kind_of_stop(run):
     first = run.start(*words, "train.seed=-1", **{"step 4": [2, "SIGUSR1"]}).wait()
     assert first.status == STOPPED, first.output
     assert "run the same command with --resume" in first.output
-    assert (run.checkpoints(), run.trace("scored")) == (["model_0000004"], [])
+    assert (run.checkpoints(), run.trace("evaluated")) == (["model_0000004"], [])
     first.leaves_nothing()
 
-    second = run.start(*words, "train.seed=-1", "dataloader.train.num_workers=0", scoring=[0, 200])
-    second.until(lambda: run.trace("scoring"))
+    second = run.start(
+        *words, "train.seed=-1", "dataloader.train.num_workers=0", evaluation=[0, 200]
+    )
+    second.until(lambda: run.trace("evaluation"))
     second.kill(signal.SIGTERM)  # to every process, as SLURM does
     second.kill(signal.SIGTERM)
     assert second.wait(20).status == STOPPED, second.output
@@ -42,19 +44,19 @@ def test_three_ranks_resume_exactly_from_every_kind_of_stop(run):
     assert run.steps() == list(range(20))
     assert list(run.scores()) == [9, 20]
 
-    whole = run.beside("whole")
-    whole.start(*words, f"train.seed={run.checkpoint()['d2dist']['train_seed']}").succeeds()
-    run.assert_ends_like(whole)
+    uninterrupted = run.beside("uninterrupted")
+    uninterrupted.start(*words, f"train.seed={run.checkpoint()['d2dist']['train_seed']}").succeeds()
+    run.assert_ends_like(uninterrupted)
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory, datasets):
-    run = Run(tmp_path_factory.mktemp("whole") / "run", datasets)
+def uninterrupted(tmp_path_factory, datasets):
+    run = Run(tmp_path_factory.mktemp("uninterrupted") / "run", datasets)
     run.start().succeeds()
     return run
 
 
-def test_workers_survive_term_and_other_rank_counts_get_the_same_batches(run, whole):
+def test_workers_survive_term_and_other_rank_counts_get_the_same_batches(run, uninterrupted):
     first = run.start("model.step_s=0.2")
     first.until(lambda: len(run.steps()) > 2)
     first.kill(signal.SIGTERM)
@@ -62,11 +64,11 @@ def test_workers_survive_term_and_other_rank_counts_get_the_same_batches(run, wh
     assert "Traceback" not in first.output
     first.leaves_nothing()
     run.start("--resume", "--num-gpus=2").succeeds()
-    assert run.global_batches() == whole.global_batches()
+    assert run.global_batches() == uninterrupted.global_batches()
     assert run.trace()[-1]["world_size"] == 2  # the config was loaded after the launch
 
 
-def test_a_notice_at_start_up_is_prompt_and_a_second_run_is_refused(run):
+def test_a_stop_signal_at_start_up_is_prompt_and_a_second_run_is_refused(run):
     first = run.start(dataset=[0, 200])
     first.until(lambda: run.trace("dataset"))
     run.start().fails("in use by another live run", "train.output_dir")
@@ -77,8 +79,8 @@ def test_a_notice_at_start_up_is_prompt_and_a_second_run_is_refused(run):
 
 def test_term_that_follows_another_ranks_death_is_no_stop(run):
     """torchrun, mpirun and `srun -K` send one. A stop would have requeued the job."""
-    command = run.start("--num-gpus=2", "train.eval_period=1", scoring=[0, 200])
-    command.until(lambda: run.trace("scoring"))
+    command = run.start("--num-gpus=2", "train.eval_period=1", evaluation=[0, 200])
+    command.until(lambda: run.trace("evaluation"))
     pids = {each["rank"]: each["pid"] for each in run.trace()}
     os.kill(pids[1], signal.SIGKILL)
     while os.path.exists(f"/proc/{pids[1]}"):  # a launcher learns of it no sooner
@@ -88,8 +90,8 @@ def test_term_that_follows_another_ranks_death_is_no_stop(run):
     assert "The run has stopped" not in command.output
 
 
-def test_a_torn_file_falls_back_and_changes_are_refused(run, whole):
-    shutil.copytree(whole.folder, run.folder)
+def test_a_corrupt_file_falls_back_and_changes_are_refused(run, uninterrupted):
+    shutil.copytree(uninterrupted.folder, run.folder)
     (run.folder / "model_final.pth").unlink()
     newest = run.folder / "model_0000015.pth"
     damaged = bytearray(newest.read_bytes())
@@ -99,13 +101,13 @@ def test_a_torn_file_falls_back_and_changes_are_refused(run, whole):
         "window_steps was 2000 and is now 3; seed was 5 and is now 6", "d2dist.resume.allow_changes"
     )
     output = run.start("--resume").succeeds().output
-    assert "model_final.pth is missing; model_0000015.pth is torn" in output
+    assert "model_final.pth is missing; model_0000015.pth is corrupt" in output
     assert run.steps() == list(range(8, 20))
-    run.assert_ends_like(whole)
+    run.assert_ends_like(uninterrupted)
 
 
-def test_a_requeued_job_resumes_only_its_own_checkpoints(run, whole):
-    shutil.copytree(whole.folder, run.folder)  # an earlier experiment's
+def test_a_requeued_job_resumes_only_its_own_checkpoints(run, uninterrupted):
+    shutil.copytree(uninterrupted.folder, run.folder)  # an earlier experiment's
 
     def attempt(restarts, **acts):
         env = {"SLURM_JOB_ID": 9, "SLURM_RESTART_COUNT": restarts, "PATH": ""}
@@ -119,13 +121,13 @@ def test_a_requeued_job_resumes_only_its_own_checkpoints(run, whole):
     assert run.steps() == [*range(8), *range(5, 20)]
     assert run.checkpoints() == ["model_0000007", "model_0000015", "model_0000019", "model_final"]
     assert (run.folder / "metrics.json.1").read_text() == (
-        whole.folder / "metrics.json"
+        uninterrupted.folder / "metrics.json"
     ).read_text()
-    run.assert_ends_like(whole)
+    run.assert_ends_like(uninterrupted)
 
 
-def test_extending_a_finished_run_keeps_its_scores(run, whole):
-    shutil.copytree(whole.folder, run.folder)
+def test_extending_a_finished_run_keeps_its_scores(run, uninterrupted):
+    shutil.copytree(uninterrupted.folder, run.folder)
     run.start("--resume", "train.max_iter=22").succeeds()
     assert (run.steps(), list(run.scores())) == ([20, 21], [9, 20, 22])
 
@@ -134,10 +136,10 @@ def test_a_lazy_script_of_ones_own(run):
     options = {"script": ROOT / "examples" / "lazy_train_net.py"}
     run.start(**options, **{"step 8": [0, "SIGTERM"]}).fails("Stopping after iteration 8")
     run.start("--resume", **options).succeeds()
-    whole = run.beside("whole")
-    whole.start(**options).succeeds()
-    run.assert_ends_like(whole)
+    uninterrupted = run.beside("uninterrupted")
+    uninterrupted.start(**options).succeeds()
+    run.assert_ends_like(uninterrupted)
 
 
-def test_a_short_soak(run, whole):
-    assert soak(run, whole, kills=3, seed=0)["kills"] == 3
+def test_a_short_soak(run, uninterrupted):
+    assert soak(run, uninterrupted, kills=3, seed=0)["kills"] == 3

@@ -34,8 +34,8 @@ def test_mask_rcnn_stops_and_resumes_exactly_across_two_nodes(cluster, run):
 
     assert srun(run, STOP_AT=1).fails("Stopping after iteration 1, on SIGUSR1").status == 75
     assert "Starting training from iteration 2" in srun(run).succeeds().output
-    srun(whole := run.beside("whole")).succeeds()
-    run.assert_ends_like(whole)
+    srun(uninterrupted := run.beside("uninterrupted")).succeeds()
+    run.assert_ends_like(uninterrupted)
     assert "segm/AP" in run.metrics()[-1]
 
 
@@ -155,11 +155,11 @@ def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
         return Command(PYTHON, script, *words).succeeds().output
 
     assert "useful_share" in train(run.folder)
-    whole = run.checkpoint()["model"]
+    uninterrupted = run.checkpoint()["model"]
     (run.folder / "last_checkpoint").write_text("model_0000001.pth")
     os.remove(run.folder / "model_final.pth")
     assert "Starting training from iteration 2" in train(run.folder, "--resume")
-    torch.testing.assert_close(run.checkpoint()["model"], whole, rtol=0, atol=0)
+    torch.testing.assert_close(run.checkpoint()["model"], uninterrupted, rtol=0, atol=0)
 
 
 def test_a_wheel_trains_outside_the_checkout(tmp_path):

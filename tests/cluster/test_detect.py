@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from d2dist.cluster import allocation
 from d2dist.cluster.ancestry import Process
 from d2dist.cluster.detect import detect
-from d2dist.cluster.launchers import slurm
+from d2dist.cluster.flags import Flags
 from d2dist.errors import D2DistError
 
 RECORDED = json.loads(Path(__file__).with_name("recorded_launches.json").read_text())
@@ -17,8 +18,8 @@ def task(launch, number=0, **more):
     return RECORDED[launch]["env"] | RECORDED[launch]["tasks"][number]["env"] | more
 
 
-def place(env, *ancestors, pid=-1, **flags):
-    return detect(env, processes=[Process(pid, env), *ancestors], **flags)
+def place(env, *ancestors, pid=-1, launcher="auto", **flags):
+    return detect(env, launcher, Flags(**flags), [Process(pid, env), *ancestors])
 
 
 @pytest.mark.parametrize("launch", RECORDED)
@@ -31,10 +32,10 @@ def test_recorded_launch(launch):
         worlds.setdefault(found.run_id, []).append((found, truth["host"]))
     for members in worlds.values():
         assert sorted(found.rank for found, _ in members) == list(range(RECORDED[launch]["world"]))
-        (host,) = [host for found, host in members if found.hosts_meeting]
+        (host,) = [host for found, host in members if found.is_coordinator]
         for found, own_host in members:
             assert found.ports == members[0][0].ports
-            assert host in found.venue.addresses or own_host == host
+            assert host in found.endpoint.addresses or own_host == host
 
 
 def test_job_step_and_restart_each_change_the_run():
@@ -69,7 +70,7 @@ def test_horovod():
     names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "GLOO_RENDEZVOUS_ADDR")
     found = place({f"HOROVOD_{n}": v for n, v in zip(names, [*"34121", "main"], strict=True)})
     assert (found.rank, found.world_size, found.local_rank, found.node_rank) == (3, 4, 1, 1)
-    assert found.venue.addresses[0] == "main"
+    assert found.endpoint.addresses[0] == "main"
 
 
 def test_explicit_addresses_count_and_defaults_do_not():
@@ -77,7 +78,7 @@ def test_explicit_addresses_count_and_defaults_do_not():
     for url in ("auto", stock):
         assert place(task("2x2"), dist_url=url) == place(task("2x2"))
     found = place(task("2x2"), dist_url="tcp://fast0:1234")
-    assert (found.venue.addresses, found.ports) == (("fast0",), (1234,))
+    assert (found.endpoint.addresses, found.ports) == (("fast0",), (1234,))
     assert place(task("2x2"), port=4321).ports == (4321,)
     assert place(task("resv_ports")).ports[0] == 12093
 
@@ -112,7 +113,7 @@ def test_stock_flags_work_under_a_scheduler_that_starts_one_copy_a_machine():
     assert (found.rank, found.world_size, found.spawn) == (8, 16, 8)
 
 
-def test_two_runs_in_one_task_do_not_meet():
+def test_two_runs_in_one_task_stay_apart():
     assert place(task("1x1"), num_gpus=2).run_id != place(task("1x1"), num_gpus=2).run_id
 
 
@@ -120,5 +121,5 @@ def test_a_node_whose_name_does_not_resolve_is_looked_up(scontrol, monkeypatch):
     scontrol('echo "NodeName=$4 NodeAddr=$4-ib NodeHostName=$4.site Reason=x NodeAddr=free-text"')
     env = task("2x2")
     for resolves, addresses in [(True, ("n1",)), (False, ("n1", "n1-ib", "n1.site"))]:
-        monkeypatch.setattr(slurm, "_resolves", lambda _, answer=resolves: answer)
-        assert slurm.with_reachable_nodes(place(env), env).venue.addresses == addresses
+        monkeypatch.setattr(allocation, "_resolves", lambda _, answer=resolves: answer)
+        assert allocation.with_reachable_nodes(place(env), env).endpoint.addresses == addresses

@@ -1,12 +1,12 @@
 import pytest
 
-from d2dist.cluster.topology import Arrival, seat
+from d2dist.cluster.topology import RankInfo, build_topology
 from d2dist.errors import LaunchError
 
 
-def roster(*gpus, backend="nccl"):
-    return seat(
-        [Arrival(rank, len(gpus), "n1", backend, list(own)) for rank, own in enumerate(gpus)]
+def topology(*gpus, backend="nccl"):
+    return build_topology(
+        [RankInfo(rank, len(gpus), "n1", backend, list(own)) for rank, own in enumerate(gpus)]
     )
 
 
@@ -20,26 +20,26 @@ def roster(*gpus, backend="nccl"):
     ],
 )
 def test_each_rank_gets_its_own_gpu(gpus, indices):
-    assert (roster(*gpus).gpu_indices, roster(*gpus).warnings) == (indices, [])
+    assert (topology(*gpus).gpu_indices, topology(*gpus).warnings) == (indices, [])
 
 
 def test_only_gloo_ranks_may_share_a_gpu():
     with pytest.raises(LaunchError, match=r"Ranks 0 and 2 on n1 .* --ntasks-per-node"):
-        roster("ab", "ab", "ab")
-    assert roster("ab", "ab", "ab", backend="gloo").gpu_indices == [0, 1, 0]
+        topology("ab", "ab", "ab")
+    assert topology("ab", "ab", "ab", backend="gloo").gpu_indices == [0, 1, 0]
 
 
 def test_idle_gpus_get_a_warning():
-    assert "3 visible GPUs stay idle, on n1" in roster("abcd").warnings[0]
+    assert "3 visible GPUs stay idle, on n1" in topology("abcd").warnings[0]
 
 
 def test_a_node_without_gpus_is_named():
     with pytest.raises(LaunchError, match=r"rank 1 \(n2\) chose gloo"):
-        seat([Arrival(0, 2, "n1", "nccl", ["a"]), Arrival(1, 2, "n2", "gloo")])
+        build_topology([RankInfo(0, 2, "n1", "nccl", ["a"]), RankInfo(1, 2, "n2", "gloo")])
 
 
 def test_table():
-    assert roster("abc", "abc", "abc").table().split()[3:] == ["n1", "0-2", "cuda:0-2"]
+    assert topology("abc", "abc", "abc").table().split()[3:] == ["n1", "0-2", "cuda:0-2"]
 
 
 @pytest.mark.parametrize(
@@ -52,5 +52,7 @@ def test_table():
     ],
 )
 def test_ranks_divide_the_cpus_that_they_share(masks, on_node, fewest):
-    ranks = [Arrival(n, 2, "n1", "gloo", cpus=m, cpus_on_node=on_node) for n, m in enumerate(masks)]
-    assert seat(ranks).fewest_cpus == fewest
+    ranks = [
+        RankInfo(n, 2, "n1", "gloo", cpus=m, cpus_on_node=on_node) for n, m in enumerate(masks)
+    ]
+    assert build_topology(ranks).fewest_cpus == fewest

@@ -11,7 +11,7 @@ from detectron2.utils import comm
 from torch.utils.data import IterableDataset, get_worker_info
 
 import d2dist
-from d2dist.launcher import lifecycle
+from d2dist.distributed import world
 from tests.support import on_ranks
 
 STEPS = 6
@@ -46,8 +46,8 @@ def test_a_step_is_one_message_on_a_group_of_its_own(tmp_path, monkeypatch, stre
 
         class Count(HookBase):
             def after_step(self):
-                per_step.append(sent.count(lifecycle.own_group()))
-                assert set(sent) == {lifecycle.own_group()}
+                per_step.append(sent.count(world.own_group()))
+                assert set(sent) == {world.own_group()}
                 sent.clear()
 
         data = itertools.repeat([sample(1 + rank)])
@@ -71,7 +71,7 @@ def test_a_step_is_one_message_on_a_group_of_its_own(tmp_path, monkeypatch, stre
         for name in ("all_reduce", "all_gather", "gather", "broadcast", "all_to_all_single"):
             monkeypatch.setattr(dist, name, noting(getattr(dist, name)))
         trainer.train(0, STEPS)
-        assert lifecycle.own_group() not in (dist.group.WORLD, comm._get_global_gloo_group())
+        assert world.own_group() not in (dist.group.WORLD, comm._get_global_gloo_group())
         return per_step[1:-1], trainer.storage.latest().get("useful_share", [None])[0]
 
     # Rank 0 has 1 pixel a step, and waits for the 4 of rank 1.

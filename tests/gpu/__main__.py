@@ -31,7 +31,7 @@ class OnOneGpu(unittest.TestCase):
         self.addCleanup(folder.cleanup)
         self.addCleanup(support.end_what_was_started)
         draw_dataset(Path(folder.name, "tiny"), 12, edge=64)
-        self.training = Run(Path(folder.name, "run"), folder.name)
+        self.training = Run(Path(folder.name, "run"), folder.name, Command)
 
     def start(self, run, *words, **env):
         config = PROGRAMS / "thin_config.py"
@@ -64,14 +64,14 @@ class OnOneGpu(unittest.TestCase):
         words = ["--num-gpus=2", "--resume", "d2dist.launch.backend=gloo", *overrides]
         words.append(f"train.max_iter={last}")
         env = {"MODEL": model, "DETERMINISTIC": 1, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-        run, whole = self.training, self.training.beside("whole")
+        run, uninterrupted = self.training, self.training.beside("uninterrupted")
         stopped = self.start(run, *words, **env, STOP_AT=last // 2).wait(500)  # it may compile
         self.assertEqual(stopped.status, os.EX_TEMPFAIL, stopped.output[-6000:])
         self.assertIn(signal.SIGUSR1.name, stopped.output)
         self.assertRegex(stopped.output, r"0-1 +cpu" if args.cpu else r"0-1 +cuda:0,0")
         self.start(run, *words, **env).wait(500).succeeds()
-        self.start(whole, *words, **env).wait(500).succeeds()
-        run.assert_ends_like(whole)
+        self.start(uninterrupted, *words, **env).wait(500).succeeds()
+        run.assert_ends_like(uninterrupted)
         then, now = run.checkpoint(f"model_{last // 2:07d}")["model"], run.checkpoint()["model"]
         learnt = [key for key in now if key.endswith("conv1.weight")]
         self.assertFalse(

@@ -14,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 import d2dist
 from d2dist import compat
 from d2dist.cluster.detect import detect
-from d2dist.cluster.topology import Arrival
-from d2dist.distributed.headers import Team
+from d2dist.cluster.topology import RankInfo
+from d2dist.distributed import world
+from d2dist.distributed.headers import Group
 from d2dist.distributed.step_message import messages
 from d2dist.launcher import devices, lifecycle, stacks
 from d2dist.rng import can_resume_exactly
@@ -40,8 +41,8 @@ def check_collectives():
     assert torch.equal(d2dist.all_gather(d2dist.all_reduce(values)), values)
     # With one rank the calls above send nothing, so this sends what larger groups would.
     for note in ("short", "long" * 99):
-        assert Team(dist.group.WORLD)._gather({"note": note}) == [{"note": note}]
-    with lifecycle.evaluating():
+        assert Group(dist.group.WORLD)._gather({"note": note}) == [{"note": note}]
+    with world.evaluating():
         dist.all_reduce(values)
         dist.barrier()
     assert values.tolist() == list(range(9))
@@ -81,8 +82,8 @@ if __name__ == "__main__":
     check_the_device()
     backend, gpus = devices.survey("auto", "auto")
     options = lifecycle.Options("auto", backend, *[timedelta(seconds=90)] * 3)
-    arrival = Arrival(0, 1, socket.gethostname(), backend, gpus)
-    with lifecycle.connected(detect(os.environ, launcher="local"), arrival, options, print):
+    info = RankInfo(0, 1, socket.gethostname(), backend, gpus)
+    with lifecycle.connected(detect(os.environ, launcher="local"), info, options, print):
         check_collectives()
         check_that_a_step_waits_for_no_gpu()
         check_that_a_busy_gpu_counts_as_waiting()

@@ -1,6 +1,6 @@
 import pytest
 
-from d2dist.launcher.diagnosis import Report, report_of, verdict
+from d2dist.launcher.diagnosis import Report, diagnose, report_of
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,6 @@ def test_a_rank_that_is_a_collective_ahead_is_not_called_stuck():
         1: Report("running", "next(loader)", collectives=7),
         2: Report("timed out"),
     }
-    text = verdict(reports, "rank {}".format)
+    text = diagnose(reports, "rank {}".format)
     assert text.startswith("rank 1 is stuck")
     assert "loss.cpu()" not in text

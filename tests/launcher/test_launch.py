@@ -12,7 +12,7 @@ import pytest
 import d2dist
 from d2dist.cluster.detect import detect
 from tests.conftest import missing, needs_module
-from tests.support import PROGRAMS, PYTHON, Command, wait_until
+from tests.support import PROGRAMS, PYTHON, Command, Script, wait_until
 
 PROBE = PROGRAMS / "probe.py"
 MPI_AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
@@ -26,11 +26,14 @@ def assert_right(folder, hosts):
     assert [each["host"] for each in ranks] == hosts
     nodes = list(dict.fromkeys(hosts))
     for rank, (found, host) in enumerate(zip(ranks, hosts, strict=True)):
-        mates = [other for other, its_host in enumerate(hosts) if its_host == host]
+        local_ranks = [other for other, its_host in enumerate(hosts) if its_host == host]
         assert (found["rank"], found["world_size"]) == (rank, len(hosts))
-        assert found["local"] == found["own_local"] == [mates.index(rank), len(mates)]
+        assert found["local"] == found["own_local"] == [local_ranks.index(rank), len(local_ranks)]
         assert found["node"] == [nodes.index(host), len(nodes)]
-        assert (found["mates"], found["mates_hosts"]) == (mates, [host] * len(mates))
+        assert (found["local_ranks"], found["local_hosts"]) == (
+            local_ranks,
+            [host] * len(local_ranks),
+        )
         assert found["folders"] == [str(folder)] * len(hosts)
         assert (found["backend"], found["device"]) == ("gloo" if hosts[1:] else None, "cpu")
 
@@ -175,7 +178,7 @@ print(executor.submit(d2dist.launch, where, device="cpu").job_id)
 
 
 def test_spawns_outside_slurm_and_quiets_other_ranks(tmp_path):
-    output = Command(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--quiet").succeeds().output
+    output = Script(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--quiet").succeeds().output
     assert_right(tmp_path, [socket.gethostname()] * 2)
     assert re.search(r"\[\d\d:\d\d:\d\d\] hello from 0", output)
     assert "hello from 1" not in output
@@ -207,7 +210,7 @@ def test_stock_machine_flags(tmp_path, scheme):
 
     def machine(rank):
         flags = ["--num-machines=2", f"--machine-rank={rank}", f"--dist-url={url}"]
-        return Command(PYTHON, PROBE, tmp_path / "ranks", *flags)
+        return Script(PYTHON, PROBE, tmp_path / "ranks", *flags)
 
     first = machine(0)
     if scheme == "file":
@@ -224,27 +227,27 @@ def test_starts_despite_a_silent_listener_and_stray_connections(tmp_path):
     steps = [step_of(rank, 2, os.getpid()) for rank in range(2)]
     first_port, second_port, *_ = detect(steps[0]).ports
 
-    def knock():
+    def connect():
         try:
             return socket.create_connection(("127.0.0.1", second_port))
         except OSError:
             return None
 
     with socket.create_server(("127.0.0.1", first_port)):
-        host = Command(PYTHON, PROBE, tmp_path, env=steps[0])
-        strays = [host.until(knock) for _ in range(4)]
-        junk = [b"GET / HTTP/1.1\r\n\r\n", b'{"kind": "hello", "password": "x"}\n', b"\xff" * 9999]
+        host = Script(PYTHON, PROBE, tmp_path, env=steps[0])
+        strays = [host.until(connect) for _ in range(4)]
+        junk = [b"GET / HTTP/1.1\r\n\r\n", b'{"kind": "hello", "token": "x"}\n', b"\xff" * 9999]
         for stray, text in zip(strays, junk, strict=False):
             stray.sendall(text)
-        Command(PYTHON, PROBE, tmp_path, env=steps[1]).succeeds()
+        Script(PYTHON, PROBE, tmp_path, env=steps[1]).succeeds()
         host.succeeds()
     assert_right(tmp_path, [socket.gethostname()] * 2)
 
 
 def test_never_joins_another_restart_even_on_its_port(tmp_path):
     flags = [f"--port={free_port()}", "--startup-timeout=6"]
-    old = Command(PYTHON, PROBE, tmp_path, *flags, env=step_of(0, 2, 7))
-    new = Command(PYTHON, PROBE, tmp_path, *flags, env=step_of(1, 2, 7, SLURM_RESTART_COUNT="1"))
+    old = Script(PYTHON, PROBE, tmp_path, *flags, env=step_of(0, 2, 7))
+    new = Script(PYTHON, PROBE, tmp_path, *flags, env=step_of(1, 2, 7, SLURM_RESTART_COUNT="1"))
     old.fails("rank 1 (host unknown) never arrived")
     new.fails("rank 0 (", "never arrived")
 
@@ -252,14 +255,14 @@ def test_never_joins_another_restart_even_on_its_port(tmp_path):
 def test_a_fixed_port_that_is_taken_is_an_error(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        command = Command(PYTHON, PROBE, tmp_path, f"--port={port}", env=step_of(0, 2, 8))
+        command = Script(PYTHON, PROBE, tmp_path, f"--port={port}", env=step_of(0, 2, 8))
         command.fails(f"cannot listen on port {port}", "d2dist.launch.port")
 
 
 def test_a_wrong_interface_names_the_variable(tmp_path):
-    good = Command(PYTHON, PROBE, tmp_path, env=step_of(0, 2, os.getpid() + 1))
+    good = Script(PYTHON, PROBE, tmp_path, env=step_of(0, 2, os.getpid() + 1))
     env = step_of(1, 2, os.getpid() + 1, GLOO_SOCKET_IFNAME="none0")
-    for command in (Command(PYTHON, PROBE, tmp_path, env=env), good):
+    for command in (Script(PYTHON, PROBE, tmp_path, env=env), good):
         command.fails("rank 1 (", "GLOO_SOCKET_IFNAME")
     wait_until(lambda: not good.descendants())
 

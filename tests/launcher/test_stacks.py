@@ -11,26 +11,26 @@ from tests.support import on_ranks
 
 def test_a_rank_that_fell_behind_shows_its_own_stack(monkeypatch):
     def check(_):
-        pulse = stacks.Pulse(timeout_s=100)
-        pulse.beat()
+        heartbeat = stacks.Heartbeat(timeout_s=100)
+        heartbeat.beat()
 
         def ask():
             sleep(0.1)
-            pulse.beat()
-            return pulse.confession()
+            heartbeat.beat()
+            return heartbeat.stack_dump()
 
-        def confession():
+        def stack_dump():
             with ThreadPoolExecutor() as pool:
                 answer = pool.submit(ask)
                 sleep(0.3)
                 return answer.result()
 
-        assert confession() == ""
+        assert stack_dump() == ""
         monkeypatch.setattr(stacks.time, "monotonic", lambda: monotonic() + 95)
-        assert "in confession" in confession()
+        assert "in stack_dump" in stack_dump()
         dist.barrier()
-        assert confession() == ""
-        pulse.stop()
+        assert stack_dump() == ""
+        heartbeat.stop()
 
     on_ranks(1, check)
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from tests.launcher.test_launch import PROBE
-from tests.support import PYTHON, Command
+from tests.support import PYTHON, Command, Script
 
 ENDS_WITHIN_S = 15
 
@@ -33,7 +33,7 @@ def test_a_rank_never_arrives(cluster, tmp_path, absent, name):
 
 
 @pytest.mark.parametrize(
-    ("flags", "verdict"),
+    ("flags", "diagnosis"),
     [
         ("--fault=raise --at=1 --others-sleep", "rank 1 (n2) raised ZeroDivisionError"),
         ("--fault=raise --at=0", "rank 0 (n1) raised ZeroDivisionError"),
@@ -43,19 +43,19 @@ def test_a_rank_never_arrives(cluster, tmp_path, absent, name):
         ("--fault=return --at=1", "rank 1 (n2) returned while"),
     ],
 )
-def test_the_others_name_a_failed_rank_and_end(cluster, tmp_path, flags, verdict):
+def test_the_others_name_a_failed_rank_and_end(cluster, tmp_path, flags, diagnosis):
     command = srun(cluster, tmp_path, *flags.split())
     assert_ends(command, tmp_path)
-    assert command.output.count(verdict) >= 2, command.output
-    if "ZeroDivisionError" in verdict:
-        assert f"[{verdict[:11]}] Traceback" in command.output
+    assert command.output.count(diagnosis) >= 2, command.output
+    if "ZeroDivisionError" in diagnosis:
+        assert f"[{diagnosis[:11]}] Traceback" in command.output
 
 
 @pytest.mark.parametrize(
     ("flags", "phrases"),
     [
         ("--fault=stick --at=1", ["rank 1 (n2) is stuck", "in sleep_for_ever"]),
-        ("--fault=hold --at=2", ["rank 2 (n3) is stuck", "in hold_the_lock"]),
+        ("--fault=hold --at=2", ["rank 2 (n3) is stuck", "in hold_the_gil"]),
         ("--fault=freeze --at=0", ["rank 0 (n1) is stuck"]),
     ],
 )
@@ -65,18 +65,20 @@ def test_a_stuck_rank_is_shown_at_the_timeout(cluster, tmp_path, flags, phrases)
 
 
 @pytest.mark.smoke
-def test_ranks_wait_for_scoring_beyond_the_timeout(tmp_path):
-    flags = ["--num-gpus=2", "--fault=score", "--seconds=6", "--timeout=5"]
-    Command(PYTHON, PROBE, tmp_path, *flags).succeeds()
+def test_ranks_wait_for_an_evaluation_beyond_the_timeout(tmp_path):
+    flags = ["--num-gpus=2", "--fault=evaluate", "--seconds=6", "--timeout=5"]
+    Script(PYTHON, PROBE, tmp_path, *flags).succeeds()
 
 
 def test_but_not_beyond_the_eval_timeout(tmp_path):
-    command = Command(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=score", "--eval-timeout=2")
+    command = Script(
+        PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=evaluate", "--eval-timeout=2"
+    )
     assert_ends(command, tmp_path, f"rank 0 ({socket.gethostname()}) is stuck", "eval_timeout_s")
 
 
 def test_a_spawned_rank_is_killed(tmp_path):
-    command = Command(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=kill", "--at=1")
+    command = Script(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=kill", "--at=1")
     assert_ends(command, tmp_path, f"rank 1 ({socket.gethostname()}) was killed by signal 9")
 
 

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 import random
@@ -81,20 +82,20 @@ def test_loading_leaves_the_models_generators_alone(dicts):
 
 
 def test_stock_samplers_keep_their_meaning(dicts):
-    def visits(sampler, steps):
+    def draws(sampler, steps):
         return ids(contents(dicts, steps, sampler=sampler, total_batch_size=4, seed=None))
 
-    assert visits(samplers.TrainingSampler(40, seed=3), 9) == visits(
+    assert draws(samplers.TrainingSampler(40, seed=3), 9) == draws(
         samplers.TrainingSampler(40, seed=3), 9
     )
-    assert visits(samplers.TrainingSampler(40, seed=3), 9) != visits(
+    assert draws(samplers.TrainingSampler(40, seed=3), 9) != draws(
         samplers.TrainingSampler(40, seed=4), 9
     )
-    assert sorted(visits(samplers.TrainingSampler(40, shuffle=False), 2)) == list(range(1, 9))
+    assert sorted(draws(samplers.TrainingSampler(40, shuffle=False), 2)) == list(range(1, 9))
     subset = samplers.RandomSubsetTrainingSampler(40, 0.3)
-    assert Counter(visits(subset, 6)) == {index + 1: 2 for index in take(subset, 12)}
+    assert Counter(draws(subset, 6)) == {index + 1: 2 for index in take(subset, 12)}
     repeats = samplers.RepeatFactorTrainingSampler(torch.tensor([5.0] + [1.0] * 39))
-    assert Counter(visits(repeats, 11)) == {1: 5} | dict.fromkeys(range(2, 41), 1)
+    assert Counter(draws(repeats, 11)) == {1: 5} | dict.fromkeys(range(2, 41), 1)
 
 
 def test_an_unknown_sampler_keeps_its_indices_and_is_named(dicts, caplog):
@@ -157,7 +158,7 @@ def test_exif_rotation_is_honoured(tmp_path):
             r"height of sample 40 \(a.jpg\) is 0",
         ),
         ({"file_name": "a.jpg", "height": 5, "width": "5,5"}, {}, r"width .*a.jpg.* is '5,5'"),
-        ({"file_name": __file__}, {}, "Cannot read the size of .*test_loader.py"),
+        ({"file_name": __file__}, {}, "Cannot read the size of .*test_build.py"),
         (None, {"group_by": "length"}, "needs d2dist.sampler.length"),
         (None, {"group_by": "length", "length": "widht"}, "Did you mean 'width'"),
         (None, {"group_by": "shapes"}, "Did you mean 'shape'"),
@@ -202,9 +203,8 @@ def test_a_node_loads_and_holds_one_copy_if_there_is_room(dicts, monkeypatch, ro
             return dicts
 
         if not room:
-            monkeypatch.setattr(
-                shared_dataset, "_anonymous_file", lambda: open("/dev/full", "w+b", 0)
-            )
+            full = functools.partial(open, "/dev/full", "w+b", 0)
+            monkeypatch.setattr(shared_dataset, "_anonymous_file", full)
         DatasetCatalog.register("once", load)
         shared = d2dist.get_shared_dataset_dicts("once")
         assert (list(shared), shared[-2:]) == (dicts, dicts[-2:])

@@ -31,7 +31,7 @@ def test_planned_shapes_are_delivered_in_the_stock_distribution(dicts, recipe, c
     loader = build_train_loader(dicts, mapper=mapper, seed=0, size_divisibility=4, **arguments)
     planned = take(loader, 200)
     assert shapes(planned).tolist() == [
-        batch.measures.tolist() for batch in take(loader.plan(), 200)
+        batch.sort_keys.tolist() for batch in take(loader.plan(), 200)
     ]
     assert "WARNING" not in caplog.text
 
@@ -46,7 +46,7 @@ def test_planned_shapes_are_delivered_in_the_stock_distribution(dicts, recipe, c
 
     for ours, theirs in zip(features(planned), features(usual), strict=True):
         assert ks_distance(ours, theirs) < 0.1  # p = 0.001 for 800 each
-    costs = Padding(4).pixels(np.array([batch.measures for batch in take(loader.plan(), 1500)]))
+    costs = Padding(4).pixels(np.array([batch.sort_keys for batch in take(loader.plan(), 1500)]))
     # Within a window of 10 steps, a perfect shuffle gives -0.1.
     assert np.ptp(costs) == 0 or abs(np.corrcoef(costs[:-1], costs[1:])[0, 1]) < 0.17
 
@@ -109,5 +109,5 @@ def test_a_rare_branch_that_needs_pixels_does_not_end_the_run(dicts):
 
     mapper = stock(T.RandomApply(NeedsPixels(), 0.002), resize())
     loader = build_train_loader(dicts, mapper=mapper, total_batch_size=8, seed=0)
-    assert loader.check_shapes
-    assert len(take(loader.plan(), 400)) == 400  # about 6 of these visits take that branch
+    assert loader.knows_shapes
+    assert len(take(loader.plan(), 400)) == 400  # about 6 of these draws take that branch

@@ -76,7 +76,7 @@ def test_a_few_images_or_one_object_are_enough_to_choose(count):
 def test_objects_of_one_size_get_mixed_steps_and_a_reason(caplog):
     def scales_in_a_step(planner):
         batches = zip(range(200), planner.batches(), strict=False)
-        return np.mean([len(set(batch.measures[:, 0])) for _, batch in batches])
+        return np.mean([len(set(batch.sort_keys[:, 0])) for _, batch in batches])
 
     with caplog.at_level(logging.INFO, "d2dist"):
         alike, varied = plan(with_objects(0.1)), plan(with_objects(1.2))
@@ -107,7 +107,7 @@ def test_crowded_images_are_read_sparingly():
     assert len(reads) == 100
 
 
-def test_only_what_the_sampler_visits_counts():
+def test_only_what_the_sampler_draws_counts():
     dataset = with_objects(0.1) + with_objects(1.2, 3600)
     sampler = RepeatFactorTrainingSampler(torch.tensor([1.0] * 400 + [0.0] * 3600))
     assert plan(dataset).window_steps == LARGE_WINDOW

@@ -1,4 +1,4 @@
-"""The last line of a stopped run says what SLURM has done. test_preemption.py has real SLURM."""
+"""The last line of a stopped run says what SLURM has done. test_slurm.py has real SLURM."""
 
 import logging
 

@@ -40,10 +40,10 @@ class Job:
 
     def assert_ends_as_if_uninterrupted(self, ranks, *overrides, restarts=1):
         self.assert_ends("COMPLETED", restarts)
-        whole = self.run.beside("whole")
-        whole.start(f"--num-gpus={ranks}", *overrides).succeeds()
-        self.run.assert_ends_like(whole)
-        assert self.run.steps() == whole.steps()
+        uninterrupted = self.run.beside("uninterrupted")
+        uninterrupted.start(f"--num-gpus={ranks}", *overrides).succeeds()
+        self.run.assert_ends_like(uninterrupted)
+        assert self.run.steps() == uninterrupted.steps()
         assert self.output.count("Starting training from iteration") == 1 + restarts
 
 

@@ -16,14 +16,14 @@ import torch.distributed as dist
 from detectron2.utils import comm
 
 import d2dist
-from d2dist.launcher.lifecycle import evaluating
+from d2dist.distributed.world import evaluating
 
 
 def sleep_for_ever():
     time.sleep(600)
 
 
-def hold_the_lock():
+def hold_the_gil():
     ctypes.PyDLL(None).sleep(600)
 
 
@@ -32,7 +32,7 @@ FAULTS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "exit": lambda: sys.exit(3),
     "stick": sleep_for_ever,
-    "hold": hold_the_lock,
+    "hold": hold_the_gil,
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
 }
 
@@ -47,8 +47,8 @@ def main(args):
         "local": [comm.get_local_rank(), comm.get_local_size()],
         "own_local": [d2dist.get_local_rank(), d2dist.get_nproc_per_node()],
         "node": [d2dist.get_node_rank(), d2dist.get_nnodes()],
-        "mates": dist.get_process_group_ranks(local_group) if local_group else [0],
-        "mates_hosts": comm.all_gather(socket.gethostname(), local_group),
+        "local_ranks": dist.get_process_group_ranks(local_group) if local_group else [0],
+        "local_hosts": comm.all_gather(socket.gethostname(), local_group),
         "folders": comm.all_gather(args.folder),
         "backend": d2dist.backend(),
         "device": str(d2dist.device()),
@@ -63,7 +63,7 @@ def main(args):
     Path(args.folder).mkdir(exist_ok=True)
     Path(args.folder, f"{rank}.json").write_text(json.dumps(found))
 
-    if args.fault == "score":
+    if args.fault == "evaluate":
         d2dist.new_group([0])
         with evaluating():
             assert rank or d2dist.all_reduce(1, group=[0]) == 1

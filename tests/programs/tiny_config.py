@@ -1,7 +1,7 @@
 """A config that knows nothing of d2dist, whose steps take milliseconds.
 
 Its model uses every global generator, has per-rank state, and writes what it sees to $TRACE.
-$SCRIPT maps a place ("step 7", "dataset", "scoring") to [rank, action], where an action is a
+$SCRIPT maps a place ("step 7", "dataset", "evaluation") to [rank, action], where an action is a
 signal's name or seconds to sleep.
 """
 
@@ -97,7 +97,7 @@ class Toy(nn.Module):
         return {"loss": (guesses - counts - np.random.rand() - random.random()).square().mean()}
 
 
-class Scorer(DatasetEvaluator):
+class Evaluator(DatasetEvaluator):
     def reset(self):
         self.total = 0.0
 
@@ -108,8 +108,8 @@ class Scorer(DatasetEvaluator):
         totals = comm.gather(self.total)
         if not comm.is_main_process():
             return None
-        act("scoring")
-        trace("scored")
+        act("evaluation")
+        trace("evaluated")
         return {"toy": {"score": sum(totals)}}
 
 
@@ -140,7 +140,7 @@ dataloader.test = L(build_detection_test_loader)(
     mapper=L(DatasetMapper)(is_train=False, augmentations=[], image_format="BGR"),
     num_workers=1,
 )
-dataloader.evaluator = L(Scorer)()
+dataloader.evaluator = L(Evaluator)()
 
 train = dict(
     output_dir="output",

@@ -11,12 +11,12 @@ from d2dist.batching.cost import Padding
 from d2dist.loader.shapes import padding_of
 from d2dist.settings import read_settings
 from d2dist.training import overrides
-from d2dist.training.config_file import load_config, locate, shipped_configs
+from d2dist.training.config_file import find_config, load_config, shipped_configs
 from d2dist.training.moving_average import MovingAverage, clip_gradients
 
 
 def recipe(*overrides):
-    return load_config(locate("retinanet_R_50_FPN_1x"), overrides)
+    return load_config(find_config("retinanet_R_50_FPN_1x"), overrides)
 
 
 def wired(cfg):
@@ -26,7 +26,7 @@ def wired(cfg):
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if "R_50" in name])
 def test_the_shipped_recipes_are_complete(name, caplog):
-    cfg = load_config(locate(name), [])
+    cfg = load_config(find_config(name), [])
     overrides.require_keys(cfg, "model", "optimizer", "lr_multiplier", "dataloader.evaluator")
     overrides.warn_of_unread_keys(cfg)
     edges = wired(cfg).mapper.augmentations[0].short_edge_length

@@ -1,10 +1,11 @@
-"""Placement under mpirun, horovodrun and submitit's local executor, which name no main host."""
+"""mpirun, horovodrun and submitit's local executor, which name no main host."""
 
 import re
 from typing import NamedTuple
 
 from d2dist.cluster.hostlist import expand_hosts
-from d2dist.cluster.placement import LOOPBACK, Environment, Placement, read_int, venue_from
+from d2dist.cluster.launchers import Launcher
+from d2dist.cluster.placement import LOOPBACK, Endpoint, Environment, Placement, read_int
 
 
 class _Dialect(NamedTuple):
@@ -28,33 +29,34 @@ _RUN_NAMES = (
     "MASTER_PORT",
 )
 
-MARKERS = (*(name for dialect in _DIALECTS for name in dialect[:2]), "PMIX_NAMESPACE")
 
+class Mpi(Launcher):
+    name, command = "mpi", "mpirun"
+    variables = (*(name for dialect in _DIALECTS for name in dialect[:2]), "PMIX_NAMESPACE")
 
-def is_present(env: Environment) -> bool:
-    return _dialect(env) is not None
+    def is_present(self, env: Environment) -> bool:
+        return _dialect(env) is not None
 
-
-def place(env: Environment) -> Placement:
-    names = _dialect(env)
-    assert names is not None
-    rank, world_size = read_int(env, names.rank), read_int(env, names.size)
-    local_size = max(1, read_int(env, names.local_size, world_size))
-    addresses = [LOOPBACK] if local_size == world_size else _likely_main_hosts(env)
-    run = [env.get(name, "") for name in (*_RUN_NAMES, "SLURM_JOB_ID", "SLURM_RESTART_COUNT")]
-    return Placement(
-        launcher="mpi",
-        run_id=" ".join(["mpi", *run]),
-        rank=rank,
-        world_size=world_size,
-        hosts_meeting=rank == 0,
-        venue=venue_from(env, *addresses),
-        local_rank=read_int(env, names.local_rank, rank % local_size),
-        local_size=local_size,
-        # OMPI_COMM_WORLD_NODE_RANK is not the node's index, so for Open MPI these are estimates.
-        node_rank=read_int(env, "HOROVOD_CROSS_RANK", rank // local_size),
-        nnodes=read_int(env, "HOROVOD_CROSS_SIZE", -(-world_size // local_size)),
-    )
+    def place(self, env: Environment) -> Placement:
+        names = _dialect(env)
+        assert names is not None
+        rank, world_size = read_int(env, names.rank), read_int(env, names.size)
+        local_size = max(1, read_int(env, names.local_size, world_size))
+        addresses = [LOOPBACK] if local_size == world_size else _likely_main_hosts(env)
+        run = [env.get(name, "") for name in (*_RUN_NAMES, "SLURM_JOB_ID", "SLURM_RESTART_COUNT")]
+        return Placement(
+            launcher=self.name,
+            run_id=" ".join([self.name, *run]),
+            rank=rank,
+            world_size=world_size,
+            is_coordinator=rank == 0,
+            endpoint=Endpoint.from_env(env, *addresses),
+            local_rank=read_int(env, names.local_rank, rank % local_size),
+            local_size=local_size,
+            # OMPI_COMM_WORLD_NODE_RANK is not the node's index, so for Open MPI these are guesses.
+            node_rank=read_int(env, "HOROVOD_CROSS_RANK", rank // local_size),
+            nnodes=read_int(env, "HOROVOD_CROSS_SIZE", -(-world_size // local_size)),
+        )
 
 
 def _dialect(env: Environment) -> _Dialect | None:
@@ -73,3 +75,6 @@ def _likely_main_hosts(env: Environment) -> list[str]:
     hosts += re.findall(r"tcp://([\d.]+)", env.get("OMPI_MCA_orte_hnp_uri", ""))
     hosts += filter(None, [env.get("HOROVOD_GLOO_RENDEZVOUS_ADDR")])
     return [*hosts, LOOPBACK]
+
+
+LAUNCHER = Mpi()

@@ -1,0 +1,83 @@
+"""d2dist's part of a checkpoint. The rest is detectron2's. docs/preemption.md describes both."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from omegaconf import ListConfig
+
+from d2dist.compat import globals_that_load_refuses
+from d2dist.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+_KEY = "d2dist"
+
+
+class SavedRank(TypedDict):
+    random: dict[str, Any]  # its generators
+    buffers: dict[str, torch.Tensor]  # those that differ from the main rank's
+    numbers: dict[str, Any]  # the modules' plain attributes that training has changed
+
+
+@dataclass(frozen=True)
+class RunState:
+    """What an exact resume needs beside the model's and the trainer's `state_dict`.
+
+    Attributes:
+        loader: a planned loader's `state_dict`, less the step, which the iteration gives.
+        ranks: in rank order. Empty if the main rank saved alone.
+        schedulers: the states that detectron2's `LRScheduler` hook leaves out.
+        evaluated_at: the last iteration after which an evaluation ran to its end.
+    """
+
+    train_seed: int | None
+    loader: dict[str, Any] | None
+    ranks: list[SavedRank]
+    schedulers: list[dict[str, Any]]
+    evaluated_at: int
+
+    def as_entry(self) -> dict[str, Any]:
+        return {_KEY: {"version": VERSION, **vars(self)}}
+
+    @classmethod
+    def take_from(cls, checkpoint: dict[str, Any], path: Path) -> "RunState | None":
+        """Remove it from a loaded checkpoint. None if d2dist did not write that."""
+        if _KEY not in checkpoint:
+            return None
+        fields = dict(checkpoint.pop(_KEY))
+        if (version := fields.pop("version")) > VERSION:
+            raise CheckpointError(
+                f"{path} has format version {version}, and this d2dist reads up to version "
+                f"{VERSION}. Upgrade d2dist, or start from its weights with train.init_checkpoint."
+            )
+        return cls(**fields)
+
+
+def plain(state: Any) -> Any:
+    """`state` in the types that `torch.load(weights_only=True)` accepts."""
+    if isinstance(state, Mapping):
+        converted = {plain(key): plain(value) for key, value in state.items()}
+        return Counter(converted) if isinstance(state, Counter) else converted
+    if isinstance(state, list | ListConfig | tuple):
+        return (tuple if isinstance(state, tuple) else list)(map(plain, state))
+    if isinstance(state, np.generic):
+        return state.item()
+    if isinstance(state, np.ndarray):
+        return torch.tensor(state) if state.dtype.kind in "biufc" else plain(state.tolist())
+    return state
+
+
+def warn_if_unloadable(path: Path) -> None:
+    """Say now what would otherwise show only when the job comes back."""
+    if refused := globals_that_load_refuses(path):
+        logger.warning(
+            f"{path} holds {', '.join(refused)}, which torch.load will refuse on resume. Have "
+            f"state_dict return only numbers, strings, tensors, lists and dicts."
+        )

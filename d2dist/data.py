@@ -1,0 +1,8 @@
+"""Keeps release 0.1.0's module paths importable, for pickles and `_target_`s that hold them."""
+
+import sys
+
+from d2dist.samplers import epoch as samplers
+from d2dist.streams import splitting as streams
+
+sys.modules.update({f"{__name__}.samplers": samplers, f"{__name__}.streams": streams})

@@ -1,0 +1,82 @@
+"""The process groups that d2dist uses beside the default one."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from d2dist import compat
+from d2dist.distributed import identity
+
+
+@dataclass
+class World:
+    """The groups that `launch` made. All but `local` are gloo's, and hold all ranks.
+
+    Attributes:
+        local: this node's ranks.
+        cpu: for detectron2's `comm`.
+        own: for d2dist. detectron2's main branch may use `cpu` from a thread, and collectives
+            that two threads make on one group can pair up wrongly.
+        evaluation: takes the place of both in an evaluation, with `eval_timeout`.
+        store: held, since one rank hosts it until all have left.
+        evaluator: the thread that is inside `evaluating`, if any.
+    """
+
+    local: Any
+    cpu: Any
+    own: Any
+    evaluation: Any
+    store: Any
+    timeout: timedelta
+    eval_timeout: timedelta
+    evaluator: threading.Thread | None = None
+
+    def cpu_group(self) -> Any:
+        return self.evaluation if self.is_evaluating() else self.cpu
+
+    def is_evaluating(self) -> bool:
+        # Another thread's collective may have begun before the evaluation on some ranks only.
+        return self.evaluator is threading.current_thread()
+
+    def release_groups(self) -> None:
+        """Nothing may keep gloo's sockets open when a rank leaves, or others would wait in vain."""
+        self.local = self.cpu = self.own = self.evaluation = None
+
+
+current: World | None = None
+
+# Under another launcher, by its default group.
+_own_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def own_group() -> Any:
+    """The gloo group that only d2dist uses, or None for a lone rank. Every rank must call this."""
+    if current is not None:
+        return current.evaluation if current.is_evaluating() else current.own
+    if not identity.is_distributed():
+        return None
+    if dist.group.WORLD not in _own_groups:
+        _own_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+    return _own_groups[dist.group.WORLD]
+
+
+@contextlib.contextmanager
+def evaluating() -> Iterator[None]:
+    """Collectives inside wait for `eval_timeout`, since the main rank may evaluate for hours.
+
+    That includes those between one evaluator and the next, and a barrier at the end.
+    """
+    with contextlib.ExitStack() as stack:
+        if current is not None and current.evaluator is None:
+            limits = current.eval_timeout, current.timeout
+            stack.enter_context(compat.default_group_timeout(*limits, current.evaluation))
+            stack.enter_context(compat.patched(current, evaluator=threading.current_thread()))
+        yield
+        if identity.is_distributed():
+            dist.barrier(own_group())

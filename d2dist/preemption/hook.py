@@ -1,0 +1,58 @@
+"""The hook that stops a run between two steps."""
+
+import contextlib
+import logging
+import sys
+
+from detectron2.engine import HookBase
+
+from d2dist.checkpoint.periodic import PeriodicCheckpointer
+from d2dist.distributed.step_message import messages
+from d2dist.distributed.together import on_main_rank
+from d2dist.errors import Stopped
+from d2dist.preemption.stopper import Stopper, reason
+from d2dist.settings import PreemptionSettings
+
+logger = logging.getLogger(__name__)
+
+
+class Preemption(HookBase, contextlib.AbstractContextManager):
+    """On a stop signal, or near the job's end, saves after the step and requeues. It goes last.
+
+    It then raises `SystemExit` with status 75 on every rank. It listens from when it is made until
+    training ends well, or until its `with` block ends. A `stopper` is left to its owner.
+    """
+
+    def __init__(self, saver: PeriodicCheckpointer, stopper: Stopper | None = None) -> None:
+        self.saver = saver
+        self._owns_stopper = stopper is None
+        self._stopper = stopper or Stopper(saver.checkpointer.save_dir, PreemptionSettings())
+
+    def before_train(self) -> None:
+        messages.reset()
+        if self._owns_stopper:
+            self._stopper.start()  # again, if this is a second training
+
+    def after_step(self) -> None:
+        iteration = self.trainer.iter
+        if iteration + 1 < self.trainer.max_iter and self._stopper.is_due(iteration):
+            logger.info(f"Stopping after iteration {iteration}, on {reason()}.")
+            self.saver.save()
+            on_main_rank(self._stopper.settle_job)
+            raise Stopped
+
+    def after_train(self) -> None:
+        if sys.exc_info()[0] is None:  # otherwise a second TERM must not cut the exit short
+            self.__exit__()
+
+    def __exit__(self, *_: object) -> None:
+        if self._owns_stopper:
+            self._stopper.__exit__()
+
+    def while_no_step_runs(self) -> contextlib.AbstractContextManager:
+        """A long stretch that a stop signal may cut short. Every rank must call this."""
+        if not self.saver.has_unsaved_steps:
+            return self._stopper.at_any_moment()
+        # Taken now, since the ranks cannot talk then, and an evaluation may swap weights.
+        contents = self.saver.checkpointer.snapshot(copy_weights=True)
+        return self._stopper.at_any_moment(lambda: self.saver.write(contents))
