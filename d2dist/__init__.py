@@ -4,8 +4,10 @@ Importing this patches nothing and starts nothing. Each name is imported on firs
 the command line starts without torch, and the collectives work without detectron2.
 """
 
+import ast
 import importlib
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if sys.version_info < (3, 10):  # noqa: UP036  # nothing else in d2dist would even import
@@ -50,37 +52,17 @@ if TYPE_CHECKING:
     from d2dist.streams.splitting import require_split, split_by_rank, split_by_worker
     from d2dist.training.ddp import create_ddp_model
     from d2dist.training.default_trainer import DefaultTrainer
-    from d2dist.training.evaluation import EvalHook
-    from d2dist.training.hooks import training_hooks
+    from d2dist.training.hooks import EvalHook, training_hooks
     from d2dist.training.step import Trainer
     from d2dist.training.useful_share import UsefulShare
 
-_NAMES_IN = {
-    "checkpoint.checkpointer": "Checkpointer",
-    "checkpoint.periodic": "PeriodicCheckpointer",
-    "distributed.collectives": "all_gather all_reduce barrier broadcast "
-    "evenly_divisible_all_gather one_rank_only",
-    "distributed.groups": "new_group",
-    "distributed.identity": "backend device get_local_rank get_nnodes get_node_rank "
-    "get_nproc_per_node get_rank get_world_size is_distributed",
-    "errors": "D2DistError SplitError",
-    "launcher.launch": "launch",
-    "loader.build": "build_train_loader",
-    "loader.dry_run": "DryRun",
-    "loader.shared_dataset": "get_shared_dataset_dicts",
-    "preemption.hook": "Preemption",
-    "samplers.endless": "LengthGroupedTrainingSampler",
-    "samplers.epoch": "DistributedLengthGroupedSampler LengthGroupedSampler",
-    "streams.splitting": "require_split split_by_rank split_by_worker",
-    "training.ddp": "create_ddp_model",
-    "training.default_trainer": "DefaultTrainer",
-    "training.evaluation": "EvalHook",
-    "training.hooks": "training_hooks",
-    "training.step": "Trainer",
-    "training.useful_share": "UsefulShare",
+# Read from the imports above, as Scientific Python's lazy loader reads a stub file.
+_MODULE_OF = {
+    alias.name: str(node.module)
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom) and node.col_offset
+    for alias in node.names
 }
-_MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names.split()}
-
 __all__ = sorted(_MODULE_OF)
 
 
@@ -88,9 +70,9 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'd2dist' has no attribute {name!r}")
     with explain_missing_detectron2():
-        if _MODULE_OF[name] != "errors":
+        if _MODULE_OF[name] != "d2dist.errors":
             importlib.import_module("d2dist.compat")  # refuses a torch that is too old
-        module = importlib.import_module(f"d2dist.{_MODULE_OF[name]}")
+        module = importlib.import_module(_MODULE_OF[name])
     globals()[name] = getattr(module, name)
     return globals()[name]
 

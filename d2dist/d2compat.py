@@ -5,13 +5,20 @@ tests/test_d2compat.py fails when upstream changes any of them.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 from detectron2.utils import comm
 
 from d2dist.compat import patched
+
+hooks_of = attrgetter("_hooks")  # of any trainer
+batches_of = attrgetter("_data_loader_iter")  # of a SimpleTrainer
+inner_trainer_of = attrgetter("_trainer")  # of a DefaultTrainer. 0.6 leaves it out of checkpoints
+writers_of = attrgetter("_writers")  # of a PeriodicWriter
+evaluation_of = attrgetter("_func")  # of an EvalHook
 
 # Importing detectron2.data or .engine takes a second, which `launch` should not pay. So the
 # functions below import what they need.
@@ -76,32 +83,11 @@ def square_size(backbone: Any) -> int:
     return getattr(backbone, "padding_constraints", {}).get("square_size", 0)
 
 
-def hooks_of(trainer: Any) -> list[Any]:
-    return trainer._hooks
-
-
-def batches_of(trainer: Any) -> Iterator[Any]:
-    return trainer._data_loader_iter
-
-
 def end_backward(trainer: Any, losses: dict[str, Any], data_time: float) -> None:
     """Call the hooks' `after_backward`, which 0.6 lacks, and log all ranks' mean losses."""
     if hasattr(trainer, "after_backward"):
         trainer.after_backward()
     trainer._write_metrics(losses, data_time)
-
-
-def inner_trainer_of(default_trainer: Any) -> Any:
-    """The trainer inside a `DefaultTrainer`. 0.6 leaves its optimizer out of checkpoints."""
-    return default_trainer._trainer
-
-
-def writers_of(periodic_writer: Any) -> list[Any]:
-    return periodic_writer._writers
-
-
-def evaluation_of(eval_hook: Any) -> Callable[[], Any]:
-    return eval_hook._func
 
 
 def default_trainer_using(wrap: Callable, trainer: Callable) -> AbstractContextManager:

@@ -42,10 +42,7 @@ class NotInstalledError(D2DistError, ImportError):
 class Stopped(SystemExit):
     """All ranks agreed to end the run early. It is no fault, but the exit status is not 0."""
 
-    STATUS = os.EX_TEMPFAIL  # SLURM would take 0 to mean that the job is complete
-
-    def __init__(self) -> None:
-        super().__init__(self.STATUS)
+    code = os.EX_TEMPFAIL  # SLURM would take 0 to mean that the job is complete
 
 
 @contextlib.contextmanager

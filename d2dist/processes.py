@@ -18,8 +18,6 @@ from d2dist import signals
 _EXIT_GRACE_S = 8
 _SHUTDOWN_S = 30
 
-_guards: set[object] = set()  # one for each open `guarding_children`
-
 
 def in_background(work: Callable[[], Any]) -> threading.Thread:
     thread = threading.Thread(target=work, name="d2dist", daemon=True)
@@ -75,21 +73,15 @@ def guarding_children() -> Iterator[None]:
     before it has saved, and one that ignored it would hang the rank's exit. Children also end
     when their parent is killed.
     """
-    _register_guard()
-    _guards.add(mark := object())
+    multiprocessing.util.register_after_fork(ended := threading.Event(), _guard_this_child)
     try:
         yield
     finally:
-        _guards.remove(mark)
+        ended.set()
 
 
-@functools.cache
-def _register_guard() -> None:
-    multiprocessing.util.register_after_fork(_guards, _guard_this_child)
-
-
-def _guard_this_child(guards: set[object]) -> None:
-    if not guards:
+def _guard_this_child(ended: threading.Event) -> None:
+    if ended.is_set():
         return
     parent = os.getppid()
     # Blocked rather than handled, because a DataLoader worker installs a handler of its own.

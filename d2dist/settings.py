@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from d2dist.cluster import launchers
@@ -12,20 +13,11 @@ from d2dist.errors import ConfigError, nearest, require_choice, require_int
 BACKENDS = ("auto", "nccl", "gloo")
 GROUPINGS = ("shape", "length", "stock")
 
-Check = Callable[[str, Any], Any]
 Node = TypeVar("Node")
 
 
-def _key(default: Any, check: Check) -> Any:
-    return field(default=default, metadata={"check": check})
-
-
-def _choice(*choices: str) -> Check:
-    return lambda name, value: require_choice(name, value, choices)
-
-
-def _integer(low: int, high: int | None = None) -> Check:
-    return lambda name, value: require_int(name, value, low, high)
+def _key(default: Any, check: Callable, **limits: Any) -> Any:
+    return field(default=default, metadata={"check": partial(check, **limits)})
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -52,20 +44,20 @@ def _as_mapping(value: Any) -> Mapping:
 
 @dataclass(frozen=True)
 class LaunchSettings:
-    launcher: str = _key("auto", _choice(*launchers.choices()))
-    backend: str = _key("auto", _choice(*BACKENDS))
+    launcher: str = _key("auto", require_choice, choices=launchers.choices())
+    backend: str = _key("auto", require_choice, choices=BACKENDS)
     startup_timeout_s: float = _key(300, _seconds)
     timeout_s: float = _key(1800, _seconds)
     eval_timeout_s: float = _key(14400, _seconds)
-    port: int | None = _key(None, _integer(1, 65535))
+    port: int | None = _key(None, require_int, low=1, high=65535)
     quiet_ranks: bool = _key(False, _flag)
 
 
 @dataclass(frozen=True)
 class SamplerSettings:
-    group_by: str = _key("shape", _choice(*GROUPINGS))
+    group_by: str = _key("shape", require_choice, choices=GROUPINGS)
     length: Any = _key(None, _key_or_function)
-    window_steps: int | None = _key(None, _integer(1))
+    window_steps: int | None = _key(None, require_int, low=1)
     load_once_per_node: bool = _key(True, _flag)
 
 
@@ -73,7 +65,7 @@ class SamplerSettings:
 class PreemptionSettings:
     requeue: bool = _key(True, _flag)
     margin_s: float | None = _key(None, _seconds)
-    max_stalled_attempts: int = _key(3, _integer(1))
+    max_stalled_attempts: int = _key(3, require_int, low=1)
 
 
 @dataclass(frozen=True)
@@ -130,6 +122,5 @@ def _unknown(name: str, value: Any) -> ConfigError:
         name = f"{name}.{key}"
     keys = [key for key, _ in all_keys()]
     misplaced = [key for key in keys if key.rpartition(".")[2] == name.rpartition(".")[2]]
-    return ConfigError(
-        f"{name} is not a key of d2dist. Did you mean {nearest(name, misplaced or keys)}?"
-    )
+    meant = nearest(name, misplaced or keys)
+    return ConfigError(f"{name} is not a key of d2dist. Did you mean {meant}?")

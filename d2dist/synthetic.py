@@ -45,9 +45,8 @@ def draw_dataset(
         image, objects = _draw_image(rng, edge, bias, varied)
         name = f"{number:06d}.jpg"
         image.save(draft / name, quality=90)
-        images.append(
-            {"id": number, "file_name": name, "width": image.width, "height": image.height}
-        )
+        width, height = image.size
+        images.append({"id": number, "file_name": name, "width": width, "height": height})
         for each in objects:
             annotations.append({"id": len(annotations) + 1, "image_id": number, **each})
     categories = [{"id": number, "name": name} for number, name in enumerate(CLASSES, 1)]

@@ -1,6 +1,6 @@
 """The manual and the public surface agree with the code."""
 
-import ast
+import inspect
 import json
 import re
 
@@ -29,15 +29,15 @@ def test_links_lead_somewhere_and_sbatch_scripts_are_the_tested_ones(page):
         assert script in tested
 
 
-def test_type_checkers_see_every_public_name():
-    imports = [
-        n
-        for n in ast.parse((ROOT / "d2dist/__init__.py").read_text()).body
-        if isinstance(n, ast.If)
-    ]
-    declared = [name.name for statement in imports[-1].body for name in statement.names]
-    assert sorted(declared) == d2dist.__all__
-    assert all(callable(getattr(d2dist, name)) for name in declared)
+def test_the_api_page_has_every_exported_name_with_its_arguments():
+    rows = dict(
+        re.findall(r"^\| `(\w+)(?:\((.*?)\))?` \|", (ROOT / "docs/api.md").read_text(), re.M)
+    )
+    assert sorted(rows) == d2dist.__all__
+    for name, arguments in rows.items():
+        if not name.endswith("Error"):
+            real = list(inspect.signature(getattr(d2dist, name)).parameters)
+            assert re.findall(r"(?:^|, )\**(\w+)", arguments) == real, name
 
 
 def test_the_collectives_need_no_detectron2():

@@ -52,12 +52,13 @@ class Planner:
         for upcoming in windows:
             # The next window is planned during this one. Predicting shapes borrows the global
             # generators, so the early steps each do a piece, and a thread sorts in the last tenth.
-            rows = range(len(steps.indices))
+            rows, total = range(len(steps.indices)), len(upcoming.indices)
             early = len(rows) - len(rows) // 10
             keys = []
-            for row, piece in zip(rows[:early], _pieces(upcoming, early), strict=True):
+            for row in rows[:early]:
                 yield steps[row]
-                keys.append(self.grouping.sort_keys(*piece))
+                part = slice(row * total // early, (row + 1) * total // early)
+                keys.append(self.grouping.sort_keys(upcoming.indices[part], upcoming.seeds[part]))
             arranged = background.begin(self._arrange, upcoming, keys)
             yield from (steps[row] for row in rows[early:])
             steps = arranged()
@@ -77,10 +78,3 @@ class Planner:
         key = derive(self.seed, "steps", window.first_step)
         rows = cut_batches(self.grouping.sort(keys, size), window.indices, size, key)
         return Batch(window.indices, window.seeds, keys)[rows]
-
-
-def _pieces(window: Window, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    total = len(window.indices)
-    for number in range(count):
-        part = slice(number * total // count, (number + 1) * total // count)
-        yield window.indices[part], window.seeds[part]

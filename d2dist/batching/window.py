@@ -37,6 +37,7 @@ BoxReader = Callable[[int], Sequence[Box]]
 class WindowChoice(NamedTuple):
     steps: int
     reason: str | None = None
+    was_given: bool = False
 
 
 def choose_window(order: Order, grouping: ByShape, boxes_in: BoxReader) -> WindowChoice:

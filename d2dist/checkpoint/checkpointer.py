@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
-from detectron2.engine import hooks
+from detectron2.engine import LRScheduler
 from detectron2.utils import comm
 
 from d2dist import d2compat
@@ -148,7 +148,6 @@ class Checkpointer(DetectionCheckpointer):
 
     def _unsaved_schedulers(self) -> list[Any]:
         """Those that their hook leaves out, as 0.6's does with torch's own."""
-        found = [h for h in d2compat.hooks_of(self._trainer) if isinstance(h, hooks.LRScheduler)]
-        return [
-            h.scheduler for h in found if hasattr(h.scheduler, "state_dict") and not h.state_dict()
-        ]
+        mine = d2compat.hooks_of(self._trainer)
+        found = [h.scheduler for h in mine if isinstance(h, LRScheduler) and not h.state_dict()]
+        return [each for each in found if hasattr(each, "state_dict")]

@@ -58,10 +58,8 @@ def _newest_complete(folder: RunFolder, resume: bool) -> ResumePoint | None:
         try:
             state = RunState.take_from(_read(path), path)
         except (_Corrupt, OSError) as error:
-            why = (
-                "is missing" if isinstance(error, FileNotFoundError) else "is corrupt or unreadable"
-            )
-            problems.append(f"{name} {why}")
+            why = "missing" if isinstance(error, FileNotFoundError) else "corrupt or unreadable"
+            problems.append(f"{name} is {why}")
             continue
         if problems:
             logger.warning(f"{'; '.join(problems)}. Falling back to {name}.")

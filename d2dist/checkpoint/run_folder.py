@@ -74,9 +74,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / _LOCK).open("a+")
         except OSError as error:
-            raise ConfigError(
-                f"Cannot write to train.output_dir: {error}. Choose another."
-            ) from None
+            raise ConfigError(f"Cannot write to train.output_dir: {error}. Set another.") from None
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forks do not keep it
         except OSError as error:
@@ -86,9 +84,7 @@ class RunFolder:
                     f"{self.path} is in use by another live run ({lock.read()}). Choose another "
                     f"train.output_dir, or end that run."
                 ) from None
-            logger.warning(
-                f"{self.path} cannot be locked ({error}), so a second run is not refused."
-            )
+            logger.warning(f"{self.path} cannot be locked ({error}). A second run could use it.")
         _locks[key] = lock
         owner = f"job {self.job.id}, " if self.job else ""
         owner += f"process {os.getpid()} on {socket.gethostname()}"
@@ -108,7 +104,10 @@ class RunFolder:
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(self.path / name)
-            self._sync()
+            folder = os.open(self.path, os.O_RDONLY)
+            with contextlib.suppress(OSError):  # some network filesystems cannot sync a folder
+                os.fsync(folder)
+            os.close(folder)
         except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             if not isinstance(cause, OSError):
@@ -224,9 +223,3 @@ class RunFolder:
     def _store(self, manifest: Manifest) -> None:
         with self.writing(_MANIFEST) as file:
             file.write(json.dumps(asdict(manifest), indent=1).encode())
-
-    def _sync(self) -> None:
-        descriptor = os.open(self.path, os.O_RDONLY)
-        with contextlib.suppress(OSError):  # some network filesystems cannot sync a folder
-            os.fsync(descriptor)
-        os.close(descriptor)

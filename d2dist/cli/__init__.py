@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from d2dist import __version__, signals
 from d2dist.errors import D2DistError, explain_missing_detectron2, show_error, was_announced
 
+_SUMMARY = "SLURM launch, planned batches and exact resume for detectron2."
 COMMANDS = {
     "train": "train or evaluate a LazyConfig, under srun or on this machine",
     "plan": "show what planned batches would save on a config",
@@ -19,9 +20,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand, and return the exit status."""
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(
-        "d2dist", description="SLURM launch, planned batches and exact resume for detectron2."
-    )
+    parser = argparse.ArgumentParser("d2dist", description=_SUMMARY)
     parser.add_argument("--version", action="version", version=f"d2dist {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():

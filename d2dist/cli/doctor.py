@@ -20,11 +20,11 @@ from tabulate import tabulate
 
 import d2dist
 from d2dist.checkpoint.run_folder import appears
-from d2dist.cli import arguments
+from d2dist.cli.launching import launch_by_config
 from d2dist.cluster.topology import spans
 from d2dist.distributed import identity, world
 from d2dist.errors import LaunchError
-from d2dist.training.config_file import Preview, find_config
+from d2dist.training.config_file import Preview
 
 _LARGE_BYTES = 16 * 2**20
 _LEAST_SHARED_MEMORY = 2**28
@@ -32,9 +32,7 @@ _COLUMNS = ["group", "backend", "ranks", "latency, ms", "MB/s"]
 
 
 def main(argv: Sequence[str]) -> None:
-    args = arguments.stock_parser("d2dist doctor", __doc__).parse_args(argv)
-    args.config_file = args.config_file and find_config(args.config_file)
-    arguments.launch_by_config(_run_rank, args)
+    launch_by_config(_run_rank, "d2dist doctor", __doc__, argv, needs_config=False)
 
 
 def _run_rank(args: argparse.Namespace, seen: Preview) -> None:
@@ -45,10 +43,12 @@ def _run_rank(args: argparse.Namespace, seen: Preview) -> None:
         *_on_any_rank(_folder_problem(Path(seen.output_dir or "output"))),
         *_on_any_rank(_shared_memory_problem()),
     ]
-    devices = comm.all_gather(_device_name())
+    on_gpu = identity.device().type == "cuda"
+    devices = comm.all_gather(torch.cuda.get_device_name() if on_gpu else "cpu")
     if comm.is_main_process():
         print("versions:", ", ".join(f"{name} {value}" for name, value in versions[0].items()))
-        print("devices:", "; ".join(f"{name} on ranks {on}" for name, on in _by_value(devices)))
+        on = {name: spans(n for n, its in enumerate(devices) if its == name) for name in devices}
+        print("devices:", "; ".join(f"{name} on ranks {ranks}" for name, ranks in on.items()))
         if links:
             print(tabulate(links, _COLUMNS, floatfmt=".2f"))
         if "SLURM_JOB_ID" in os.environ and not shutil.which("scontrol"):
@@ -65,11 +65,6 @@ def _versions() -> dict[str, str]:
         "detectron2": detectron2.__version__,
         "d2dist": d2dist.__version__,
     }
-
-
-def _device_name() -> str:
-    device = identity.device()
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
 
 def _try_groups() -> Iterator[tuple]:
@@ -140,8 +135,3 @@ def _shared_memory_problem() -> str | None:
 def _on_any_rank(problem: str | None) -> list[str]:
     found = comm.all_gather(problem and f"{socket.gethostname()} {problem}")
     return list(dict.fromkeys(filter(None, found)))
-
-
-def _by_value(values: list[str]) -> Iterator[tuple[str, str]]:
-    for value in dict.fromkeys(values):
-        yield value, spans(rank for rank, each in enumerate(values) if each == value)

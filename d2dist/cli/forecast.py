@@ -76,7 +76,7 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
         chosen = build(group_by="length", length=instantiate(wanted.length))
     order, grouping = by_shape.planner.order, cast(ByShape, by_shape.grouping)
     windows, steps = [], 0
-    for window in order.windows(0, chosen.window_steps):
+    for window in order.windows(0, chosen.window.steps):
         windows.append(window)
         if (steps := steps + len(window.indices) // order.batch_size) >= _FEWEST_STEPS:
             break
@@ -89,7 +89,7 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
         bucketed_steps(shapes, groups, ranks, batch_size),
         np.reshape(planned, (steps, ranks, batch_size, 2)),
         padding,
-        chosen.default_window.reason if chosen.default_window else None,
+        chosen.window.reason,
     )
 
 

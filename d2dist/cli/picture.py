@@ -28,9 +28,8 @@ def draw(result: Forecast, path: str) -> None:
         panel.set_title(f"{name}: useful share {useful_share(shapes, result.padding):.2f}")
     panels[0].set_ylabel("rank")
     panels[0].invert_yaxis()
-    figure.legend(
-        panels[0].containers[:3], _COLOURS, loc="outside lower center", ncols=3, frameon=False
-    )
+    bars = panels[0].containers[:3]
+    figure.legend(bars, _COLOURS, loc="outside lower center", ncols=3, frameon=False)
     try:
         figure.savefig(path)
     except (OSError, ValueError) as error:
@@ -48,9 +47,8 @@ def _timeline(panel: Any, steps: np.ndarray, padding: Padding) -> None:
     for step in steps:
         real, padded = real_pixels(step) / 1e6, padding.pixels(step) / 1e6
         slowest, left = padded.max(), np.full(len(step), start)
-        for width, colour in zip(
-            (real, padded - real, slowest - padded), _COLOURS.values(), strict=True
-        ):
+        widths = real, padded - real, slowest - padded
+        for width, colour in zip(widths, _COLOURS.values(), strict=True):
             shown = slice(_MOST_RANKS)
             panel.barh(np.arange(len(step))[shown], width[shown], 0.8, left[shown], color=colour)
             left = left + width

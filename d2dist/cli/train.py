@@ -12,7 +12,7 @@ import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import instantiate
 from detectron2.data import build_detection_train_loader
-from detectron2.engine import default_setup, hooks
+from detectron2.engine import IterationTimer, LRScheduler, default_setup
 from detectron2.evaluation import inference_on_dataset, print_csv_format
 from detectron2.utils import comm
 from omegaconf import DictConfig, OmegaConf
@@ -22,7 +22,7 @@ from torch.utils.data import IterableDataset
 from d2dist import d2compat
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
-from d2dist.cli import arguments
+from d2dist.cli.launching import launch_by_config
 from d2dist.distributed import identity, world
 from d2dist.errors import ConfigError, DataError, require_even_split, require_int
 from d2dist.launcher import devices
@@ -32,7 +32,7 @@ from d2dist.loader.shapes import padding_of
 from d2dist.preemption.stopper import Stopper
 from d2dist.settings import Settings, read_settings
 from d2dist.training import overrides
-from d2dist.training.config_file import Preview, find_config, load_config, preview
+from d2dist.training.config_file import Preview, load_config, preview
 from d2dist.training.ddp import create_ddp_model
 from d2dist.training.hooks import training_hooks
 from d2dist.training.moving_average import MovingAverage, clip_gradients
@@ -42,9 +42,7 @@ logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str]) -> None:
-    args = arguments.stock_parser("d2dist train", __doc__).parse_args(argv)
-    args.config_file = find_config(args.config_file)
-    arguments.launch_by_config(_run_rank, args)
+    launch_by_config(_run_rank, "d2dist train", __doc__, argv, needs_config=True)
 
 
 def _run_rank(args: argparse.Namespace, launched_with: Preview) -> None:
@@ -90,10 +88,8 @@ def _load(args: argparse.Namespace, launched_with: Preview) -> tuple[DictConfig,
 def _prepare(
     cfg: DictConfig, settings: Settings, args: argparse.Namespace, stopper: Stopper
 ) -> tuple[Trainer, Checkpointer]:
-    needed = ("max_iter", "eval_period", "log_period", "checkpointer.period")
-    overrides.require_keys(
-        cfg, "dataloader.train", "optimizer", "lr_multiplier", *(f"train.{k}" for k in needed)
-    )
+    needed = "train.max_iter", "train.eval_period", "train.log_period", "train.checkpointer.period"
+    overrides.require_keys(cfg, "dataloader.train", "optimizer", "lr_multiplier", *needed)
     require_int("train.max_iter", cfg.train.max_iter, 0)
     require_int("train.log_period", cfg.train.log_period, 1)
     if total := cfg.dataloader.train.get("total_batch_size"):
@@ -113,9 +109,8 @@ def _prepare(
         clip_gradients(optimizer, **cfg.train.clip_grad.params)
     loader = _build_loader(cfg, settings)
 
-    ddp = create_ddp_model(
-        model, fixed_buckets=settings.resume.fixed_buckets, **cfg.train.get("ddp", {})
-    )
+    options = cfg.train.get("ddp", {})
+    ddp = create_ddp_model(model, fixed_buckets=settings.resume.fixed_buckets, **options)
     trainer = Trainer(ddp, loader, optimizer, amp=bool(OmegaConf.select(cfg, "train.amp.enabled")))
     average = _moving_average(cfg, model)
     checkpointer = Checkpointer(
@@ -124,7 +119,7 @@ def _prepare(
         trainer=trainer,
         allow_changes=settings.resume.allow_changes,
         train_seed=cfg.train.seed,
-        **({"ema_state": average.saved} if average else {}),
+        **({"ema_state": average} if average else {}),
     )
     own_hooks = training_hooks(
         checkpointer,
@@ -136,8 +131,8 @@ def _prepare(
         optimize_jit=settings.resume.optimize_jit,
         **{k: v for k, v in cfg.train.checkpointer.items() if k != "max_iter"},
     )
-    scheduler = hooks.LRScheduler(scheduler=_build_scheduler(cfg, optimizer))
-    trainer.register_hooks([hooks.IterationTimer(), average, scheduler, *own_hooks])
+    scheduler = LRScheduler(scheduler=_build_scheduler(cfg, optimizer))
+    trainer.register_hooks([IterationTimer(), average and average.hook, scheduler, *own_hooks])
     checkpointer.continue_from(point, "" if point else _initial_weights(cfg))
     return trainer, checkpointer
 
@@ -214,9 +209,9 @@ def _evaluate_only(cfg: DictConfig, args: argparse.Namespace) -> None:
     average = None
     if OmegaConf.select(cfg, "train.model_ema.use_ema_weights_for_eval_only"):
         average = _moving_average(cfg, model)
-    saved = {"ema_state": average.saved} if average else {}
+    saved = {"ema_state": average} if average else {}
     DetectionCheckpointer(model, **saved).load(_initial_weights(cfg))
     with world.evaluating():
-        results = _evaluate(cfg, average.model if average and average.saved.was_loaded else model)
+        results = _evaluate(cfg, average.model if average and average.was_loaded else model)
     if comm.is_main_process():
         print(results)

@@ -38,9 +38,7 @@ class Flags:
             return placement
         ports = (require_int("d2dist.launch.port", self.port, 1, 65535),)
         if endpoint is not None and endpoint.fixed and endpoint.first_ports != ports:
-            raise ConfigError(
-                f"d2dist.launch.port={self.port}, but --dist-url is {self.dist_url}. Give one."
-            )
+            raise ConfigError(f"d2dist.launch.port={self.port} contradicts --dist-url. Give one.")
         endpoint = replace(placement.endpoint, first_ports=ports, fixed=True)
         return replace(placement, endpoint=endpoint)
 

@@ -1,4 +1,4 @@
-"""The SLURM job around this process: when it ends, why it is stopping, and how to requeue it."""
+"""The SLURM job around this process: when it ends, and why it is stopping."""
 
 import contextlib
 import functools
@@ -128,9 +128,6 @@ class Job:
         if status.is_live or status.fields.get("JobState") == "CANCELLED":
             return False
         return (status.restarts or 0) > self.restarts
-
-    def requeue(self) -> None:
-        scontrol.run("requeue", self.id)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Where the ranks really are, and which device each takes, from what they say of themselves."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -104,10 +105,6 @@ def _fewest_cpus(infos: Sequence[RankInfo]) -> int | None:
 
 def spans(numbers: Iterable[int]) -> str:
     """`0-2,5` for 0, 1, 2 and 5."""
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and number == runs[-1][1] + 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
+    grouped = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in grouped]
+    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

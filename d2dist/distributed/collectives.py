@@ -7,7 +7,7 @@ without gradients. Bad input on any rank raises the same error on all, and the g
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,21 +23,17 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Op(NamedTuple):
-    on_numbers: Callable[[list], Any]
-    on_tensors: Callable[[torch.Tensor, int], torch.Tensor]
-
-
 def _keeping_nan(pick: Callable[[list], Any]) -> Callable[[list], Any]:
     # Python's min and max keep or lose a NaN by its position.
     return lambda values: math.nan if any(value != value for value in values) else pick(values)
 
 
-_OPS = {
-    "SUM": _Op(sum, torch.sum),
-    "MIN": _Op(_keeping_nan(min), torch.amin),
-    "MAX": _Op(_keeping_nan(max), torch.amax),
-    "PRODUCT": _Op(math.prod, torch.prod),
+# Each op on a list of numbers, and along a tensor's dimension.
+_OPS: dict[str, tuple[Callable, Callable]] = {
+    "SUM": (sum, torch.sum),
+    "MIN": (_keeping_nan(min), torch.amin),
+    "MAX": (_keeping_nan(max), torch.amax),
+    "PRODUCT": (math.prod, torch.prod),
 }
 _NO_ARITHMETIC = ("uint16", "uint32", "uint64", "float8", "float4", "complex32", "bits")
 
@@ -58,8 +54,9 @@ def all_reduce(tensor: Any, op: str = "SUM", group: Any = None) -> Any:
     headers = group.exchange("all_reduce", header)
     group.agree(headers, "the op", lambda each: each["op"])
     _agree_on_type(group, headers, slice(None))
+    on_numbers, on_tensors = _OPS[op]
     if not isinstance(tensor, torch.Tensor):
-        return _OPS[op].on_numbers([value_in(each) for each in headers])
+        return on_numbers([value_in(each) for each in headers])
     if len(group.ranks) == 1:
         return tensor.detach().clone()
     if "values" in headers[0] or not compat.reduces_natively(headers[0]["dtype"]):
@@ -68,7 +65,7 @@ def all_reduce(tensor: Any, op: str = "SUM", group: Any = None) -> Any:
             parts = parts.view(len(headers), *tensor.shape)
         if parts.dtype == torch.float16:  # older torch has no product of these on the CPU
             parts = parts.float()
-        return _OPS[op].on_tensors(parts, 0).to(tensor.device, tensor.dtype)
+        return on_tensors(parts, 0).to(tensor.device, tensor.dtype)
     result = tensor.detach().to(group.device, memory_format=torch.contiguous_format, copy=True)
     dist.all_reduce(result, getattr(dist.ReduceOp, op), group.handle)
     return result.to(tensor.device)

@@ -6,7 +6,7 @@ A header is JSON, large enough to carry a number or a tiny tensor, so those take
 
 import json
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
@@ -18,13 +18,10 @@ Header = dict[str, Any]
 
 _SLOT = 192
 _LENGTH = 8
-_ERRORS = {"TypeError": TypeError, "ValueError": ValueError}
-
 _ALONE = [0], 0, torch.device("cpu")
 
 # Kept, since asking torch takes about as long as a small collective.
-_layouts: "weakref.WeakKeyDictionary[Any, tuple[list[int], int, torch.device]]"
-_layouts = weakref.WeakKeyDictionary()
+_layouts: MutableMapping[Any, tuple[list[int], int, torch.device]] = weakref.WeakKeyDictionary()
 
 
 class Group:
@@ -43,14 +40,13 @@ class Group:
         try:
             mine = {"call": call, **describe()}
         except (TypeError, ValueError) as error:
-            kind = "TypeError" if isinstance(error, TypeError) else "ValueError"
-            mine = {"call": call, "error": [kind, str(error)]}
+            mine = {"call": call, "error": str(error), "of_type": isinstance(error, TypeError)}
         headers = [mine] if len(self.ranks) == 1 else self._gather(mine)
         self.agree(headers, "which collective they called", lambda each: each["call"])
         for rank, each in zip(self.ranks, headers, strict=True):
             if "error" in each:
-                kind, text = each["error"]
-                raise _ERRORS[kind](f"d2dist.{call} on rank {rank}: {text}")
+                kind = TypeError if each["of_type"] else ValueError
+                raise kind(f"d2dist.{call} on rank {rank}: {each['error']}")
         return headers
 
     def agree(self, headers: list[Header], what: str, value: Callable[[Header], Any]) -> None:

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -27,18 +26,7 @@ class LocalPlace:
     fewest_cpus: int | None = None
 
 
-_launched: LocalPlace | None = None
-
-
-@contextlib.contextmanager
-def placed(place: LocalPlace) -> Iterator[None]:
-    """Have the calls below answer from what the rendezvous found."""
-    global _launched
-    outer, _launched = _launched, place
-    try:
-        yield
-    finally:
-        _launched = outer
+launched: LocalPlace | None = None  # what the rendezvous found, inside a launch
 
 
 def is_distributed() -> bool:
@@ -95,8 +83,8 @@ def fewest_cpus() -> int | None:
 
 
 def _place() -> LocalPlace:
-    if _launched is not None:
-        return _launched
+    if launched is not None:
+        return launched
     if not is_distributed():
         return LocalPlace()
     rank, world_size = get_rank(), get_world_size()

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import hashlib
 import json
 import os
@@ -35,7 +34,6 @@ class Connection:
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 20)
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 5)
-        _forget_connections_on_fork()
         _open.add(self)
 
     def send(self, kind: str, **fields: Any) -> None:
@@ -63,14 +61,10 @@ def encode(kind: str, **fields: Any) -> bytes:
 
 
 def _disconnect_child() -> None:
-    null = os.open(os.devnull, os.O_RDWR)
-    for connection in _open:
-        if (descriptor := connection.socket.fileno()) >= 0:
-            os.dup2(null, descriptor, inheritable=False)
-    os.close(null)
-
-
-@functools.cache
-def _forget_connections_on_fork() -> None:
     """A loader worker that kept the socket open would hide its rank's death."""
-    os.register_at_fork(after_in_child=_disconnect_child)
+    for descriptor in {connection.socket.fileno() for connection in _open} - {-1}:
+        with open(os.devnull) as null:
+            os.dup2(null.fileno(), descriptor, inheritable=False)
+
+
+os.register_at_fork(after_in_child=_disconnect_child)

@@ -130,9 +130,7 @@ class Coordinator:
     def _on_gone(self, rank: int) -> None:
         del self._connections[rank]
         if self._topology is None:
-            self._fail(
-                f"{self._name(rank)} was killed, or crashed, before all ranks had connected."
-            )
+            self._fail(f"{self._name(rank)} was killed, or crashed, during the rendezvous.")
         else:
             self._on_report(rank, Report("died"))
 

@@ -20,9 +20,7 @@ def survey(device: str, backend: str) -> tuple[str, list[str]]:
     if on_gpu:
         require_gpu(device)
     if backend == "nccl" and not on_gpu:
-        raise ConfigError(
-            "d2dist.launch.backend=nccl needs train.device=cuda and a GPU. On the CPU, use gloo."
-        )
+        raise ConfigError("d2dist.launch.backend=nccl needs train.device=cuda. Or use gloo.")
     if backend == "auto":
         backend = "nccl" if on_gpu else "gloo"
     return backend, [_gpu_id(index) for index in range(torch.cuda.device_count() if on_gpu else 0)]

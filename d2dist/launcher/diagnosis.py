@@ -50,9 +50,8 @@ class Diagnosis:
 
 def is_network_error(error: BaseException) -> bool:
     """Whether a backend or the store could not reach another rank, or gave up waiting for it."""
-    return isinstance(error, RuntimeError) and (
-        type(error).__name__ in _NETWORK_ERROR_TYPES or bool(_NETWORK_ERROR.search(str(error)))
-    )
+    by_type = type(error).__name__ in _NETWORK_ERROR_TYPES
+    return isinstance(error, RuntimeError) and bool(by_type or _NETWORK_ERROR.search(str(error)))
 
 
 def report_of(error: BaseException) -> Report:

@@ -1,10 +1,10 @@
 """`launch`: from whatever started this process to `main_func`, on every rank."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -65,29 +65,26 @@ def launch(
             "launch makes the process group, but there already is one. Remove the call of "
             "init_process_group, or call the main function directly."
         )
-    options = lifecycle.Options(str(device), require_choice("backend", backend, BACKENDS), **limits)
+    seconds: Any = {f"{name}_s": value.total_seconds() for name, value in limits.items()}
+    backend = require_choice("backend", backend, BACKENDS)
+    settings = LaunchSettings(launcher, backend, port=port, quiet_ranks=quiet_ranks, **seconds)
     flags = Flags(num_gpus_per_machine, num_machines, machine_rank, dist_url, port)
     placement = with_reachable_nodes(detect(os.environ, launcher, flags), os.environ)
-    run_rank = functools.partial(_run_rank, main_func, args, options, quiet_ranks)
+    run_rank = partial(_run_rank, partial(main_func, *args), settings, str(device))
     if placement.spawn > 1:
         return spawn(placement, run_rank)
     return run_rank(placement, show_error)
 
 
 def _run_rank(
-    main_func: Callable[..., Any],
-    args: tuple,
-    options: lifecycle.Options,
-    quiet_ranks: bool,
-    placement: Placement,
-    show: Callable[[str], None],
+    main: Callable, settings: LaunchSettings, device: str, placement: Placement, show: Callable
 ) -> Any:
     with contextlib.ExitStack() as stack:
         stack.enter_context(output.logging_like_detectron2(placement.rank == 0))
         stack.enter_context(output.only_tracebacks_that_help())
-        stack.enter_context(lifecycle.joined(placement, options, show))
+        stack.enter_context(lifecycle.joined(placement, settings, device, show))
         if groups := world.current:
             stack.enter_context(d2compat.groups_in_comm(groups.local, groups.cpu_group))
-        if quiet_ranks:
+        if settings.quiet_ranks:
             stack.enter_context(output.printing_on_main_rank(placement.rank == 0))
-        return main_func(*args)
+        return main()

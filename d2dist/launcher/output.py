@@ -42,23 +42,17 @@ class _ViaDetectron2(logging.Handler):
 def logging_like_detectron2(is_main: bool) -> Iterator[None]:
     """Show d2dist's log lines, unless the program has given its logger handlers of its own."""
     logger = logging.getLogger("d2dist")
-    if logger.handlers:
+    with contextlib.ExitStack() as undo:
+        if not logger.handlers:
+            logger.addHandler(handler := _ViaDetectron2(is_main))
+            undo.callback(logger.removeHandler, handler)
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logger.level or logging.INFO)
+            undo.enter_context(patched(logger, propagate=False))
         yield
-        return
-    handler, level, propagate = _ViaDetectron2(is_main), logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(level or logging.INFO)
-    logger.propagate = False
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate
 
 
-@contextlib.contextmanager
-def only_tracebacks_that_help() -> Iterator[None]:
+def only_tracebacks_that_help() -> contextlib.AbstractContextManager:
     """detectron2's train loop logs one for every error, even if another rank is to blame."""
 
     def helps(record: logging.LogRecord) -> bool:
@@ -66,11 +60,7 @@ def only_tracebacks_that_help() -> Iterator[None]:
         return error is None or report_of(error).state == "raised"
 
     logger = logging.getLogger("detectron2.engine.train_loop")
-    logger.addFilter(helps)
-    try:
-        yield
-    finally:
-        logger.removeFilter(helps)
+    return patched(logger, filters=[*logger.filters, helps])
 
 
 def printing_on_main_rank(is_main: bool) -> contextlib.AbstractContextManager:

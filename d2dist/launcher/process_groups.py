@@ -4,7 +4,6 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +14,7 @@ from d2dist import compat, processes
 from d2dist.distributed.world import World
 from d2dist.errors import LaunchError
 from d2dist.launcher.diagnosis import GroupError, is_network_error
+from d2dist.settings import LaunchSettings
 
 logger = logging.getLogger(__name__)
 
@@ -30,43 +30,35 @@ _NCCL_ADVICE = (
 )
 
 
-@dataclass(frozen=True)
-class Options:
-    device: str
-    backend: str
-    startup_timeout: timedelta
-    timeout: timedelta
-    eval_timeout: timedelta
-
-
 def create(
     open_store: Callable[[], Any],
     rank: int,
     nodes: Sequence[Sequence[int]],
     backend: str,
-    options: Options,
+    settings: LaunchSettings,
     give_up: Callable[[str], None],
 ) -> World:
     """Make the default group and the others, and connect them.
 
     Args:
         nodes: each node's ranks.
-        give_up: called from a thread, with advice, if connecting outlasts `startup_timeout`.
+        give_up: called from a thread, with advice, if connecting outlasts the start-up timeout.
     """
-    size, timeout = sum(map(len, nodes)), options.timeout
-    with _connecting(_GLOO_ADVICE, options.startup_timeout, give_up):
+    size, timeout = sum(map(len, nodes)), timedelta(seconds=settings.timeout_s)
+    eval_timeout = timedelta(seconds=settings.eval_timeout_s)
+    with _connecting(_GLOO_ADVICE, settings.startup_timeout_s, give_up):
         store = open_store()
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         cpu, own, evaluation = (
             dist.new_group(backend="gloo", timeout=each)
-            for each in (timeout, timeout, options.eval_timeout)
+            for each in (timeout, timeout, eval_timeout)
         )
         local, _ = dist.new_subgroups_by_enumeration(list(map(list, nodes)), timeout=timeout)
         dist.barrier(own)
     if backend == "nccl":
-        with _connecting(_NCCL_ADVICE, options.startup_timeout, give_up):
+        with _connecting(_NCCL_ADVICE, settings.startup_timeout_s, give_up):
             _connect_nccl()
-    return World(local, cpu, own, evaluation, store, timeout, options.eval_timeout)
+    return World(local, cpu, own, evaluation, store, timeout, eval_timeout)
 
 
 def _connect_nccl() -> None:
@@ -77,9 +69,9 @@ def _connect_nccl() -> None:
 
 
 @contextlib.contextmanager
-def _connecting(advice: str, limit: timedelta, give_up: Callable[[str], None]) -> Iterator[None]:
+def _connecting(advice: str, limit_s: float, give_up: Callable[[str], None]) -> Iterator[None]:
     # Towards an address that drops packets, a backend waits for its whole timeout, or for ever.
-    overdue = threading.Timer(limit.total_seconds(), give_up, [advice])
+    overdue = threading.Timer(limit_s, give_up, [advice])
     overdue.daemon = True
     overdue.start()
     try:

@@ -34,14 +34,18 @@ def spawn(placement: Placement, run_rank: RunRank) -> None:
         for n in range(placement.spawn)
     ]
     said: list[str] = []
+
+    def read_diagnoses() -> None:  # a child blocks while their pipe is full
+        said.extend(diagnoses.get() for _ in iter(diagnoses.empty, True))
+
     try:
         with signals.handle(lambda number, _: _signal(children, number)):
             _start(children)
-            _wait(children, lambda: said.extend(_drain(diagnoses)))
+            _wait(children, read_diagnoses)
         statuses = [child.exitcode for child in children]
     except KeyboardInterrupt:
         _signal(children, signal.SIGINT)
-        _wait(children, lambda: _drain(diagnoses), deadline=time.monotonic() + _AFTER_CTRL_C_S)
+        _wait(children, read_diagnoses, deadline=time.monotonic() + _AFTER_CTRL_C_S)
         raise
     finally:
         for child in filter(BaseProcess.is_alive, children):
@@ -57,16 +61,15 @@ def spawn(placement: Placement, run_rank: RunRank) -> None:
     if said:
         killed = [f"\n{end}." for end in ends if "signal" in end]
         raise LaunchError(max(said, key=len) + "".join(killed))
-    if set(statuses) == {Stopped.STATUS}:
+    if set(statuses) == {Stopped.code}:
         raise Stopped
     if ends:
         raise LaunchError(f"{'; '.join(ends)}.")
 
 
-def _placed(node: Placement, local_rank: int) -> Placement:
-    hosts = node.is_coordinator and local_rank == 0
-    rank = node.rank + local_rank
-    return replace(node, rank=rank, local_rank=local_rank, is_coordinator=hosts, spawn=1)
+def _placed(node: Placement, n: int) -> Placement:
+    is_coordinator = node.is_coordinator and n == 0
+    return replace(node, rank=node.rank + n, local_rank=n, is_coordinator=is_coordinator, spawn=1)
 
 
 def _start(children: Sequence[BaseProcess]) -> None:
@@ -83,19 +86,13 @@ def _start(children: Sequence[BaseProcess]) -> None:
         _signal(children, number)
 
 
-def _wait(
-    children: Sequence[BaseProcess], poll: Callable[[], Any], deadline: float = float("inf")
-) -> None:
+def _wait(children: Sequence[BaseProcess], poll: Callable, deadline: float = float("inf")) -> None:
     while (alive := [c.sentinel for c in children if c.is_alive()]) and time.monotonic() < deadline:
         connection.wait(alive, timeout=0.2)
         poll()
-        if any(child.exitcode not in (None, 0, Stopped.STATUS) for child in children):
+        if any(child.exitcode not in (None, 0, Stopped.code) for child in children):
             deadline = min(deadline, time.monotonic() + _AFTER_A_FAULT_S)
     poll()
-
-
-def _drain(diagnoses: Any) -> list[str]:
-    return [diagnoses.get() for _ in iter(diagnoses.empty, True)]
 
 
 def _signal(children: Sequence[BaseProcess], number: int) -> None:

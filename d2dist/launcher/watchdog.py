@@ -52,10 +52,6 @@ class Watchdog(contextlib.AbstractContextManager):
         self._loop = asyncio.new_event_loop()
         self._thread = in_background(self._loop.run_forever)
 
-    @property
-    def coordinator_address(self) -> tuple[str, int]:
-        return self._connection.peer[:2]
-
     def rendezvous(self, info: RankInfo, timeout_s: float) -> Topology:
         """Wait for all ranks. From then on, a fault on any of them ends this process."""
         if not self._placement.is_coordinator:
@@ -135,12 +131,11 @@ class Watchdog(contextlib.AbstractContextManager):
             answer = await asyncio.wait_for(self._connection.receive(), wait + _DIAGNOSIS_S)
         give_up.cancel()
         if answer is None:
-            raise LaunchError(
-                f"{_coordinator_of(place)} was killed, or froze, during the rendezvous."
-            )
+            raise LaunchError(f"{_coordinator_of(place)} was killed, or froze, at start-up.")
         if answer.pop("kind") == "diagnosis":
             await self._linger()
             raise LaunchError(answer["text"])
+        self.coordinator_address = self._connection.peer[:2]
         topology = Topology(**answer["topology"])
         self._coordinator_name = topology.name(answer["rank"])
         self.routable_address = answer["address"]

@@ -109,21 +109,16 @@ def build_train_loader(
 
     dataset, survey = _survey(dataset, ranks, read_headers=group_by == "shape")
     load_sample = SeededMapper(dataset, mapper, survey.sizes)
-    grouping: Grouping
-    if length is not None and group_by == "length":
-        grouping = ByLength(sizes.read_lengths(dataset, length))
-    elif survey.sizes.all():
-        padding = Padding(size_divisibility, square_size)
-        grouping = _by_shape(mapper, survey, load_sample, padding, ranks)
-    else:
+    if group_by == "shape" and not survey.sizes.all():
         logger.warning(f"Some samples have neither a size nor a file_name, {_FALLBACK}")
         return stock(dataset)
+    grouping = (
+        ByLength(sizes.read_lengths(dataset, length))
+        if group_by == "length" and length is not None
+        else _by_shape(mapper, load_sample, Padding(size_divisibility, square_size), ranks)
+    )
     sampling = interpret(sampler, len(dataset), batch_size, ranks.rank, ranks.world_size)
     seed = sampling.seed if seed is None else seed
-    default_window = None
-    if window_steps is None:
-        default_window = _default_window(dataset, sampling, grouping, ranks)
-        window_steps = default_window.steps
     loader = PlannedLoader(
         sampling,
         grouping,
@@ -136,13 +131,12 @@ def build_train_loader(
         },
         seed=_draw_seed(ranks) if seed is None else require_int("seed", seed, 0),
         seed_was_drawn=seed is None,
-        window_steps=require_int("window_steps", window_steps, 1),
-        default_window=default_window,
+        window=_choose_window(window_steps, dataset, sampling, grouping, ranks),
         start_step=start_step,
         collate_fn=collate_fn,
         loader_options=_torch_options(num_workers, loader_options),
     )
-    window = min(window_steps, loader.planner.order.steps_per_epoch)
+    window = min(loader.window.steps, loader.planner.order.steps_per_epoch)
     logger.info(
         f"Planning batches of {total_batch_size} from {len(dataset)} samples by {group_by}, in "
         f"windows of up to {window} steps. Seed: {loader.seed}."
@@ -211,23 +205,24 @@ def _survey(dataset: Any, ranks: _Ranks, *, read_headers: bool) -> tuple[Any, Su
     return dataset, found
 
 
-def _by_shape(
-    mapper: Any, survey: Survey, load_sample: SeededMapper, padding: Padding, ranks: _Ranks
-) -> ByShape:
+def _by_shape(mapper: Any, load_sample: SeededMapper, padding: Padding, ranks: _Ranks) -> ByShape:
     find = find_predictor if ranks.alone else agreed_predictor
     with rng.preserved():
-        predictor = find(mapper, survey.sizes, load_sample)
-    return ByShape(survey.sizes, predictor or aspect_ratios, padding if predictor else Padding(1))
+        predictor = find(mapper, load_sample.sizes, load_sample)
+    padding = padding if predictor else Padding(1)
+    return ByShape(load_sample.sizes, predictor or aspect_ratios, padding)
 
 
 def _draw_seed(ranks: _Ranks) -> int:
     return int(np.random.randint(2**31) if ranks.alone else comm.shared_random_seed())
 
 
-def _default_window(
-    dataset: Any, sampling: Sampling, grouping: Grouping, ranks: _Ranks
+def _choose_window(
+    given: int | None, dataset: Any, sampling: Sampling, grouping: Grouping, ranks: _Ranks
 ) -> WindowChoice:
     """One rank chooses, since ranks with different windows would repeat and miss samples."""
+    if given is not None:
+        return WindowChoice(require_int("window_steps", given, 1), was_given=True)
     if not sampling.shuffles:
         return WindowChoice(1)
     if not isinstance(grouping, ByShape):

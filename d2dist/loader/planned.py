@@ -32,13 +32,13 @@ class SeededMapper:
     def __init__(self, dataset: Any, mapper: Callable | None, sizes: np.ndarray) -> None:
         self._dataset = dataset
         self._mapper = mapper and PicklableWrapper(mapper)
-        self._sizes = sizes
+        self.sizes = sizes
 
     def __call__(self, index: int, seed: int) -> Any:
         """This reseeds the global generators. Call it under `rng.preserved`."""
         rng.seed_all(seed)
         record = self._dataset[index]
-        height, width = self._sizes[index].tolist()
+        height, width = self.sizes[index].tolist()
         if height and isinstance(record, dict):  # the stock mapper refuses "640" for 640
             record = {**record, "height": height, "width": width}
         return record if self._mapper is None else self._mapper(record)
@@ -81,7 +81,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
     Attributes:
         description: all else that decides the batches. A resume compares it with the saved one.
         seed_was_drawn: nobody chose the seed, so a saved one may take its place.
-        default_window: None if the window was given. Otherwise a saved one may take its place.
+        window: unless it was given, a saved one may take its place too.
         start_step: where iteration starts. It is read when the first batch is asked for.
     """
 
@@ -91,20 +91,19 @@ class PlannedLoader(contextlib.AbstractContextManager):
     description: Mapping[str, Any]
     seed: int
     seed_was_drawn: bool
-    window_steps: int
-    default_window: WindowChoice | None
+    window: WindowChoice
     start_step: int
     collate_fn: Callable[[list], Any] | None
     loader_options: Mapping[str, Any]
 
     def __post_init__(self) -> None:
         self._next_step: int | None = None  # None until a batch has been taken
-        self._open: weakref.WeakSet[Generator] = weakref.WeakSet()
+        self._open: weakref.WeakSet[Generator[Any, None, bool]] = weakref.WeakSet()
 
     @property
     def planner(self) -> Planner:
         order = self.sampling.order_for(self.seed)
-        return Planner(order, self.grouping, self.window_steps, self.seed)
+        return Planner(order, self.grouping, self.window.steps, self.seed)
 
     @property
     def knows_shapes(self) -> bool:
@@ -117,7 +116,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
     def state_dict(self) -> dict[str, Any]:
         """What decides the batches, and the step of the next one. It is the same on all ranks."""
         step = self.start_step if self._next_step is None else self._next_step
-        own = {"window_steps": self.window_steps, "seed": self.seed, "step": step}
+        own = {"window_steps": self.window.steps, "seed": self.seed, "step": step}
         return {**self.description, **own}
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
@@ -131,7 +130,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
         # What the config leaves open comes from the saved state, whatever the default is by now.
         if self.seed_was_drawn:
             now["seed"] = saved["seed"]
-        if self.default_window and saved["dataset"] == now["dataset"]:
+        if not self.window.was_given and saved["dataset"] == now["dataset"]:
             now["window_steps"] = saved["window_steps"]
         changed = [key for key in now if saved[key] != now[key]]
         changes = "; ".join(f"{key} was {saved[key]} and is now {now[key]}" for key in changed)
@@ -142,9 +141,9 @@ class PlannedLoader(contextlib.AbstractContextManager):
             )
         if changes:
             logger.warning(f"Going on with a new data order: {changes}.")
-        if now["window_steps"] != self.window_steps:
+        if now["window_steps"] != self.window.steps:
             logger.info(f"Keeping the checkpoint's window of {now['window_steps']} steps.")
-        self.seed, self.window_steps = now["seed"], now["window_steps"]
+        self.seed, self.window = now["seed"], self.window._replace(steps=now["window_steps"])
         self._restart_at(step)
 
     def __exit__(self, *_: object) -> None:

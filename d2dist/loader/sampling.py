@@ -1,10 +1,10 @@
 """Keeps the meaning of a config's sampler, in an order that the planner can seek in."""
 
-import functools
 import hashlib
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,18 +45,14 @@ def interpret(sampler: Any, size: int, batch_size: int, rank: int, world_size: i
             f"d2dist cannot seek in {name}, so each rank regroups the indices that it gives. "
             f"Batches then depend on the number of ranks, and a resume replays the indices."
         )
-        passes = functools.partial(_one_pass, sampler)
-        own = functools.partial(
-            SamplerOrder, passes, size, batch_size, rank=rank, world_size=world_size
-        )
+        passes = partial(_one_pass, sampler)
+        own = partial(SamplerOrder, passes, size, batch_size, rank=rank, world_size=world_size)
         return Sampling(own, slice(None), f"{name} on {world_size} ranks")
 
     seed = arguments.pop("seed", None)
     _check(arguments, size)
     if not arguments["shuffle"]:
-        logger.info(
-            "The sampler does not shuffle, so its order is kept unless window_steps is set."
-        )
+        logger.info("The sampler does not shuffle. Its order is kept unless window_steps is set.")
     return Sampling(
         lambda seed: EpochOrder(batch_size=batch_size * world_size, seed=seed, **arguments),
         # Neighbours in the sorted batch, which pad each other least.

@@ -49,13 +49,8 @@ class Predictor:
         return np.array(shapes, np.int64).reshape(-1, 2)
 
 
-@dataclass(frozen=True)
-class _CoinToss:
-    heads: DryRun
-    tails: DryRun
-
-    def __call__(self, height: int, width: int) -> Shape:
-        return (self.heads if np.random.rand() > 0.5 else self.tails)(height, width)
+def _toss_a_coin(heads: DryRun, tails: DryRun, height: int, width: int) -> Shape:
+    return (heads if np.random.rand() > 0.5 else tails)(height, width)
 
 
 def find_predictor(
@@ -96,7 +91,7 @@ def find_predictor(
     if guesses and tried:
         return guesses[0][0]
     logger.warning(
-        f"The shapes that {name_of(mapper)} gives cannot be planned: {reason}. Images are grouped "
+        f"The shapes that {_name_of(mapper)} gives cannot be planned: {reason}. Images are grouped "
         f"by aspect ratio instead. {HOW_TO_STATE_SHAPES}"
     )
     return None
@@ -116,7 +111,7 @@ def agreed_predictor(
     if all(view == views[0] for view in views):
         return find()
     logger.warning(
-        f"The ranks expect different shapes from {name_of(mapper)}, which may have a random "
+        f"The ranks expect different shapes from {_name_of(mapper)}, which may have a random "
         f"generator of its own. Images are grouped by aspect ratio instead."
     )
     return None
@@ -155,8 +150,8 @@ def _guesses(lists: Sequence[list[Any]]) -> Iterator[Predictor]:
         chained = DryRun(lists[first] + lists[second])
         spliced = DryRun(lists[first][:-1] + lists[second] + lists[first][-1:])
         numpy_only = chained.numpy_only and spliced.numpy_only and runs[first].numpy_only
-        yield Predictor(_CoinToss(runs[first], runs[second]), numpy_only)
-        yield Predictor(_CoinToss(runs[first], spliced), numpy_only)
+        for tails in (runs[second], spliced):
+            yield Predictor(functools.partial(_toss_a_coin, runs[first], tails), numpy_only)
         yield Predictor(chained, numpy_only)
 
 
@@ -175,5 +170,5 @@ def padding_of(model: Any) -> Padding:
     return Padding(max(1, divisibility), d2compat.square_size(backbone))
 
 
-def name_of(thing: Any) -> str:
-    return getattr(thing, "__qualname__", type(thing).__qualname__)
+def _name_of(mapper: Any) -> str:
+    return getattr(mapper, "__qualname__", type(mapper).__qualname__)

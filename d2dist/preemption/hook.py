@@ -16,7 +16,7 @@ from d2dist.settings import PreemptionSettings
 logger = logging.getLogger(__name__)
 
 
-class Preemption(HookBase, contextlib.AbstractContextManager):
+class Preemption(HookBase, contextlib.ExitStack):
     """On a stop signal, or near the job's end, saves after the step and requeues. It goes last.
 
     It then raises `SystemExit` with status 75 on every rank. It listens from when it is made until
@@ -24,14 +24,17 @@ class Preemption(HookBase, contextlib.AbstractContextManager):
     """
 
     def __init__(self, saver: PeriodicCheckpointer, stopper: Stopper | None = None) -> None:
+        super().__init__()
         self.saver = saver
-        self._owns_stopper = stopper is None
-        self._stopper = stopper or Stopper(saver.checkpointer.save_dir, PreemptionSettings())
+        self._stopper = stopper or self._listen()
+
+    def _listen(self) -> Stopper:
+        return self.enter_context(Stopper(self.saver.checkpointer.save_dir, PreemptionSettings()))
 
     def before_train(self) -> None:
         messages.reset()
-        if self._owns_stopper:
-            self._stopper.start()  # again, if this is a second training
+        if self._stopper.closed.is_set():  # by an earlier training
+            self._stopper = self._listen()
 
     def after_step(self) -> None:
         iteration = self.trainer.iter
@@ -43,11 +46,7 @@ class Preemption(HookBase, contextlib.AbstractContextManager):
 
     def after_train(self) -> None:
         if sys.exc_info()[0] is None:  # otherwise a second TERM must not cut the exit short
-            self.__exit__()
-
-    def __exit__(self, *_: object) -> None:
-        if self._owns_stopper:
-            self._stopper.__exit__()
+            self.close()
 
     def while_no_step_runs(self) -> contextlib.AbstractContextManager:
         """A long stretch that a stop signal may cut short. Every rank must call this."""

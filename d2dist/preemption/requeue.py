@@ -5,13 +5,15 @@ import logging
 import time
 
 from d2dist.checkpoint.run_folder import RunFolder
+from d2dist.cluster import scontrol
 from d2dist.cluster.job import Job, Status
 from d2dist.errors import LaunchError
 from d2dist.settings import PreemptionSettings
 
 logger = logging.getLogger(__name__)
 
-_HOW_TO_CONTINUE = "run the same command with --resume"
+_RESUME = "run the same command with --resume"
+_REQUEUED = "The run has stopped, and its job is requeued. It will resume"
 _NEAR_THE_END_S = 600
 
 
@@ -33,7 +35,8 @@ def settle(
     try:
         status = job.status()
         if job.is_requeued(status):
-            _requeued(held=status.is_held)
+            when = "after `scontrol release`, since it is held" if status.is_held else "by itself"
+            logger.info(f"{_REQUEUED} {when}.")
         elif may_have_failed and not _explains_term(status):
             _not_requeued("its launcher may have sent the TERM because another rank failed")
         elif objection := _objection(job, status, output_dir, settings):
@@ -43,7 +46,7 @@ def settle(
         else:
             # Also in a grace time: SLURM holds a job that it has had to requeue too often itself.
             _requeue(job)
-            _requeued(held=False)
+            logger.info(f"{_REQUEUED} by itself.")
     except LaunchError as error:
         _left_to_slurm(str(error))
 
@@ -75,7 +78,7 @@ def _objection(
 
 def _requeue(job: Job) -> None:
     try:
-        job.requeue()
+        scontrol.run("requeue", job.id)
     except LaunchError:
         # The TERM that a requeue causes can kill scontrol itself, or SLURM may have been first.
         with contextlib.suppress(LaunchError):
@@ -84,19 +87,12 @@ def _requeue(job: Job) -> None:
         raise
 
 
-def _requeued(held: bool) -> None:
-    when = "after `scontrol release`, since it is held" if held else "by itself"
-    logger.info(f"The run has stopped, and its job is requeued. It will resume {when}.")
-
-
 def _not_requeued(why: str) -> None:
-    logger.warning(
-        f"The run has stopped, and is not requeued: {why}. To continue, {_HOW_TO_CONTINUE}."
-    )
+    logger.warning(f"The run has stopped, and is not requeued: {why}. To continue, {_RESUME}.")
 
 
 def _left_to_slurm(why: str) -> None:
     logger.warning(
         f"The run has stopped, and d2dist has left its job to SLURM: {why}. If squeue no longer "
-        f"shows the job, {_HOW_TO_CONTINUE}."
+        f"shows the job, {_RESUME}."
     )

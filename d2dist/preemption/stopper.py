@@ -26,36 +26,26 @@ _LONGEST_DEFAULT_MARGIN_S = 120
 _TICK_S = 0.1
 
 
-class Stopper(contextlib.AbstractContextManager):
+class Stopper(contextlib.ExitStack):
     """Listens for a stop signal and for the job's end, until its `with` block ends.
 
     Every rank needs one. The main rank's decides what becomes of the job.
     """
 
     def __init__(self, output_dir: str | None, settings: PreemptionSettings) -> None:
+        super().__init__()
         self.output_dir = output_dir
         self.settings = settings
         self._job = Job.from_env(os.environ)
         self._lock = threading.Lock()
         self._save: Callable[[], None] | None = None  # set while the run can stop at any moment
-        self._undo = contextlib.ExitStack()
-        self._closed = threading.Event()
-        self._closed.set()
-        self.start()
-
-    def start(self) -> None:
-        if not self._closed.is_set():
-            return
-        self._closed.clear()
-        self._undo.enter_context(signals.listen())
-        self._undo.enter_context(processes.guarding_children())
+        self.closed = threading.Event()
+        self.enter_context(signals.listen())
+        self.enter_context(processes.guarding_children())
         if comm.is_main_process():
-            self._undo.callback(processes.in_background(self._stop_when_idle).join)
-            self._undo.callback(processes.in_background(self._watch_the_clock).join)
-
-    def __exit__(self, *_: object) -> None:
-        self._closed.set()
-        self._undo.close()
+            self.callback(processes.in_background(self._stop_when_idle).join)
+            self.callback(processes.in_background(self._watch_the_clock).join)
+        self.callback(self.closed.set)
 
     def is_due(self, iteration: int | None = None) -> bool:
         """Whether any rank has had a stop signal. All must call this, and get the same answer.
@@ -67,7 +57,7 @@ class Stopper(contextlib.AbstractContextManager):
         number = int(ranks["stop_signal"].max())
         if number:
             signals.note(number)
-            self._undo.callback(signals.forget)
+            self.callback(signals.forget)
         return number > 0
 
     @contextlib.contextmanager
@@ -88,7 +78,7 @@ class Stopper(contextlib.AbstractContextManager):
         requeue.settle(self._job, self.output_dir, self.settings, may_have_failed=may_have_failed)
 
     def _stop_when_idle(self) -> None:
-        while not self._closed.wait(_TICK_S):
+        while not self.closed.wait(_TICK_S):
             with self._lock:
                 if signals.received() and self._save is not None:
                     self._stop_now(self._save)
@@ -102,7 +92,7 @@ class Stopper(contextlib.AbstractContextManager):
             if watchdog is None or watchdog.all_ranks_are_sound():
                 unwatched = watchdog is None and comm.get_world_size() > 1
                 self.settle_job(may_have_failed=unwatched and signals.received() == signal.SIGTERM)
-                status = Stopped.STATUS
+                status = Stopped.code
         except D2DistError as error:
             show_error(str(error))
         except Exception:
@@ -119,7 +109,7 @@ class Stopper(contextlib.AbstractContextManager):
         start, end = self._job.start_time or time.time(), self._job.end_time
         _ = self._job.restarts  # settled now, while SLURM's count is still this attempt's
         # Asked again now and then, and when it is due, since a running job's limit can change.
-        while not self._closed.is_set():
+        while not self.closed.is_set():
             with contextlib.suppress(LaunchError):  # then the last answer stands
                 status = self._job.status()
                 if "EndTime" in status.fields:
@@ -131,7 +121,7 @@ class Stopper(contextlib.AbstractContextManager):
             if left <= 0:
                 signals.note(_TIME_IS_UP)
                 return
-            self._closed.wait(min(left + _TICK_S, 600))
+            self.closed.wait(min(left + _TICK_S, 600))
 
 
 def reason() -> str:

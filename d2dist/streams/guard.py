@@ -60,9 +60,7 @@ def fingerprint(item: Any) -> int:
     if isinstance(item, Mapping) and ("image_id" in item or "__key__" in item):
         item = {key: item[key] for key in _IDENTITY_KEYS if key in item}
     elif isinstance(item, Mapping) and "file_name" in item:  # tiles and frames have one file name
-        item = {
-            key: value for key, value in item.items() if isinstance(value, int | str | PurePath)
-        }
+        item = {k: v for k, v in item.items() if isinstance(v, int | str | PurePath)}
     digest = hashlib.blake2b(digest_size=8)
     for part in _parts(item):
         digest.update(part + b"\0")

@@ -1,33 +1,31 @@
-"""All of d2dist's hooks, in the order that they need."""
+"""The order of d2dist's hooks, and those that belong to no other feature."""
 
 import contextlib
+import logging
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from detectron2.engine import HookBase
-from detectron2.engine.hooks import PeriodicWriter
+from detectron2.engine import HookBase, PeriodicWriter
+from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 from detectron2.utils.events import CommonMetricPrinter, EventWriter, TensorboardXWriter
 
 from d2dist import rng
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.checkpoint.periodic import PeriodicCheckpointer
+from d2dist.distributed import world
 from d2dist.preemption.hook import Preemption
 from d2dist.preemption.stopper import Stopper
-from d2dist.training.evaluation import EvalHook
 from d2dist.training.metrics import MetricsFile
 from d2dist.training.useful_share import UsefulShare
 
+logger = logging.getLogger(__name__)
 
-class Hooks(list, contextlib.AbstractContextManager):
+
+class Hooks(contextlib.ExitStack, list):
     """A list of hooks. Leaving its `with` block removes their signal handlers and threads."""
-
-    def __init__(self) -> None:
-        self.undo = contextlib.ExitStack()
-
-    def __exit__(self, *_: object) -> None:
-        self.undo.close()
 
 
 def training_hooks(
@@ -51,7 +49,7 @@ def training_hooks(
         saving: for `PeriodicCheckpointer`: `period`, and optionally `max_to_keep`.
     """
     hooks, saver = Hooks(), PeriodicCheckpointer(checkpointer, **saving)
-    preemption = hooks.undo.enter_context(Preemption(saver, stopper))
+    preemption = hooks.enter_context(Preemption(saver, stopper))
     early = late = None
     if comm.is_main_process():
         metrics = MetricsFile(checkpointer)
@@ -59,12 +57,54 @@ def training_hooks(
         early = PeriodicWriter([metrics], log_period)
         if writers is None:
             writers = [CommonMetricPrinter(max_iter), TensorboardXWriter(checkpointer.save_dir)]
-            hooks.undo.callback(writers[-1].close)
+            hooks.callback(writers[-1].close)
         late = PeriodicWriter([*writers, metrics], log_period)
     evaluation = EvalHook(eval_period, evaluate, preemption)
     jit = None if optimize_jit else _PlainTorchScript(always=optimize_jit is not None)
     hooks.extend([jit, UsefulShare(log_period), early, saver, evaluation, late, preemption])
     return hooks
+
+
+class EvalHook(HookBase):
+    """detectron2's `EvalHook`, for runs that get stopped.
+
+    An evaluation that was cut short is run after the resume, and none is run on the way out of a
+    stop or an error. Ranks wait for the main rank's evaluator for as long as `eval_timeout` allows.
+    """
+
+    def __init__(self, period: int, evaluate: Callable[[], Any], preemption: Preemption) -> None:
+        self._period = period
+        self._evaluate = evaluate
+        self._preemption = preemption
+        self._checkpointer = preemption.saver.checkpointer
+
+    def before_train(self) -> None:
+        last = self.trainer.start_iter - 1
+        if last > self._checkpointer.evaluated_at and self._is_due(last):
+            logger.info(f"The evaluation after iteration {last} may be unfinished. It runs now.")
+            self._run(last)
+
+    def after_step(self) -> None:
+        if self._is_due(self.trainer.iter):
+            self._run(self.trainer.iter)
+
+    def after_train(self) -> None:
+        if sys.exc_info()[0] is None:  # this is called from a `finally`
+            self.trainer.storage.iter = max(self.trainer.max_iter, self.trainer.start_iter)
+            self._run(self.trainer.storage.iter)
+
+    def _is_due(self, iteration: int) -> bool:
+        done = iteration + 1
+        return self._period > 0 and done % self._period == 0 and done < self.trainer.max_iter
+
+    def _run(self, iteration: int) -> None:
+        with self._preemption.while_no_step_runs(), world.evaluating(), rng.preserved():
+            results = self._evaluate()
+        storage = self.trainer.storage
+        now, storage.iter = storage.iter, iteration
+        storage.put_scalars(**flatten_results_dict(results or {}), smoothing_hint=False)
+        storage.iter = now
+        self._checkpointer.evaluated_at = iteration
 
 
 class _PlainTorchScript(HookBase):
@@ -75,12 +115,11 @@ class _PlainTorchScript(HookBase):
     """
 
     def __init__(self, always: bool) -> None:
-        self._always = always
-        self._stack = contextlib.ExitStack()
+        self._always, self._undo = always, contextlib.ExitStack()
 
     def before_train(self) -> None:
         if self._always or rng.can_resume_exactly(self.trainer.model):
-            self._stack.enter_context(torch.jit.optimized_execution(False))
+            self._undo.enter_context(torch.jit.optimized_execution(False))
 
     def after_train(self) -> None:
-        self._stack.close()
+        self._undo.close()

@@ -5,7 +5,7 @@ import itertools
 from typing import Any
 
 import torch
-from detectron2.engine import HookBase
+from detectron2.engine import CallbackHook
 from torch import nn
 
 
@@ -26,43 +26,17 @@ def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float, **options:
     optimizer.register_step_pre_hook(clip)
 
 
-class MovingAverage(HookBase):
-    """Keeps an exponential moving average of a model's weights, in a model of its own."""
+class MovingAverage(nn.Module):
+    """An exponential moving average of a model's weights. Its state is detrex's `ema_state`."""
 
     def __init__(self, model: nn.Module, decay: float, device: str | None = None) -> None:
-        self.model = copy.deepcopy(model).requires_grad_(False).to(device or None)
-        self._source = model
-        self._decay = decay
-        self.saved = _SavedAverage(self.model)
-
-    def before_train(self) -> None:
-        if not self.saved.was_loaded:
-            self._blend(0.0)
-
-    def after_step(self) -> None:
-        self._blend(self._decay)
-
-    @torch.no_grad()
-    def _blend(self, decay: float) -> None:
-        olds, news = [], []
-        pairs = zip(_tensors(self.model).values(), _tensors(self._source).values(), strict=True)
-        for old, new in pairs:
-            if decay and old.is_floating_point():
-                olds.append(old)
-                news.append(new.to(old.device))
-            else:
-                old.copy_(new)
-        if olds:
-            torch._foreach_lerp_(olds, news, 1 - decay)
-
-
-class _SavedAverage(nn.Module):
-    """The average as detrex stores it, under `ema_state`."""
-
-    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model = model
+        self.model = copy.deepcopy(model).requires_grad_(False).to(device or None)
         self.was_loaded = False
+        self.hook = CallbackHook(
+            before_train=lambda _: self.was_loaded or self._blend(model, 0.0),
+            after_step=lambda _: self._blend(model, decay),
+        )
 
     def state_dict(self, *_: Any, **__: Any) -> Any:
         return {name: each.detach() for name, each in _tensors(self.model).items()}
@@ -70,6 +44,18 @@ class _SavedAverage(nn.Module):
     def load_state_dict(self, state_dict: Any, *_: Any, **__: Any) -> Any:
         self.was_loaded = True
         return self.model.load_state_dict(state_dict, strict=False)
+
+    @torch.no_grad()
+    def _blend(self, source: nn.Module, decay: float) -> None:
+        olds, news = [], []
+        for old, new in zip(_tensors(self.model).values(), _tensors(source).values(), strict=True):
+            if decay and old.is_floating_point():
+                olds.append(old)
+                news.append(new.to(old.device))
+            else:
+                old.copy_(new)
+        if olds:
+            torch._foreach_lerp_(olds, news, 1 - decay)
 
 
 def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:

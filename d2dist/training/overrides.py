@@ -69,12 +69,11 @@ def warn_of_unread_keys(cfg: DictConfig) -> None:
     read = [*_TRAIN_KEYS, *d2compat.train_keys_of_default_setup()]
     raw = str(OmegaConf.to_container(cfg, resolve=False))
     interpolated = {name for path in re.findall(r"\$\{([^{}]*)\}", raw) for name in path.split(".")}
+    passed_on = tuple(key for key in read if key.endswith("."))
     unread: list[str] = []
     for key, _ in _walk(cfg.train, ""):
-        related = any(
-            f"{k}.".startswith(f"{key}.") or (k[-1] == "." and key.startswith(k)) for k in read
-        )
-        if not related and not any(key.startswith(f"{outer}.") for outer in unread):
+        holds_one_read = any(f"{each}.".startswith(f"{key}.") for each in read)
+        if not holds_one_read and not key.startswith((*passed_on, *(f"{k}." for k in unread))):
             unread.append(key)
     for key in unread:
         if not interpolated & set(key.split(".")):

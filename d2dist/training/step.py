@@ -21,9 +21,7 @@ class Trainer(SimpleTrainer):
 
     precision = torch.float16
 
-    def __init__(
-        self, model: torch.nn.Module, data_loader: Iterable, optimizer: Any, *, amp: bool = False
-    ) -> None:
+    def __init__(self, model: Any, data_loader: Iterable, optimizer: Any, *, amp: bool = False):
         super().__init__(model, data_loader, optimizer)
         self.amp = amp
         self._device = "cuda" if any(each.is_cuda for each in model.parameters()) else "cpu"

@@ -62,6 +62,15 @@ def test_a_version_1_checkpoint_opens_with_all_its_state(tmp_path):
     assert (torch.randint(1000, ()).item(), np.random.randint(1000)) == (834, 880)
 
 
+def test_the_stored_keys_are_those_of_version_1(tmp_path):
+    save(tmp_path)
+    new, old = (torch.load(each / "model_0000004.pth") for each in (tmp_path, VERSION_1))
+    assert new.keys() == old.keys()
+    assert new["d2dist"].keys() == old["d2dist"].keys()
+    assert new["d2dist"]["loader"].keys() == old["d2dist"]["loader"].keys()
+    assert new["d2dist"]["ranks"][0].keys() >= old["d2dist"]["ranks"][0].keys()
+
+
 def test_stock_and_d2dist_open_each_others_files(tmp_path):
     ours = save(tmp_path)
     stock, trainer, hook = build(tmp_path, DetectionCheckpointer)

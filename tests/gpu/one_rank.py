@@ -4,7 +4,6 @@ import os
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from unittest import mock
 
 import torch
@@ -20,6 +19,7 @@ from d2dist.distributed.headers import Group
 from d2dist.distributed.step_message import messages
 from d2dist.launcher import devices, lifecycle, stacks
 from d2dist.rng import can_resume_exactly
+from d2dist.settings import LaunchSettings
 from d2dist.training.moving_average import MovingAverage, clip_gradients
 
 ON_GPU = sys.argv[1] == "cuda"
@@ -53,13 +53,14 @@ def check_that_a_step_waits_for_no_gpu():
     ddp, average = DistributedDataParallel(model), MovingAverage(model, 0.9)
     optimizer = torch.optim.AdamW(model.parameters(), fused=ON_GPU)
     clip_gradients(optimizer, max_norm=0.1)
+    average.hook.trainer = None
     scaler = torch.cuda.amp.GradScaler(init_scale=8.0, enabled=ON_GPU)
     for step in range(3):
         scaler.scale(ddp(torch.ones(4, device=DEVICE)).sum()).backward()
         if ON_GPU and step:  # the first step makes the optimizer's state
             torch.cuda.set_sync_debug_mode("error")
         scaler.step(optimizer)
-        average.after_step()
+        average.hook.after_step()
         messages.end_step(step)
         if ON_GPU:
             torch.cuda.set_sync_debug_mode("default")
@@ -81,9 +82,9 @@ def check_that_a_busy_gpu_counts_as_waiting():
 if __name__ == "__main__":
     check_the_device()
     backend, gpus = devices.survey("auto", "auto")
-    options = lifecycle.Options("auto", backend, *[timedelta(seconds=90)] * 3)
+    settings = LaunchSettings(startup_timeout_s=90, timeout_s=90, eval_timeout_s=90)
     info = RankInfo(0, 1, socket.gethostname(), backend, gpus)
-    with lifecycle.connected(detect(os.environ, launcher="local"), info, options, print):
+    with lifecycle.connected(detect(os.environ, launcher="local"), info, settings, print):
         check_collectives()
         check_that_a_step_waits_for_no_gpu()
         check_that_a_busy_gpu_counts_as_waiting()

@@ -14,10 +14,11 @@ import torch.distributed as dist
 from d2dist import D2DistError
 from d2dist.launcher import process_groups
 from d2dist.launcher.diagnosis import GroupError
+from d2dist.settings import LaunchSettings
 from tests.support import PYTHON, Command, on_ranks
 
 LIMIT = timedelta(seconds=30)
-OPTIONS = process_groups.Options("cuda", "nccl", *[timedelta(seconds=2)] * 3)
+SETTINGS = LaunchSettings(startup_timeout_s=2, timeout_s=2, eval_timeout_s=2)
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def create(monkeypatch):
 
     def create(connect, give_up=print):
         monkeypatch.setattr(process_groups, "_connect_nccl", connect)
-        process_groups.create(dist.HashStore, 0, [[0]], "nccl", OPTIONS, give_up)
+        process_groups.create(dist.HashStore, 0, [[0]], "nccl", SETTINGS, give_up)
 
     yield create
     dist.destroy_process_group()

@@ -26,7 +26,7 @@ def ks_distance(first, second):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_planned_shapes_are_delivered_in_the_stock_distribution(dicts, recipe, caplog):
+def test_planned_shapes_come_in_the_stock_distribution(dicts, recipe, caplog):
     mapper, arguments = RECIPES[recipe](), {"total_batch_size": 4}
     loader = build_train_loader(dicts, mapper=mapper, seed=0, size_divisibility=4, **arguments)
     planned = take(loader, 200)

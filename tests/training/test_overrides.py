@@ -110,10 +110,11 @@ def test_clipping_and_the_moving_average():
     torch.nn.init.ones_(model.weight)
     optimizer, average = torch.optim.SGD(model.parameters(), lr=1), MovingAverage(model, 0.9)
     clip_gradients(optimizer, max_norm=0.5, norm_type=2)
-    average.before_train()
+    average.hook.trainer = None
+    average.hook.before_train()
     (100 * model.weight).sum().backward()
     optimizer.step()
-    average.after_step()
+    average.hook.after_step()
     assert (model.weight.item(), average.model.weight.item()) == pytest.approx((0.5, 0.95))
 
 

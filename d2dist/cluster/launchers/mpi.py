@@ -22,12 +22,7 @@ _DIALECTS = (
     _Dialect(*(f"SUBMITIT_LOCAL_{name}" for name in ("GLOBALRANK", "NTASKS", "LOCALID", "NTASKS"))),
 )
 # What names the run on every node. SLURM's step id does not: mpirun starts a step per node.
-_RUN_NAMES = (
-    "PMIX_NAMESPACE",
-    "HOROVOD_GLOO_RENDEZVOUS_PORT",
-    "SUBMITIT_LOCAL_JOB_ID",
-    "MASTER_PORT",
-)
+_RUN_NAMES = ("PMIX_NAMESPACE", "HOROVOD_GLOO_RENDEZVOUS_PORT", "SUBMITIT_LOCAL_JOB_ID")
 
 
 class Mpi(Launcher):
@@ -43,10 +38,10 @@ class Mpi(Launcher):
         rank, world_size = read_int(env, names.rank), read_int(env, names.size)
         local_size = max(1, read_int(env, names.local_size, world_size))
         addresses = [LOOPBACK] if local_size == world_size else _likely_main_hosts(env)
-        run = [env.get(name, "") for name in (*_RUN_NAMES, "SLURM_JOB_ID", "SLURM_RESTART_COUNT")]
+        run = (*_RUN_NAMES, "MASTER_PORT", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
         return Placement(
             launcher=self.name,
-            run_id=" ".join([self.name, *run]),
+            run_id=" ".join([self.name, *(env.get(name, "") for name in run)]),
             rank=rank,
             world_size=world_size,
             is_coordinator=rank == 0,

@@ -1,29 +1,26 @@
 """What `train` and `doctor` have in common: detectron2's flags, and a launch by a config's keys."""
 
-import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
 
 from detectron2.engine import default_argument_parser
 
 from d2dist.launcher.launch import launch
-from d2dist.training.config_file import Preview, peek
+from d2dist.training.config_file import find_config, peek
 
 
-def stock_parser(prog: str, description: str | None) -> argparse.ArgumentParser:
-    """detectron2's own parser, so that every stock flag works."""
+def launch_by_config(
+    main: Callable, prog: str, description: str | None, argv: Sequence[str], *, needs_config: bool
+) -> None:
+    """Call `main(args, the config's preview)` on every rank."""
     parser = default_argument_parser(
         epilog=f"Examples:\n  srun {prog} --config-file their_config.py\n"
         f"  {prog} --config-file demo --num-gpus 2 train.max_iter=100"
     )
     parser.prog, parser.description = prog, description
-    return parser
-
-
-def launch_by_config(
-    main: Callable[[argparse.Namespace, Preview], Any], args: argparse.Namespace
-) -> None:
+    args = parser.parse_args(argv)
+    if needs_config or args.config_file:
+        args.config_file = find_config(args.config_file)
     seen = peek(args.config_file, args.opts)
     keys = seen.settings.launch
     launch(
