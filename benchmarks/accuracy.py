@@ -43,7 +43,7 @@ from d2dist.synthetic import draw_dataset
 
 DEMO = Path(__file__).parents[1] / "configs" / "demo.py"
 EVALUATIONS = 10
-# How each set is drawn, and the short edges to train at. The name says what a shape gives away.
+# How each set is drawn, and the short edges to train at. The name says what shape correlates with.
 GENERATED: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
     "class-and-size": ({"bias": 0.8, "varied": False}, (64, 96, 128)),
     "class": ({"bias": 0.8, "varied": True}, (80, 96, 112, 128)),
@@ -103,7 +103,9 @@ def configure(data: str, ranks: int = 1) -> Any:
 def steps_from(loader: str, node: Any, ranks: int) -> Iterator[list[list[dict]]]:
     """Every rank's batch, for each step. `loader` is "stock", "default", or a window in steps."""
     size = node.total_batch_size // ranks
-    if loader == "stock":  # its ranks never look at each other, so one's batches can serve all
+    if (
+        loader == "stock"
+    ):  # its ranks never look at each other, so one's batches can be dealt to all
         node.total_batch_size = size
         batches = iter(instantiate(node))
         return ([next(batches) for _ in range(ranks)] for _ in itertools.count())

@@ -43,7 +43,7 @@ class Passes:
         return time.perf_counter() - start
 
     def warm(self, shapes: np.ndarray, repeats: int) -> float:
-        """The median, after a first step in which cuDNN meets this shape."""
+        """The median, after a first step in which cuDNN sees this shape."""
         self.once(shapes)
         return statistics.median(self.once(shapes) for _ in range(repeats))
 

@@ -12,7 +12,7 @@ _FEISTEL_ROUNDS = 6
 
 
 def derive(seed: int, purpose: str, *counters: int) -> int:
-    """A 64-bit key. Unlike `seed + epoch`, different arguments never give the same one."""
+    """A 64-bit key that, unlike `seed + epoch`, never repeats. Plans depend on `purpose`'s text."""
     text = "/".join([str(int(seed)), purpose, *(str(int(counter)) for counter in counters)])
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 

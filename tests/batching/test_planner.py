@@ -33,9 +33,9 @@ def random_case(seed):
 
 @pytest.mark.parametrize("size", [1, 2, 256, 257, 1024, 1025, 70_001])
 def test_permute_is_a_permutation_that_can_be_read_anywhere(size):
-    whole = permute(3, np.arange(size), size)
-    assert sorted(whole) == list(range(size))
-    assert list(permute(3, np.arange(size)[::-7], size)) == list(whole[::-7])
+    everything = permute(3, np.arange(size), size)
+    assert sorted(everything) == list(range(size))
+    assert list(permute(3, np.arange(size)[::-7], size)) == list(everything[::-7])
 
 
 def test_permute_is_unbiased():
@@ -60,9 +60,9 @@ def test_draws_are_even_and_a_batch_has_no_avoidable_copy(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_step_is_the_same_from_any_start(seed):
     plan = planner(*random_case(seed), seed)
-    whole = [batch.draws() for batch in steps(plan, 130)]
+    everything = [batch.draws() for batch in steps(plan, 130)]
     for start in np.random.default_rng(seed).integers(0, 120, 8).tolist():
-        assert [batch.draws() for batch in steps(plan, 10, start)] == whole[start : start + 10]
+        assert [batch.draws() for batch in steps(plan, 10, start)] == everything[start : start + 10]
 
 
 def test_epochs_and_seeds_all_differ_and_so_does_each_draws_randomness():
@@ -110,14 +110,14 @@ def test_work_is_spread_over_steps_and_none_is_done_for_skipped_ones():
 
 
 def test_later_windows_are_sorted_beside_the_steps():
-    sorting, served = threading.Semaphore(0), threading.Event()
+    sorting, taken = threading.Semaphore(0), threading.Event()
 
     class Slow(ByLength):
-        def sort(self, measures, batch_size):
+        def sort(self, keys, batch_size):
             if threading.current_thread() is not trainer:
                 sorting.release()
-                served.wait(30)
-            return super().sort(measures, batch_size)
+                taken.wait(30)
+            return super().sort(keys, batch_size)
 
     trainer = threading.current_thread()
     batches = Planner(EpochOrder(4000, 4, 0), Slow(np.ones(4000)), 100, 0).batches()
@@ -125,11 +125,11 @@ def test_later_windows_are_sorted_beside_the_steps():
     assert sorting.acquire(timeout=30)
 
     def rest_in_a_fork(_):  # which has no such thread
-        served.set()
+        taken.set()
         return next(batches).draws()
 
     (forked,) = on_ranks(1, rest_in_a_fork)
-    served.set()
+    taken.set()
     assert forked == next(batches).draws() != first[0].draws()
 
 

@@ -55,7 +55,7 @@ def test_the_documented_sbatch_scripts_run_as_written(cluster, run, script, rank
     assert min(each["slurm_cpus"] for each in run.trace()) > 4 * ranks // 2  # stock's 4 workers
 
 
-def test_eval_only_scores_the_given_weights(run):
+def test_eval_only_evaluates_the_given_weights(run):
     run.start("train.max_iter=2").succeeds()
     output = (
         run.start("--eval-only", f"train.init_checkpoint={run.folder}/model_final.pth")

@@ -1,4 +1,4 @@
-"""Telling GPUs apart where torch gives no UUID, as before 2.5. The driver is a stand-in."""
+"""Telling GPUs apart where torch gives no UUID, as before 2.5. The driver is a mock."""
 
 import ctypes
 from types import SimpleNamespace

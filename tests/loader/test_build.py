@@ -217,7 +217,7 @@ def test_a_node_loads_and_holds_one_copy_if_there_is_room(dicts, monkeypatch, ro
     assert first_files == second_files
 
 
-def test_the_endless_sampler_gives_whole_batches_with_any_workers():
+def test_the_endless_sampler_keeps_its_batches_with_any_workers():
     lengths = np.random.default_rng(0).permutation(120)
 
     def batches(workers):

@@ -22,7 +22,7 @@ def read(dataset, workers):
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (2, 2), (3, 2)])
-def test_both_orders_deliver_every_item_once(ranks, workers):
+def test_both_orders_give_every_item_once(ranks, workers):
     pipelines = [
         require_split(split_by_rank(split_by_worker(range(23)))),
         require_split(split_by_worker(split_by_rank(range(23)))),
