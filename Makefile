@@ -2,7 +2,7 @@
 #   CUDA=12.9       for GPU nodes whose nvidia-smi shows that version, or CUDA=none. It is remembered
 #   TORCH=2.4       an environment of its own with that torch. PY=3.13 chooses its Python
 #   PYTHON=/a/python    use that environment, and build none
-.PHONY: setup interop demo test test-slow test-gpu bench-gpu lint pytest-installed
+.PHONY: setup interop demo test test-all test-slow coverage test-gpu bench-gpu lint pytest-installed
 
 TORCH :=
 PY :=
@@ -49,7 +49,17 @@ pytest-installed: $(ENVIRONMENT)
 		"$(PYTHON)" -m pip install --quiet pytest pytest-timeout pytest-xdist
 
 test: pytest-installed
+	"$(PYTHON)" -m pytest -n 2 --dist worksteal -m "not long and not slow" $(ARGS)
+
+test-all: pytest-installed
 	"$(PYTHON)" -m pytest -n 3 $(ARGS)
+
+coverage: pytest-installed
+	"$(PYTHON)" -m pip install --quiet "coverage>=7.13"
+	"$(PYTHON)" -m coverage erase
+	"$(PYTHON)" -m coverage run -m pytest -n 3 $(ARGS)
+	"$(PYTHON)" -m coverage combine --quiet
+	"$(PYTHON)" -m coverage report
 
 test-slow: pytest-installed
 	"$(PYTHON)" -m pytest -m slow $(ARGS)

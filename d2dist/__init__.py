@@ -6,8 +6,8 @@ the command line starts without torch, and the collectives work without detectro
 
 import ast
 import importlib
+import pkgutil
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if sys.version_info < (3, 10):  # noqa: UP036  # nothing else in d2dist would even import
@@ -59,7 +59,7 @@ if TYPE_CHECKING:
 # Read from the imports above, as Scientific Python's lazy loader reads a stub file.
 _MODULE_OF = {
     alias.name: str(node.module)
-    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    for node in ast.walk(ast.parse(pkgutil.get_data(__name__, "__init__.py") or ""))
     if isinstance(node, ast.ImportFrom) and node.col_offset
     for alias in node.names
 }

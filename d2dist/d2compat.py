@@ -92,9 +92,11 @@ def end_backward(trainer: Any, losses: dict[str, Any], data_time: float) -> None
 
 def default_trainer_using(wrap: Callable, trainer: Callable) -> AbstractContextManager:
     """`DefaultTrainer` has a method to override for everything but its DDP and its train step."""
-    from detectron2.engine import defaults
+    from detectron2.engine import defaults, train_loop
 
-    return patched(defaults, create_ddp_model=wrap, SimpleTrainer=trainer, AMPTrainer=trainer)
+    names = "SimpleTrainer", "AMPTrainer"  # a script may have put its own class there
+    stock = [name for name in names if getattr(defaults, name) is getattr(train_loop, name)]
+    return patched(defaults, create_ddp_model=wrap, **dict.fromkeys(stock, trainer))
 
 
 def silence_iopath() -> None:

@@ -1,4 +1,4 @@
-"""Keeps release 0.1.0's module paths importable, for pickles and `_target_`s that hold them."""
+"""Keeps release 0.1.0's paths of exported names importable, for pickles and `_target_`s."""
 
 import sys
 

@@ -30,16 +30,16 @@ def main(args: Namespace) -> None:
 
     checkpointer = d2dist.Checkpointer(model, cfg.train.output_dir, trainer=trainer)
     scheduler = hooks.LRScheduler(scheduler=instantiate(cfg.lr_multiplier))
-    with d2dist.training_hooks(
+    own_hooks = d2dist.training_hooks(
         checkpointer,
         evaluate,
         max_iter=cfg.train.max_iter,
         eval_period=cfg.train.eval_period,
         **cfg.train.checkpointer,
-    ) as own_hooks:
-        trainer.register_hooks([hooks.IterationTimer(), scheduler, *own_hooks])
-        checkpointer.resume_or_load(cfg.train.init_checkpoint, resume=args.resume)
-        trainer.train(checkpointer.start_iter, cfg.train.max_iter)
+    )
+    trainer.register_hooks([hooks.IterationTimer(), scheduler, *own_hooks])
+    checkpointer.resume_or_load(cfg.train.init_checkpoint, resume=args.resume)
+    trainer.train(checkpointer.start_iter, cfg.train.max_iter)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ def test_the_api_page_has_every_exported_name_with_its_arguments():
             assert re.findall(r"(?:^|, )\**(\w+)", arguments) == real, name
 
 
+@pytest.mark.long
 def test_the_collectives_need_no_detectron2():
     code = (
         "import sys; sys.modules['detectron2'] = None; import d2dist; print(d2dist.all_gather(7))"

@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+
 from tests.support import PYTHON, ROOT, Command
+
+pytestmark = pytest.mark.long
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "MAKEFLAGS": ""}
 

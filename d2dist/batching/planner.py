@@ -75,6 +75,6 @@ class Planner:
     def _arrange(self, window: Window, pieces: list[np.ndarray]) -> Batch:
         """The window's draws, with one row for each step."""
         size, keys = self.order.batch_size, np.concatenate(pieces)
-        key = derive(self.seed, "steps", window.first_step)
-        rows = cut_batches(self.grouping.sort(keys, size), window.indices, size, key)
+        shuffle = derive(self.seed, "steps", window.first_step)
+        rows = cut_batches(self.grouping.sort(keys, size), window.indices, size, shuffle)
         return Batch(window.indices, window.seeds, keys)[rows]

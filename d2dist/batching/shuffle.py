@@ -12,7 +12,7 @@ _FEISTEL_ROUNDS = 6
 
 
 def derive(seed: int, purpose: str, *counters: int) -> int:
-    """A 64-bit key that, unlike `seed + epoch`, never repeats. Plans depend on `purpose`'s text."""
+    """A 64-bit key, distinct for distinct arguments. Changing a `purpose` changes every plan."""
     text = "/".join([str(int(seed)), purpose, *(str(int(counter)) for counter in counters)])
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
@@ -48,5 +48,5 @@ def permute(key: int, positions: np.ndarray, size: int) -> np.ndarray:
 
 
 def permutation(key: int, size: int) -> np.ndarray:
-    """All of a random permutation of `range(size)`."""
+    """A random permutation of `range(size)`, stored in full."""
     return np.argsort(scramble(key, np.arange(size)))

@@ -49,7 +49,7 @@ def _innermost(env: Environment, processes: Sequence[Process]) -> Launcher | Non
         return next(iter(present), None)
     ages = {each: age(each.variables, processes) for each in present}
     latest = [each for each in present if ages[each] == min(ages.values())]
-    # It handed the whole environment to its task, so what is as old as its own was inherited.
+    # One that started an ancestor, as srun does, passed on any variables as old as its own.
     if ancestor := next((each for each in latest if each.is_ancestor(env, processes)), None):
         return ancestor
     if latest[0].may_be_imitated(env):

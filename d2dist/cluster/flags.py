@@ -28,7 +28,7 @@ class Flags:
 
     def place(self, launcher: Launcher | None, env: Environment) -> Placement:
         endpoint = _endpoint_of(self.dist_url, env)
-        if launcher is None or self._start_the_ranks(launcher, env, endpoint):
+        if launcher is None or self._decide_alone(launcher, env, endpoint):
             placement = self._alone(endpoint)
         else:
             placement = self._under(launcher, launcher.place(env))
@@ -42,7 +42,7 @@ class Flags:
         endpoint = replace(placement.endpoint, first_ports=ports, fixed=True)
         return replace(placement, endpoint=endpoint)
 
-    def _start_the_ranks(self, launcher: Launcher, env: Environment, url: Endpoint | None) -> bool:
+    def _decide_alone(self, launcher: Launcher, env: Environment, url: Endpoint | None) -> bool:
         """Whether the launcher only started one copy of the stock command on each machine."""
         copies = launcher.place(env).world_size
         one_each = not launcher.is_scheduler and copies == self.num_machines and url is not None
@@ -58,7 +58,7 @@ class Flags:
             )
         if gpus == 1:
             return found
-        if found.world_size > (found.nnodes if launcher.is_scheduler else 1):
+        if found.world_size != (found.nnodes if launcher.is_scheduler else 1):
             note = f"--num-gpus {gpus} is ignored: {launcher.name} started one process per rank."
             return replace(found, warnings=(note,))
         first = found.rank * gpus

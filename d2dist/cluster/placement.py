@@ -53,7 +53,7 @@ class Placement:
         spawn: how many ranks this process must spawn. They are `rank` and those after it.
         tasks_on: each node's name and number of ranks, if known, to say where a missing rank is.
         in_order: whether the ranks fill those nodes one after the other.
-        local_ranks: the ranks on this node, if known.
+        local_ranks: the global ranks of this node's processes, if known.
     """
 
     launcher: str

@@ -35,12 +35,9 @@ class Coordinator:
 
     async def start(self) -> None:
         # On a duplicate, because torch's store takes the port over once everyone is here.
-        self._server = await asyncio.start_server(
+        self.server = await asyncio.start_server(
             self._talk_to_rank, sock=self._listener.dup(), limit=LONGEST_MESSAGE, backlog=4096
         )
-
-    def close(self) -> None:
-        self._server.close()
 
     def busy_ranks(self) -> set[int]:
         """The ranks that have not left in good order."""
@@ -94,7 +91,7 @@ class Coordinator:
         return True
 
     def _end_rendezvous(self) -> None:
-        self._server.close()
+        self.server.close()
         try:
             self._topology = build_topology([info for _, info in sorted(self._infos.items())])
         except LaunchError as error:

@@ -27,7 +27,6 @@ from d2dist.settings import LaunchSettings
 logger = logging.getLogger(__name__)
 
 Show = Callable[[str], None]  # says why the run failed, where no exception can carry that
-
 watchdog: Watchdog | None = None  # this rank's, inside a launch of several ranks
 
 

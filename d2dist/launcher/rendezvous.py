@@ -51,7 +51,7 @@ def published(placement: Placement, port: int) -> Iterator[None]:
             json.dump({"version": VERSION, "host": socket.gethostname(), "port": port}, draft)
         os.replace(draft.name, path)
     except OSError as error:
-        raise LaunchError(f"Cannot write --dist-url: {error}. Use tcp://HOST:PORT.") from None
+        raise LaunchError(f"Cannot write --dist-url's file: {error}. Use tcp://.") from None
     try:
         yield
     finally:

@@ -72,7 +72,7 @@ class Heartbeat:
     def stack_dump(self) -> str:
         """This rank's stack, if it has long been idle outside a collective.
 
-        At a timeout NCCL aborts the ranks that wait, so they look killed, and cannot ask for it.
+        At a timeout NCCL aborts the ranks that wait, so they look killed, and nobody asks for it.
         """
         idle_s = time.monotonic() - self._since
         if idle_s < self._patience_s or (report := main_thread_report()).state == "waiting":

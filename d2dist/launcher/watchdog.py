@@ -86,7 +86,7 @@ class Watchdog(contextlib.AbstractContextManager):
 
     def leave(self, timeout_s: float, main_timeout_s: float) -> Diagnosis | None:
         """Report a good end. The coordinator's rank stays for the others, but not for ever."""
-        self._main_thread_waits = self._coordinator is None  # later faults are not its concern
+        self._main_thread_waits = self._coordinator is None  # later faults must not end this rank
         self.tell("report", state="returned")
         if self._coordinator is None:
             return None
@@ -184,7 +184,7 @@ class Watchdog(contextlib.AbstractContextManager):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         if self._coordinator is not None:
-            self._coordinator.close()
+            self._coordinator.server.close()
         if hasattr(self, "_connection"):
             self._connection.close()
         await asyncio.sleep(0)

@@ -128,7 +128,7 @@ def _only_recolours(augmentation: Any) -> bool:
             transform = augmentation(aug_input)
             augmentation(_ShapeOnlyInput(*_THUMBNAIL))
             moved = not np.array_equal(transform.apply_coords(corners.copy()), corners)
-        except Exception:  # it needs more than an image, or a larger one
+        except Exception:  # it needs more than a shape, or a larger one
             return False
         if moved or aug_input.shape != (height, width):
             return False

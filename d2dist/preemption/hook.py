@@ -15,6 +15,8 @@ from d2dist.settings import PreemptionSettings
 
 logger = logging.getLogger(__name__)
 
+_latest = contextlib.ExitStack()  # holds the last stopper that a hook made
+
 
 class Preemption(HookBase, contextlib.ExitStack):
     """On a stop signal, or near the job's end, saves after the step and requeues. It goes last.
@@ -29,11 +31,13 @@ class Preemption(HookBase, contextlib.ExitStack):
         self._stopper = stopper or self._listen()
 
     def _listen(self) -> Stopper:
-        return self.enter_context(Stopper(self.saver.checkpointer.save_dir, PreemptionSettings()))
+        _latest.close()  # one whose training failed still has the signal handlers
+        stopper = Stopper(self.saver.checkpointer.save_dir, PreemptionSettings())
+        return _latest.enter_context(self.enter_context(stopper))
 
     def before_train(self) -> None:
         messages.reset()
-        if self._stopper.closed.is_set():  # by an earlier training
+        if self._stopper.closed.is_set():  # by another training
             self._stopper = self._listen()
 
     def after_step(self) -> None:

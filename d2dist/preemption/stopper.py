@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 _TIME_IS_UP = int(signal.SIGALRM)  # noted like a signal, though none is sent
 _LONGEST_DEFAULT_MARGIN_S = 120
 _TICK_S = 0.1
+_CLOCK_ENDS_S = 1  # unless it is waiting for scontrol
 
 
 class Stopper(contextlib.ExitStack):
@@ -44,7 +45,7 @@ class Stopper(contextlib.ExitStack):
         self.enter_context(processes.guarding_children())
         if comm.is_main_process():
             self.callback(processes.in_background(self._stop_when_idle).join)
-            self.callback(processes.in_background(self._watch_the_clock).join)
+            self.callback(processes.in_background(self._watch_the_clock).join, _CLOCK_ENDS_S)
         self.callback(self.closed.set)
 
     def is_due(self, iteration: int | None = None) -> bool:
@@ -118,7 +119,7 @@ class Stopper(contextlib.ExitStack):
             if end is not None:
                 margin = self.settings.margin_s or min(_LONGEST_DEFAULT_MARGIN_S, (end - start) / 4)
                 left = end - margin - time.time()
-            if left <= 0:
+            if left <= 0 and not self.closed.is_set():
                 signals.note(_TIME_IS_UP)
                 return
             self.closed.wait(min(left + _TICK_S, 600))

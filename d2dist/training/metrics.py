@@ -56,7 +56,7 @@ class MetricsFile(EventWriter):
             for line in self._path.read_bytes().splitlines():
                 try:
                     record = json.loads(line)
-                    # A finished run's final scores stand under the iteration after its last.
+                    # A finished run's final evaluation stands under the iteration after its last.
                     trained = record["iteration"] - ("total_loss" not in record)
                     if trained < self._checkpointer.start_iter:
                         records[record["iteration"]] |= record

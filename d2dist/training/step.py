@@ -33,7 +33,6 @@ class Trainer(SimpleTrainer):
         start = time.perf_counter()
         batch = next(d2compat.batches_of(self))
         data_time = time.perf_counter() - start
-        self.optimizer.zero_grad()
         d2compat.end_backward(self, self.backward(batch), data_time)
         self.update()
 
@@ -42,12 +41,13 @@ class Trainer(SimpleTrainer):
         losses = self.model(batch)
         return {"total_loss": losses} if isinstance(losses, torch.Tensor) else losses
 
-    def backward(self, batch: Any) -> Losses:
-        """Compute the step's gradients, and return the losses to log."""
+    def backward(self, batch: Any, *, accumulate: bool = False) -> Losses:
+        """Compute the gradients, or with `accumulate` add to them. Returns the losses to log."""
         with torch.autocast(self._device, self.precision) if self.amp else contextlib.nullcontext():
             losses = self.compute_losses(batch)
-            total = sum(losses.values())
-        self.grad_scaler.scale(total).backward()
+        if not accumulate:  # only now, as in stock: a forward pass may leave gradients of its own
+            self.optimizer.zero_grad()
+        self.grad_scaler.scale(sum(losses.values())).backward()
         return losses
 
     def update(self) -> None:

@@ -38,6 +38,7 @@ def test_permute_is_a_permutation_that_can_be_read_anywhere(size):
     assert list(permute(3, np.arange(size)[::-7], size)) == list(everything[::-7])
 
 
+@pytest.mark.long
 def test_permute_is_unbiased():
     firsts = np.array([permute(key, np.arange(2), 300) for key in range(3000)])
     assert np.bincount(firsts[:, 0] // 30).min() > 240

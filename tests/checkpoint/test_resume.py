@@ -132,6 +132,7 @@ def test_extending_a_finished_run_keeps_its_scores(run, uninterrupted):
     assert (run.steps(), list(run.scores())) == ([20, 21], [9, 20, 22])
 
 
+@pytest.mark.long
 def test_a_lazy_script_of_ones_own(run):
     options = {"script": ROOT / "examples" / "lazy_train_net.py"}
     run.start(**options, **{"step 8": [0, "SIGTERM"]}).fails("Stopping after iteration 8")
@@ -141,5 +142,6 @@ def test_a_lazy_script_of_ones_own(run):
     run.assert_ends_like(uninterrupted)
 
 
+@pytest.mark.long
 def test_a_short_soak(run, uninterrupted):
     assert soak(run, uninterrupted, kills=3, seed=0)["kills"] == 3

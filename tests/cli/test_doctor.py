@@ -1,8 +1,11 @@
 import re
 
-from tests.support import PYTHON, Command
+import pytest
+
+from tests.support import PYTHON, ROOT, Command, Script
 
 
+@pytest.mark.long
 def test_a_sound_launch(cluster, tmp_path):
     doctor = [PYTHON, "-m", "d2dist", "doctor", f"train.output_dir={tmp_path}/new"]
     output = cluster.run("srun", "-N2", "-n3", *doctor).succeeds().output
@@ -13,6 +16,7 @@ def test_a_sound_launch(cluster, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_a_folder_or_a_version_that_differs_between_nodes(cluster, tmp_path):
     # n2 gets an empty filesystem over the folder, and another version.
     code = "import d2dist.cli as c; import d2dist as d; d.__version__ = '9'; exit(c.main())"
@@ -21,6 +25,16 @@ def test_a_folder_or_a_version_that_differs_between_nodes(cluster, tmp_path):
     odd = ["unshare", "-rm", "bash", "-c", hide, PYTHON, *words]
     command = cluster.run("srun", "-n1", PYTHON, "-m", "d2dist", *words, ":", "-n1", *odd)
     command.fails(f"n2 cannot see {tmp_path}", "9 on n2. Use one environment", "2 problems found")
+
+
+def test_on_this_machine(tmp_path):
+    def doctor(folder):
+        words = ["doctor", "--num-gpus=2", f"train.output_dir={folder}"]
+        return Script(PYTHON, ROOT / "d2dist" / "__main__.py", *words)
+
+    assert "devices: cpu on ranks 0-1" in doctor(tmp_path).succeeds().output
+    (tmp_path / "file").touch()
+    doctor(tmp_path / "file" / "output").fails("1 problem found", "cannot write to")
 
 
 def test_help_and_version_import_no_torch():

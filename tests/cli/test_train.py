@@ -5,9 +5,10 @@ import shutil
 import pytest
 import torch
 
-from tests.support import PROGRAMS, PYTHON, ROOT, TRAIN_NET, Command
+from tests.support import PROGRAMS, PYTHON, ROOT, TRAIN_NET, Command, Script
 
 
+@pytest.mark.long
 def test_a_stock_mask_rcnn_trains_and_evaluates_across_two_nodes(cluster, run):
     words = run.words(
         "trian.max_iter=3", "train.max_itr=3", config=PROGRAMS / "mask_rcnn_config.py"
@@ -26,6 +27,7 @@ def test_a_stock_mask_rcnn_trains_and_evaluates_across_two_nodes(cluster, run):
     assert output.count("top-level key 'trian'") == output.count("Nothing reads train.max_itr") == 1
 
 
+@pytest.mark.long
 @pytest.mark.smoke
 def test_mask_rcnn_stops_and_resumes_exactly_across_two_nodes(cluster, run):
     def srun(run, **env):
@@ -39,6 +41,7 @@ def test_mask_rcnn_stops_and_resumes_exactly_across_two_nodes(cluster, run):
     assert "segm/AP" in run.metrics()[-1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("script", "ranks"), [("train.sbatch", 8), ("one_task_per_node.sbatch", 4)]
 )
@@ -89,6 +92,7 @@ def test_bad_input_gets_one_short_message(run, words, phrases):
     assert_refused(run.start(*words, env={"CUDA_VISIBLE_DEVICES": ""}), *phrases)
 
 
+@pytest.mark.long
 def test_every_task_exits_non_zero_on_bad_input(cluster, run):
     words = run.words("dataloader.train.total_batch_size=3")
     command = cluster.run("srun", "-N2", "-n2", *words, env=run.env())
@@ -100,6 +104,7 @@ def test_without_detectron2_it_says_how_to_get_it():
     assert_refused(Command(PYTHON, "-S", TRAIN_NET), "detectron2 is not installed", "conda-forge")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("pretend", "phrase"),
     [
@@ -113,6 +118,7 @@ def test_an_older_python_or_torch_gets_one_line(pretend, phrase):
     assert re.match(f"d2dist: error: .*{phrase}", line)
 
 
+@pytest.mark.long
 def test_detectron2_imports_on_a_torch_without_jit_script():
     code = "import torch; vars(torch.jit).pop('script', 0); from d2dist import DefaultTrainer"
     Command(PYTHON, "-c", code).succeeds()
@@ -134,6 +140,7 @@ def test_the_guard_at_two_ranks_and_two_workers(run):
     assert len({image for batch in run.global_batches().values() for image, _ in batch}) == 36
 
 
+@pytest.mark.long
 def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
     script = tmp_path / "train_net.py"
     script.write_text(
@@ -152,7 +159,7 @@ def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
             "OUTPUT_DIR",
             folder,
         ]
-        return Command(PYTHON, script, *words).succeeds().output
+        return Script(PYTHON, script, *words).succeeds().output
 
     assert "useful_share" in train(run.folder)
     uninterrupted = run.checkpoint()["model"]
@@ -162,6 +169,7 @@ def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
     torch.testing.assert_close(run.checkpoint()["model"], uninterrupted, rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_a_wheel_trains_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(

@@ -106,7 +106,10 @@ def run_on(cluster, tmp_path, options, command):
     return log.read_text()
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(n, marks=() if n == "uneven 3+1" else pytest.mark.long) for n in LAYOUTS],
+)
 def test_layout(cluster, tmp_path, layout):
     options, command, nodes = LAYOUTS[layout]
     if "mpirun" in command and not shutil.which("mpirun"):
@@ -116,6 +119,7 @@ def test_layout(cluster, tmp_path, layout):
     assert output.count(f"nodes: {len(set(nodes))}, ranks: {len(nodes)}, backend: gloo") == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "command", "host"),
     [
@@ -131,6 +135,7 @@ def test_without_srun_it_runs_alone_and_warns_once(cluster, tmp_path, options, c
     assert output.count("put srun before the command") == 1
 
 
+@pytest.mark.long
 def test_a_job_that_a_task_submitted_is_no_task_of_that_step(cluster, tmp_path):
     submit = (
         f"sbatch --parsable -n1 -w n3 -o {tmp_path}/log --wrap 'exec python {PROBE} {tmp_path}/r'"
@@ -140,6 +145,7 @@ def test_a_job_that_a_task_submitted_is_no_task_of_that_step(cluster, tmp_path):
     assert_right(tmp_path / "r", ["n3"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("hosts", "options", "command"),
     [
@@ -154,6 +160,7 @@ def test_node_names_need_not_resolve(cluster, tmp_path, hosts, options, command)
     assert_right(tmp_path / "ranks", ["n1", "n1", "n2"])
 
 
+@pytest.mark.long
 def test_two_steps_at_once_form_two_worlds(cluster, tmp_path):
     both = "for g in a b; do srun --exact -N2 -n2 --ntasks-per-node=1 {task}$g & done; wait"
     run_on(cluster, tmp_path, "-N2 --ntasks-per-node=2", both)
@@ -161,6 +168,7 @@ def test_two_steps_at_once_form_two_worlds(cluster, tmp_path):
         assert_right(tmp_path / f"ranks{name}", ["n1", "n2"])
 
 
+@pytest.mark.long
 def test_submitit(cluster, tmp_path):
     needs_module("submitit")
     script = f"""
@@ -178,7 +186,7 @@ print(executor.submit(d2dist.launch, where, device="cpu").job_id)
 
 
 def test_spawns_outside_slurm_and_quiets_other_ranks(tmp_path):
-    output = Script(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--quiet").succeeds().output
+    output = Command(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--quiet").succeeds().output
     assert_right(tmp_path, [socket.gethostname()] * 2)
     assert re.search(r"\[\d\d:\d\d:\d\d\] hello from 0", output)
     assert "hello from 1" not in output
@@ -197,6 +205,7 @@ def test_print_is_restored_and_files_are_not_quieted(tmp_path, capsys):
     assert (tmp_path / "data").read_text() == "data\n"
 
 
+@pytest.mark.long
 def test_plain_torchrun_can_launch_twice(tmp_path):
     flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     Command(*TORCHRUN.split(), *flags, PROBE, tmp_path, "--times=2").succeeds()
@@ -244,6 +253,7 @@ def test_starts_despite_a_silent_listener_and_stray_connections(tmp_path):
     assert_right(tmp_path, [socket.gethostname()] * 2)
 
 
+@pytest.mark.long
 def test_never_joins_another_restart_even_on_its_port(tmp_path):
     flags = [f"--port={free_port()}", "--startup-timeout=6"]
     old = Script(PYTHON, PROBE, tmp_path, *flags, env=step_of(0, 2, 7))

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.launcher.test_launch import PROBE
+from tests.launcher.test_launch import PROBE, step_of
 from tests.support import PYTHON, Command, Script
 
 ENDS_WITHIN_S = 15
@@ -25,6 +25,7 @@ def assert_ends(command, tmp_path, *phrases, after=0):
     command.leaves_nothing()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("absent", "name"), [(2, "rank 2 (n3)"), (0, "rank 0 (n1)")])
 def test_a_rank_never_arrives(cluster, tmp_path, absent, name):
     command = srun(cluster, tmp_path, f"--absent={absent}", "--startup-timeout=6").fails("n1:2")
@@ -32,6 +33,7 @@ def test_a_rank_never_arrives(cluster, tmp_path, absent, name):
     command.leaves_nothing()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("flags", "diagnosis"),
     [
@@ -51,6 +53,7 @@ def test_the_others_name_a_failed_rank_and_end(cluster, tmp_path, flags, diagnos
         assert f"[{diagnosis[:11]}] Traceback" in command.output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("flags", "phrases"),
     [
@@ -64,13 +67,29 @@ def test_a_stuck_rank_is_shown_at_the_timeout(cluster, tmp_path, flags, phrases)
     assert_ends(command, tmp_path, *phrases, after=5)
 
 
+@pytest.mark.long
 @pytest.mark.smoke
 def test_ranks_wait_for_an_evaluation_beyond_the_timeout(tmp_path):
     flags = ["--num-gpus=2", "--fault=evaluate", "--seconds=6", "--timeout=5"]
     Script(PYTHON, PROBE, tmp_path, *flags).succeeds()
 
 
-def test_but_not_beyond_the_eval_timeout(tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "diagnosis"),
+    [
+        ("--fault=raise --at=1", "raised ZeroDivisionError"),
+        ("--fault=kill --at=0", "was killed, or crashed"),
+        ("--fault=return --at=1", "returned while rank 0"),
+        ("--fault=stick --at=1 --timeout=2", "in sleep_for_ever"),
+    ],
+)
+def test_faults_among_tasks_on_this_machine(tmp_path, flags, diagnosis):
+    steps = [step_of(rank, 3, os.getpid()) for rank in range(3)]
+    tasks = [Script(PYTHON, PROBE, tmp_path, *flags.split(), env=step) for step in steps]
+    assert_ends(tasks[2], tmp_path, diagnosis)
+
+
+def test_ranks_wait_for_an_evaluation_only_until_its_timeout(tmp_path):
     command = Script(
         PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=evaluate", "--eval-timeout=2"
     )
@@ -82,6 +101,7 @@ def test_a_spawned_rank_is_killed(tmp_path):
     assert_ends(command, tmp_path, f"rank 1 ({socket.gethostname()}) was killed by signal 9")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("send", "number"),
     [(os.killpg, signal.SIGINT), (os.kill, signal.SIGINT), (os.kill, signal.SIGKILL)],

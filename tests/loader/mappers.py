@@ -74,7 +74,7 @@ def rotation():
     )
 
 
-RECIPES = {
+MAPPERS = {
     "coco": lambda: stock(resize(), T.RandomFlip()),
     "range": lambda: stock(T.RandomFlip(), T.ResizeShortestEdge((48, 80), 133)),
     "crop first": lambda: stock(

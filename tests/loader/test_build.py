@@ -56,6 +56,7 @@ def test_with_no_seed_the_ranks_share_one(dicts):
     assert sorted(ids(joined(on_ranks(2, epoch)))) == list(range(1, 41))
 
 
+@pytest.mark.long
 def test_spawned_workers_give_the_same(dicts):
     assert contents(dicts, 3, num_workers=1, multiprocessing_context="spawn") == contents(dicts, 3)
 

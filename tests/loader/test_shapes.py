@@ -8,7 +8,7 @@ from detectron2.utils.env import seed_all_rng
 
 from d2dist import DryRun, build_train_loader
 from d2dist.batching.cost import Padding, useful_share
-from tests.loader.mappers import RECIPES, Custom, Tint, resize, stock
+from tests.loader.mappers import MAPPERS, Custom, Tint, resize, stock
 
 
 def take(loader, steps):
@@ -25,9 +25,18 @@ def ks_distance(first, second):
     return np.abs(a - b).max()
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_planned_shapes_come_in_the_stock_distribution(dicts, recipe, caplog):
-    mapper, arguments = RECIPES[recipe](), {"total_batch_size": 4}
+@pytest.mark.parametrize("name", MAPPERS)
+def test_planned_shapes_are_the_real_ones(dicts, name, caplog):
+    loader = build_train_loader(dicts, mapper=MAPPERS[name](), total_batch_size=4, seed=1)
+    planned = [batch.sort_keys.tolist() for batch in take(loader.plan(), 15)]
+    assert shapes(take(loader, 15)).tolist() == planned
+    assert "WARNING" not in caplog.text
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", MAPPERS)
+def test_planned_shapes_come_in_the_stock_distribution(dicts, name, caplog):
+    mapper, arguments = MAPPERS[name](), {"total_batch_size": 4}
     loader = build_train_loader(dicts, mapper=mapper, seed=0, size_divisibility=4, **arguments)
     planned = take(loader, 200)
     assert shapes(planned).tolist() == [
@@ -51,6 +60,7 @@ def test_planned_shapes_come_in_the_stock_distribution(dicts, recipe, caplog):
     assert np.ptp(costs) == 0 or abs(np.corrcoef(costs[:-1], costs[1:])[0, 1]) < 0.17
 
 
+@pytest.mark.long
 def test_one_image_keeps_its_own_scales_and_flips(dicts):
     loader = build_train_loader(
         dicts[:4], mapper=stock(resize(40, 60), T.RandomFlip()), total_batch_size=2, seed=0
@@ -75,6 +85,7 @@ def test_colour_augmentations_never_get_a_full_image():
     assert seen == [8 * 8 * 3]
 
 
+@pytest.mark.long
 def test_an_opaque_mapper_is_reported_once_and_beats_stock(dicts, caplog):
     mapper = Custom(lambda _: [resize()])
     shares = [

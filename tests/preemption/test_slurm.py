@@ -47,6 +47,7 @@ class Job:
         assert self.output.count("Starting training from iteration") == 1 + restarts
 
 
+@pytest.mark.long
 def test_a_preempted_run_comes_back_and_ends_bit_identical(cluster, run):
     job = Job(cluster, run, options=THREE_RANKS).after_steps(3)
     cluster.sbatch("-p", "high", "-N4", "--exclusive", "-o", "/dev/null", "--wrap", "true")
@@ -56,6 +57,7 @@ def test_a_preempted_run_comes_back_and_ends_bit_identical(cluster, run):
     )
 
 
+@pytest.mark.long
 def test_scancel_saves_and_stays_cancelled(cluster, run):
     job = Job(cluster, run).after_steps(2)
     cluster.ask("scancel", job.id)
@@ -64,6 +66,7 @@ def test_scancel_saves_and_stays_cancelled(cluster, run):
     assert "not requeued: it was cancelled" in job.output
 
 
+@pytest.mark.long
 def test_only_the_stopped_element_of_an_array_is_requeued(cluster, run):
     words = shlex.join(map(str, run.words("model.step_s=1", "train.max_iter=999")))
     # Element 0 only waits. Element 1, the last, has the array's own id.
@@ -77,12 +80,14 @@ def test_only_the_stopped_element_of_an_array_is_requeued(cluster, run):
     ]
 
 
+@pytest.mark.long
 def test_preemption_that_cancels_is_no_scancel(cluster, run):
     job = Job(cluster, run, *ENDLESS, options=("-n1", "-p", "low")).after_steps(2)
     cluster.sbatch("-p", "high", "-N4", "--exclusive", "-o", "/dev/null", "--wrap", "true")
     job.assert_is_requeued("SIGTERM")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("to", ["", pytest.param("B:", marks=pytest.mark.slow)])
 def test_term_as_a_warning_of_the_time_limit_requeues(cluster, run, to):
     options = ("-n1", "--time=60", f"--signal={to}TERM@900")
@@ -91,6 +96,7 @@ def test_term_as_a_warning_of_the_time_limit_requeues(cluster, run, to):
     job.assert_is_requeued("SIGTERM")
 
 
+@pytest.mark.long
 def test_a_job_from_a_requeued_array_task_does_not_take_its_state(cluster, run):
     parent = cluster.sbatch("--array=3", "-o", "/dev/null", "--wrap", "true")
     cluster.final_state(parent)

@@ -105,6 +105,32 @@ def test_without_with_each_training_listens_until_it_ends(tmp_path):
     assert (tmp_path / "last_checkpoint").read_text() == "model_0000005.pth"
 
 
+def test_a_training_that_ends_well_cleans_up_after_one_that_failed(tmp_path):
+    def check(_):
+        before = process_state()
+        failing, _ = build(tmp_path, Model())
+        failing.model.eval()
+        with pytest.raises(RuntimeError):
+            failing.train(0, 4)
+        build(tmp_path, Model())[0].train(0, 4)
+        assert process_state() == before
+
+    on_ranks(1, check)
+
+
+def test_a_slow_scontrol_does_not_hold_up_the_end(scontrol, monkeypatch, tmp_path):
+    scontrol(": >asked; while [ ! -e closed ]; do /bin/sleep 0.1; done")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+
+    def check(_):
+        with Stopper(None, PreemptionSettings()):
+            wait_until((tmp_path / "asked").exists)
+        (tmp_path / "closed").touch()
+        return len(threading.enumerate())
+
+    assert on_ranks(1, check) == [2]  # the block ended while its thread was still asking
+
+
 def test_a_given_stopper_outlives_the_training(tmp_path):
     def check(_):
         with Stopper(str(tmp_path), PreemptionSettings()) as stopper:

@@ -64,6 +64,7 @@ def datasets_stream(folder, split, rank):
     return split_dataset_by_node(stream, rank, 2) if split else stream
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [webdataset_stream, datasets_stream])
 def test_other_libraries_streams(tmp_path, make):
     needs_module(make.__name__.removesuffix("_stream"))

@@ -46,13 +46,27 @@ def test_it_computes_logs_and_saves_what_stock_does(named):
     assert ours.state_dict().keys() == stock.state_dict().keys()
 
 
+def test_gradients_that_a_forward_pass_leaves_are_dropped_as_in_stock():
+    class Adversarial(Model):
+        def forward(self, batch):
+            super().forward(batch)["loss_a"].backward()
+            return super().forward(batch)
+
+    model = Adversarial()
+    ours, stock = trained(Trainer, model), trained(SimpleTrainer, model)
+    assert torch.equal(ours.model.weight, stock.model.weight)
+
+
 def test_a_subclass_can_accumulate_gradients():
     class InHalves(Trainer):
         def compute_losses(self, batch):
             return {name: loss / 2 for name, loss in super().compute_losses(batch).items()}
 
         def backward(self, batch):
-            first, second = map(super().backward, batch.chunk(2))
+            first, second = (
+                super().backward(batch[:2]),
+                super().backward(batch[2:], accumulate=True),
+            )
             return {name: first[name] + second[name] for name in first}
 
     model = Model()

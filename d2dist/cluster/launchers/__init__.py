@@ -17,7 +17,7 @@ class Launcher(Protocol):
         name: its value of `d2dist.launch.launcher`.
         command: what users type to start ranks with it.
         variables: those that it sets anew for each rank. They show when it was started.
-        priority: where that leaves a tie, the lowest wins.
+        priority: of launchers whose variables are equally old, the lowest wins.
         is_scheduler: other launchers run inside its jobs, and it decides which nodes there are.
     """
 
