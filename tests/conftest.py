@@ -19,7 +19,7 @@ from tests.runs import Run  # noqa: E402
 
 torch.set_num_threads(1)  # a process that has used OpenMP's threads cannot fork safely
 # A forked child crashes if it collects a process group that an earlier test left as garbage.
-os.register_at_fork(after_in_child=gc.freeze)
+os.register_at_fork(before=gc.freeze, after_in_parent=gc.unfreeze)
 # A shell's background job ignores Ctrl-C, and the processes that it starts would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
