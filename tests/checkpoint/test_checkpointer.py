@@ -252,6 +252,24 @@ def test_a_queued_job_survives_a_resume_by_another_but_not_a_new_experiment(tmp_
         start("1", "2", False)
 
 
+@pytest.mark.skipif(TORCH < (2, 6), reason="It loads anything")
+def test_a_file_that_torch_refuses_is_not_called_corrupt(tmp_path):
+    checkpointer, _, hook = build(tmp_path)
+    hook.count = collections.deque()
+    checkpointer.save("model_0000000")
+    with pytest.raises(D2DistError, match="TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1"):
+        save(tmp_path)
+
+
+def test_arrays_in_a_hooks_state_come_back_as_tensors_and_lists(tmp_path):
+    checkpointer, _, hook = build(tmp_path)
+    hook.count = [np.arange(2), np.array(["a"])]
+    checkpointer.save("model_0000000")
+    checkpointer, _, hook = build(tmp_path)
+    checkpointer.resume_or_load("")
+    assert (hook.count[0].tolist(), hook.count[1]) == ([0, 1], ["a"])
+
+
 def test_state_that_would_not_load_is_reported_when_it_is_saved(tmp_path, caplog):
     checkpointer, _, hook = build(tmp_path)
     hook.count = collections.deque()

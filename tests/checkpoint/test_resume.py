@@ -6,6 +6,7 @@ import signal
 import time
 
 import pytest
+import torch
 
 from tests.runs import Run
 from tests.soak import soak
@@ -124,6 +125,25 @@ def test_a_requeued_job_resumes_only_its_own_checkpoints(run, uninterrupted):
         uninterrupted.folder / "metrics.json"
     ).read_text()
     run.assert_ends_like(uninterrupted)
+
+
+def test_a_kill_between_the_last_two_saves_still_leaves_a_final_file(run):
+    run.start("train.max_iter=8").succeeds()
+    final = run.checkpoint()
+    (run.folder / "model_final.pth").unlink()
+    (run.folder / "last_checkpoint").write_text("model_0000007.pth")
+    run.start("--resume", "train.max_iter=8").succeeds()
+    assert (run.steps(), run.checkpoint()["iteration"]) == (list(range(8)), 7)
+    torch.testing.assert_close(run.checkpoint()["model"], final["model"], rtol=0, atol=0)
+
+
+def test_a_stop_that_cannot_save_is_a_failure(run):
+    command = run.start("train.eval_period=2", evaluation=[0, 200])
+    command.until(lambda: run.trace("evaluation"))
+    (run.folder / ".model_0000001.pth.partial").mkdir()
+    command.process.send_signal(signal.SIGUSR1)
+    assert command.fails("Cannot write", "model_0000001.pth").status == 1
+    assert "The run has stopped" not in command.output
 
 
 def test_extending_a_finished_run_keeps_its_scores(run, uninterrupted):

@@ -68,6 +68,13 @@ def test_eval_only_evaluates_the_given_weights(run):
     assert f"'score': {run.scores()[2]}" in output
 
 
+def test_the_stock_loader_trains_where_it_is_asked_for(run):
+    output = run.start("train.max_iter=2", "d2dist.sampler.group_by=stock").succeeds().output
+    assert run.steps() == [0, 1]
+    assert run.checkpoint()["d2dist"]["loader"] is None
+    assert "left untouched" in output
+
+
 def assert_refused(command, *phrases):
     command.fails(*phrases)
     assert "Traceback" not in command.output, command.output
@@ -86,6 +93,7 @@ def assert_refused(command, *phrases):
             ["length='n' is not a key"],
         ),
         (["train.device=cuda"], ["train.device=cpu"]),
+        (["train.init_checkpoint=absent.pth"], ["absent.pth does not exist"]),
     ],
 )
 def test_bad_input_gets_one_short_message(run, words, phrases):

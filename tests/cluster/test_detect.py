@@ -79,6 +79,8 @@ def test_explicit_addresses_count_and_defaults_do_not():
         assert place(task("2x2"), dist_url=url) == place(task("2x2"))
     found = place(task("2x2"), dist_url="tcp://fast0:1234")
     assert (found.endpoint.addresses, found.ports) == (("fast0",), (1234,))
+    found = place(task("2x2", MASTER_ADDR="fast1", MASTER_PORT="99"), dist_url="env://")
+    assert (found.endpoint.addresses, found.ports[0]) == (("fast1",), 99)
     assert place(task("2x2"), port=4321).ports == (4321,)
     assert place(task("resv_ports")).ports[0] == 12093
 
@@ -90,6 +92,8 @@ def test_explicit_addresses_count_and_defaults_do_not():
         ({}, {"launcher": "slrum"}, "Did you mean 'slurm'"),
         ({}, {"num_machines": 2, "dist_url": "auto"}, "needs --dist-url"),
         ({}, {"num_machines": 2, "machine_rank": 2}, "--machine-rank .* but it is 2"),
+        ({}, {"machine_rank": 1}, "--machine-rank 1 needs a --num-machines"),
+        ({}, {"dist_url": "tcp://a:1", "port": 2}, "port=2 contradicts --dist-url"),
         ({}, {"dist_url": "tcp://host:port"}, "'tcp://host:port' cannot be used"),
         ({"RANK": "x", "WORLD_SIZE": "2"}, {}, "RANK should be an integer, but it is 'x'"),
         ({"RANK": "2", "WORLD_SIZE": "2"}, {}, "rank 2 in a world of 2"),
@@ -115,6 +119,14 @@ def test_stock_flags_work_under_a_scheduler_that_starts_one_copy_a_machine():
 
 def test_two_runs_in_one_task_stay_apart():
     assert place(task("1x1"), num_gpus=2).run_id != place(task("1x1"), num_gpus=2).run_id
+
+
+def test_only_this_step_is_killed(scontrol, tmp_path):
+    scontrol('echo "$*" >>killed')
+    (tmp_path / "scontrol").rename(tmp_path / "scancel")
+    for step in ("3", "batch", ""):
+        allocation.kill_step({"SLURM_JOB_ID": "7", "SLURM_STEP_ID": step})
+    assert (tmp_path / "killed").read_text() == "--signal=KILL 7.3\n"
 
 
 def test_a_node_whose_name_does_not_resolve_is_looked_up(scontrol, monkeypatch):

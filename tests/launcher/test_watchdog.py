@@ -96,6 +96,13 @@ def test_ranks_wait_for_an_evaluation_only_until_its_timeout(tmp_path):
     assert_ends(command, tmp_path, f"rank 0 ({socket.gethostname()}) is stuck", "eval_timeout_s")
 
 
+def test_the_coordinator_does_not_wait_for_ever_for_a_rank_that_stays(tmp_path):
+    command = Script(
+        PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=stay", "--at=1", "--timeout=2"
+    )
+    assert_ends(command, tmp_path, f"rank 1 ({socket.gethostname()}) is stuck", "in sleep_for_ever")
+
+
 def test_a_spawned_rank_is_killed(tmp_path):
     command = Script(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=kill", "--at=1")
     assert_ends(command, tmp_path, f"rank 1 ({socket.gethostname()}) was killed by signal 9")

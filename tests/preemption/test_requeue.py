@@ -47,3 +47,11 @@ def test_under_another_launcher_term_needs_a_reason_from_slurm(scontrol, tmp_pat
     scontrol(f'[ "$1" != requeue ] || : >requeued; echo {state} {RUNNING}')
     settle(Job.from_env({"SLURM_JOB_ID": "7"}), None, PreemptionSettings(), may_have_failed=True)
     assert (tmp_path / "requeued").exists() == requeued
+
+
+def test_a_job_that_saves_nothing_is_given_up(scontrol, tmp_path, caplog):
+    scontrol(f'[ "$1" != requeue ] || : >requeued; echo Restarts=2 {RUNNING}')
+    job = Job.from_env({"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "2"})
+    settle(job, None, PreemptionSettings())
+    assert "3 attempts in a row made no progress" in caplog.text
+    assert not (tmp_path / "requeued").exists()

@@ -71,13 +71,15 @@ def main(args):
             comm.synchronize()
             time.sleep(args.seconds * (rank == 0))
             comm.gather("the next evaluator's")
+    elif args.fault == "stay":
+        return rank == args.at and sleep_for_ever()
     elif args.fault == "return" and rank == args.at:
-        return
+        return None
     elif args.fault and rank == args.at:
         FAULTS[args.fault]()
     elif args.others_sleep:
         sleep_for_ever()
-    comm.synchronize()
+    return comm.synchronize()
 
 
 if __name__ == "__main__":
