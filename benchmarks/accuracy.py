@@ -1,23 +1,17 @@
-"""AP after equal steps of the stock and the planned loader, over several seeds.
+"""AP after equal steps of stock detectron2 and of d2dist, on real CPU ranks, over several seeds.
 
-    python benchmarks/accuracy.py class-and-size   # or class, or little
+    python benchmarks/accuracy.py class-and-size   # or little
     python benchmarks/accuracy.py FOLDER   # with train.json, val.json and images/, in COCO's format
 
-The first form trains the demo's model from scratch on 16,000 generated images, which fill the
-large window. A folder is learnt by the same detector on a pretrained ResNet-18. Each run has one
-thread, and time is the CPU time of loading and training. With --ranks, that thread works through
-each rank's part of a step in turn, and averages their gradients.
+The first form trains the demo's model from scratch on 16,000 generated images. A folder is learnt
+by the same detector on a pretrained ResNet-18. Stock is its own loader and `SimpleTrainer`.
 """
 
 import argparse
 import contextlib
-import functools
 import io
-import itertools
 import json
-import multiprocessing
-import time
-from collections.abc import Iterator
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -25,28 +19,23 @@ import numpy as np
 import torch
 from detectron2 import model_zoo
 from detectron2.config import LazyCall as L
-from detectron2.config import LazyConfig, instantiate
+from detectron2.config import instantiate
 from detectron2.data.datasets import register_coco_instances
+from detectron2.engine import LRScheduler, SimpleTrainer
 from detectron2.evaluation import inference_on_dataset
 from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import Backbone
-from detectron2.solver import LRMultiplier
+from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
-from detectron2.utils.events import EventStorage
 from tabulate import tabulate
+from workloads import demo_with_group_norm
 
 import d2dist
-from d2dist.batching.cost import Padding, useful_share
-from d2dist.batching.window import explained_by_shape
-from d2dist.loader.sizes import read_boxes
 from d2dist.synthetic import draw_dataset
 
-DEMO = Path(__file__).parents[1] / "configs" / "demo.py"
-EVALUATIONS = 10
 # How each set is drawn, and the short edges to train at. The name says what shape correlates with.
 GENERATED: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
     "class-and-size": ({"bias": 0.8, "varied": False}, (64, 96, 128)),
-    "class": ({"bias": 0.8, "varied": True}, (80, 96, 112, 128)),
     "little": ({"bias": 0.2, "varied": True}, (80, 96, 112, 128)),
 }
 
@@ -68,25 +57,25 @@ class ResNet18(Backbone):
         return dict(zip(self._out_features, self.net(images), strict=True))
 
 
-def configure(data: str, ranks: int = 1) -> Any:
-    cfg = LazyConfig.load(str(DEMO))
-    if ranks > 1:  # a rank has too few images for batch statistics
-        for part in (cfg.model.backbone.bottom_up.stem, *cfg.model.backbone.bottom_up.stages):
-            part.norm = functools.partial(torch.nn.GroupNorm, 4)
+def register(data: str) -> None:
+    for name, count, seed in [("train", 16_000, 2), ("val", 400, 3)]:
+        if data in GENERATED:
+            folder = draw_dataset(f"datasets/{data}_{name}", count, seed=seed, **GENERATED[data][0])
+            register_coco_instances(name, {}, str(folder / "annotations.json"), str(folder))
+        else:
+            register_coco_instances(name, {}, f"{data}/{name}.json", f"{data}/images")
+
+
+def configure(data: str) -> Any:
+    cfg = demo_with_group_norm()
     train, test = cfg.dataloader.train, cfg.dataloader.test
     train.num_workers = 0
     train.dataset.names, test.dataset.names = "train", "val"
     if data in GENERATED:
-        drawing, short_edges = GENERATED[data]
-        for name, count, seed in [("train", 16_000, 2), ("val", 400, 3)]:
-            folder = draw_dataset(f"datasets/{data}_{name}", count, seed=seed, **drawing)
-            register_coco_instances(name, {}, str(folder / "annotations.json"), str(folder))
-        train.mapper.augmentations[0].short_edge_length = short_edges
+        train.mapper.augmentations[0].short_edge_length = GENERATED[data][1]
         test.mapper.augmentations[0].short_edge_length = 96
-        cfg.train.max_iter = 2000
+        cfg.train.max_iter = 1000
         return cfg
-    for name in ("train", "val"):
-        register_coco_instances(name, {}, f"{data}/{name}.json", f"{data}/images")
     classes = len(json.loads(Path(data, "train.json").read_text())["categories"])
     cfg.model.update(num_classes=classes, pixel_mean=[123.675, 116.28, 103.53])
     cfg.model.backbone.bottom_up = L(ResNet18)()
@@ -100,105 +89,66 @@ def configure(data: str, ranks: int = 1) -> Any:
     return cfg
 
 
-def steps_from(loader: str, node: Any, ranks: int) -> Iterator[list[list[dict]]]:
-    """Every rank's batch, for each step. `loader` is "stock", "default", or a window in steps."""
-    size = node.total_batch_size // ranks
-    if (
-        loader == "stock"
-    ):  # its ranks never look at each other, so one's batches can be dealt to all
-        node.total_batch_size = size
-        batches = iter(instantiate(node))
-        return ([next(batches) for _ in range(ranks)] for _ in itertools.count())
-    node._target_ = d2dist.build_train_loader
-    node.window_steps = None if loader == "default" else int(loader)
-    return ([step[n * size : (n + 1) * size] for n in range(ranks)] for step in instantiate(node))
-
-
-def run(data: str, ranks: int, loader: str, seed: int) -> dict[str, Any]:
-    torch.set_num_threads(1)
-    cfg = configure(data, ranks)
-    seed_all_rng(seed)
+def run(data: str, contestant: str, seed: int) -> dict[str, float]:
+    """`contestant` is "stock", "default", or a window in steps."""
+    cfg = configure(data)
+    seed_all_rng(100 * seed + comm.get_rank())
     model = cfg.optimizer.params.model = instantiate(cfg.model)
     model.to(memory_format=torch.channels_last)  # faster on a CPU
-    optimizer, steps = instantiate(cfg.optimizer), cfg.train.max_iter
-    schedule = LRMultiplier(optimizer, instantiate(cfg.lr_multiplier), steps)
-    upcoming = steps_from(loader, cfg.dataloader.train, ranks)
-    curve, shapes, seconds = [], [], 0.0
-    with EventStorage():
-        for step in range(1, steps + 1):
-            start = time.process_time()
-            batches = next(upcoming)
-            optimizer.zero_grad()
-            for batch in batches:
-                (torch.stack(list(model(batch).values())).sum() / ranks).backward()
-            optimizer.step()
-            schedule.step()
-            seconds += time.process_time() - start
-            shapes.append([[sample["image"].shape[1:] for sample in batch] for batch in batches])
-            if step % (steps // EVALUATIONS) == 0:
-                test, evaluator = (
-                    instantiate(cfg.dataloader.test),
-                    instantiate(cfg.dataloader.evaluator),
-                )
-                curve.append((seconds, inference_on_dataset(model, test, evaluator)["bbox"]["AP"]))
-    return {"loader": loader, "curve": curve, "share": useful_share(np.array(shapes), Padding(32))}
+    node, kind = cfg.dataloader.train, SimpleTrainer
+    if contestant != "stock":
+        node._target_, kind = d2dist.build_train_loader, d2dist.Trainer
+        node.window_steps = None if contestant == "default" else int(contestant)
+    ddp = d2dist.create_ddp_model(model, **cfg.train.ddp)
+    trainer = kind(ddp, instantiate(node), instantiate(cfg.optimizer))
+    scheduler = LRScheduler(scheduler=instantiate(cfg.lr_multiplier))
+    trainer.register_hooks([scheduler, d2dist.UsefulShare(cfg.train.max_iter)])
+    trainer.train(0, cfg.train.max_iter)
+    test, evaluator = instantiate(cfg.dataloader.test), instantiate(cfg.dataloader.evaluator)
+    scores = inference_on_dataset(model, test, evaluator)
+    if not comm.is_main_process():
+        return {}
+    share = trainer.storage.history("useful_share").latest()
+    return {"AP": float(np.nan_to_num(scores["bbox"]["AP"])), "share": share}
 
 
-def run_quietly(job: tuple[str, int, str, int]) -> dict[str, Any]:
-    with contextlib.redirect_stdout(io.StringIO()):
-        result = run(*job)
-    print(f"{job}: {json.dumps(result)}", flush=True)
-    return result
-
-
-def explained(data: str) -> str:
-    node = configure(data).dataloader.train
-    node.update(_target_=d2dist.build_train_loader, seed=0)
-    dicts, planner = instantiate(node.dataset), instantiate(node).planner
-    fits = explained_by_shape(planner.order, planner.grouping, lambda n: read_boxes(dicts[n]))
-    return (
-        f"Shape explains {fits['sizes']:.0%} of the sizes and {fits['classes']:.0%} of the "
-        f"classes. The default window is {planner.window_steps}."
-    )
-
-
-def summarise(results: list[dict[str, Any]], loaders: list[str]) -> str:
-    runs = {name: [each for each in results if each["loader"] == name] for name in loaders}
-    curves = {name: np.nan_to_num([each["curve"] for each in runs[name]]) for name in loaders}
-    stock = curves["stock"][:, -1, 1]
-    rows = []
-    for name, curve in curves.items():
-        final, mean = curve[:, -1, 1], curve.mean(axis=0)
-        reached = mean[mean[:, 1] >= stock.mean() - 1e-9, 0]
-        error = np.sqrt(sum(each.var(ddof=1) / len(each) for each in (final, stock)))
-        gain = f"{final.mean() - stock.mean():+.1f} ± {error:.1f}"
+def summarise(results: dict[str, list[dict[str, float]]]) -> str:
+    scores = {name: np.array([each["AP"] for each in runs]) for name, runs in results.items()}
+    rows, stock = [], scores["stock"]
+    for name, own in scores.items():
+        error = np.sqrt(sum(each.var(ddof=1) / len(each) for each in (own, stock)))
+        gain = f"{own.mean() - stock.mean():+.1f} ± {error:.1f}"
         rows.append(
             {
-                "loader": name,
-                "AP ± s.d.": f"{final.mean():.1f} ± {final.std(ddof=1):.1f}",
+                "steps": name,
+                "AP of each seed": ", ".join(f"{each:.1f}" for each in own),
+                "mean": f"{own.mean():.1f}",
                 "against stock ± s.e.": "" if name == "stock" else gain,
-                "useful share": f"{np.mean([each['share'] for each in runs[name]]):.3f}",
-                "all steps, s": f"{mean[-1, 0]:.0f}",
-                "to stock's final AP, s": f"{reached[0]:.0f}" if len(reached) else "not reached",
+                "useful share": f"{np.mean([each['share'] for each in results[name]]):.2f}",
             }
         )
     return tabulate(rows, headers="keys", tablefmt="github")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data")
-    parser.add_argument("--ranks", type=int, default=1, choices=(1, 2, 4, 8))
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--windows", nargs="*", default=[], help="to try beside the default")
-    parser.add_argument("--jobs", type=int, default=2, help="runs at once")
-    args = parser.parse_args()
-    print(explained(args.data), flush=True)
-    loaders = ["stock", "default", *args.windows]
-    jobs = [(args.data, args.ranks, name, seed) for seed in range(args.seeds) for name in loaders]
-    with multiprocessing.get_context("spawn").Pool(args.jobs, maxtasksperchild=1) as pool:
-        print(summarise(pool.map(run_quietly, jobs, chunksize=1), loaders))
+def main(args: argparse.Namespace) -> None:
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    register(args.data)
+    results: dict[str, list] = {name: [] for name in ["stock", "default", *args.windows]}
+    for seed in range(args.seeds):
+        for name, runs in results.items():
+            with contextlib.redirect_stdout(io.StringIO()):  # pycocotools talks
+                runs.append(run(args.data, name, seed))
+            print(f"{name}, seed {seed}: {json.dumps(runs[-1])}", flush=True)
+    if comm.is_main_process():
+        print(summarise(results))
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--ranks", type=int, default=4, choices=(1, 2, 4, 8))
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--windows", nargs="*", default=[], help="to try beside the default")
+    arguments = parser.parse_args()
+    d2dist.launch(main, arguments.ranks, args=(arguments,), device="cpu", quiet_ranks=True)

@@ -1,6 +1,7 @@
-"""Image sizes from a file, and mappers that run real augmentations on images without pixels."""
+"""What the benchmarks run on: image sizes, a small model, and mappers that need no pixels."""
 
 import csv
+import functools
 import json
 import sys
 from pathlib import Path
@@ -8,11 +9,20 @@ from typing import Any
 
 import detectron2.data.transforms as T
 import numpy as np
+import torch
 from detectron2.config import LazyCall as L
-from detectron2.config import instantiate
+from detectron2.config import LazyConfig, instantiate
 
 SIZES_HELP = "a COCO annotation file, or a CSV with the columns width, height and optionally count"
 WIDE, NARROW = tuple(range(480, 801, 32)), tuple(range(640, 801, 32))
+
+
+def demo_with_group_norm() -> Any:
+    """The demo's config, without batch statistics."""
+    cfg = LazyConfig.load(str(Path(__file__).parents[1] / "configs" / "demo.py"))
+    for part in (cfg.model.backbone.bottom_up.stem, *cfg.model.backbone.bottom_up.stages):
+        part.norm = functools.partial(torch.nn.GroupNorm, 4)
+    return cfg
 
 
 def read_sizes(path: str) -> np.ndarray:

@@ -104,6 +104,12 @@ def require_int(name: str, value: Any, low: int, high: int | None = None) -> int
     return int(value)
 
 
+def require_auto_or_int(name: str, value: Any) -> int | str:
+    if value != "auto" and not (is_int(value) and value >= 1):
+        raise ConfigError(f"{name} must be auto or an integer of at least 1, but it is {value!r}.")
+    return value if value == "auto" else int(value)
+
+
 def require_even_split(total_batch_size: int, world_size: int) -> int:
     """One rank's batch size."""
     total = require_int("total_batch_size", total_batch_size, 1)

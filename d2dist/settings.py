@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from d2dist.cluster import launchers
-from d2dist.errors import ConfigError, nearest, require_choice, require_int
+from d2dist.errors import ConfigError, nearest, require_auto_or_int, require_choice, require_int
 
 BACKENDS = ("auto", "nccl", "gloo")
 GROUPINGS = ("shape", "length", "stock")
@@ -62,6 +62,11 @@ class SamplerSettings:
 
 
 @dataclass(frozen=True)
+class StepSettings:
+    micro_batch_size: int | str = _key("auto", require_auto_or_int)
+
+
+@dataclass(frozen=True)
 class PreemptionSettings:
     requeue: bool = _key(True, _flag)
     margin_s: float | None = _key(None, _seconds)
@@ -79,6 +84,7 @@ class ResumeSettings:
 class Settings:
     launch: LaunchSettings = LaunchSettings()
     sampler: SamplerSettings = SamplerSettings()
+    step: StepSettings = StepSettings()
     preemption: PreemptionSettings = PreemptionSettings()
     resume: ResumeSettings = ResumeSettings()
     split_guard: bool = _key(True, _flag)

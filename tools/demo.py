@@ -19,7 +19,6 @@ def main() -> int:
         return status
 
     import d2dist.compat  # noqa: F401  # before detectron2
-    from d2dist.batching.cost import useful_share
     from d2dist.cli.forecast import forecast
     from d2dist.training.config_file import find_config, load_config
 
@@ -33,7 +32,7 @@ def main() -> int:
         f"{time.monotonic() - start:.0f} s. The results are in {cfg.train.output_dir}.\n"
         f"AP50:          {metrics['bbox/AP50']:.1f}\n"
         f"useful share:  {metrics['useful_share']:.3f}, where the stock loader would have "
-        f"{useful_share(expected.stock, expected.padding):.3f}"
+        f"{expected.schedules[0].share:.3f}"
     )
     return 0
 

@@ -16,7 +16,8 @@ def bucketed_steps(
     """Shapes as (steps, ranks, batch_size, 2), when each rank emits a batch once it is full.
 
     Args:
-        shapes, groups: of a shuffled stream of draws, which is dealt to the ranks in turn.
+        shapes, groups: of a shuffled stream of draws, which is dealt to the ranks in turn. Any
+            other array with a row for each draw may take the place of `shapes`.
     """
     batches: list[list[list[int]]] = [[] for _ in range(ranks)]
     waiting = defaultdict(list)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from d2dist.batching.cost import Padding
+from d2dist.batching.cost import Padding, real_pixels
 from d2dist.batching.shuffle import permutation
 
 # A sparse window packs best in wide strips and a dense one in narrow strips, so each is tried.
@@ -22,6 +22,15 @@ class Grouping(Protocol):
     def sort(self, keys: np.ndarray, batch_size: int) -> np.ndarray:
         """An order of the rows in which neighbours are alike. Ties keep their random order."""
 
+    def cuts(self, keys: np.ndarray, size: int) -> np.ndarray:
+        """Good ways to cut one sorted step into batches of `size`, as (ways, batches, size)."""
+
+    def cost(self, batches: np.ndarray) -> np.ndarray:
+        """What each batch costs with its padding, given keys as (..., batch size, columns)."""
+
+    def unpadded_cost(self, batches: np.ndarray) -> np.ndarray:
+        """What each would cost without."""
+
 
 @dataclass(frozen=True)
 class ByLength:
@@ -34,6 +43,15 @@ class ByLength:
 
     def sort(self, keys: np.ndarray, batch_size: int) -> np.ndarray:
         return np.argsort(keys[:, 0], kind="stable")
+
+    def cuts(self, keys: np.ndarray, size: int) -> np.ndarray:
+        return np.arange(len(keys)).reshape(1, -1, size)
+
+    def cost(self, batches: np.ndarray) -> np.ndarray:
+        return batches[..., 0].max(axis=-1) * batches.shape[-2]
+
+    def unpadded_cost(self, batches: np.ndarray) -> np.ndarray:
+        return batches[..., 0].sum(axis=-1)
 
 
 @dataclass(frozen=True)
@@ -53,12 +71,31 @@ class ByShape:
         return self.predict(self.sizes[indices], seeds)
 
     def sort(self, keys: np.ndarray, batch_size: int) -> np.ndarray:
-        # The cost is that of the global batch, so the choice cannot depend on the number of ranks.
-        def cost(order: np.ndarray) -> int:
-            return int(self.padding.pixels(keys[order].reshape(-1, batch_size, 2)).sum())
+        def total(order: np.ndarray) -> int:
+            return int(self.cost(keys[order].reshape(-1, batch_size, 2)).sum())
 
         padded = self.padding.pad(keys)
-        return min((serpentine(padded, width) for width in _STRIP_WIDTHS), key=cost)
+        if batch_size == len(keys):  # every order costs the same
+            return serpentine(padded, _STRIP_WIDTHS[0])
+        return min((serpentine(padded, width) for width in _STRIP_WIDTHS), key=total)
+
+    def cuts(self, keys: np.ndarray, size: int) -> np.ndarray:
+        ways = [np.arange(len(keys))]
+        if 1 < size < len(keys):
+            padded = self.padding.pad(keys)
+            mixed = _cheapest_mixed_batch(padded, size)
+            others = np.delete(ways[0], mixed)
+            ways += [
+                np.concatenate([others[serpentine(padded[others], width)], mixed])
+                for width in _STRIP_WIDTHS
+            ]
+        return np.reshape(ways, (len(ways), -1, size))
+
+    def cost(self, batches: np.ndarray) -> np.ndarray:
+        return self.padding.pixels(batches)
+
+    def unpadded_cost(self, batches: np.ndarray) -> np.ndarray:
+        return real_pixels(batches)
 
 
 def serpentine(shapes: np.ndarray, strip_width: int) -> np.ndarray:
@@ -76,6 +113,14 @@ def serpentine(shapes: np.ndarray, strip_width: int) -> np.ndarray:
     turns = np.cumsum(np.bincount(strips, minlength=middle + 1) > 0)  # empty strips take no turn
     along = np.where((turns[strips] - turns[middle]) % 2, long, long.max() - long)
     return np.argsort(np.ravel_multi_index((strips, along, short), (1 << 20,) * 3), kind="stable")
+
+
+def _cheapest_mixed_batch(shapes: np.ndarray, size: int) -> np.ndarray:
+    """The rows to set aside, if any, so that the rest fill batches of one orientation."""
+    shortest_first = np.argsort(shapes.max(axis=1), kind="stable")
+    is_portrait = shapes[shortest_first, 0] > shapes[shortest_first, 1]
+    sides = shortest_first[is_portrait], shortest_first[~is_portrait]
+    return np.concatenate([side[: len(side) % size] for side in sides])
 
 
 def cut_batches(order: np.ndarray, indices: np.ndarray, batch_size: int, key: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from d2dist.batching.order import Order, Window
 from d2dist.batching.shuffle import derive, scramble
 
 _SUBSTITUTES_AT_ONCE = 64
+_STEPS_DRAWN_AT_ONCE = 64
 
 
 class Draw(NamedTuple):
@@ -35,6 +36,10 @@ class Batch:
     def draws(self) -> list[Draw]:
         return list(map(Draw, self.indices.tolist(), self.seeds.tolist(), self.sort_keys.tolist()))
 
+    def passes(self) -> list[list[Draw]]:
+        """The draws of each row."""
+        return [self[row].draws() for row in range(len(self.indices))]
+
 
 @dataclass(frozen=True)
 class Planner:
@@ -44,7 +49,19 @@ class Planner:
     seed: int
 
     def batches(self, start_step: int = 0) -> Iterator[Batch]:
-        """The batches of `start_step` and all later steps. Earlier windows cost nothing."""
+        """The sorted batches of `start_step` and all later steps. Earlier windows cost nothing."""
+        return (self._as_drawn if self.window_steps == 1 else self._regrouped)(start_step)
+
+    def _as_drawn(self, start_step: int) -> Iterator[Batch]:
+        size = self.order.batch_size
+        for window in self.order.windows(start_step, _STEPS_DRAWN_AT_ONCE):
+            skipped = max(0, start_step - window.first_step)
+            for start in range(skipped * size, len(window.indices), size):
+                draws = window.indices[start : start + size], window.seeds[start : start + size]
+                keys = self.grouping.sort_keys(*draws)
+                yield Batch(*draws, keys)[self.grouping.sort(keys, size)]
+
+    def _regrouped(self, start_step: int) -> Iterator[Batch]:
         windows = self.order.windows(start_step, self.window_steps)
         first = next(windows)
         steps = self._arrange(first, [self.grouping.sort_keys(first.indices, first.seeds)])

@@ -16,7 +16,7 @@ from d2dist.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 _KEY = "d2dist"
 
 
@@ -57,6 +57,9 @@ class RunState:
                 f"{path} has format version {version}, and this d2dist reads up to version "
                 f"{VERSION}. Upgrade d2dist, or start from its weights with train.init_checkpoint."
             )
+        if version == 1 and fields["loader"]:  # its steps were neither split nor oriented
+            split = {"size": None, "ranks": max(1, len(fields["ranks"])), "sliced": True}
+            fields["loader"] = {**fields["loader"], "oriented": 0, "split": split}
         return cls(**fields)
 
 

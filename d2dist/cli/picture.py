@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from d2dist.batching.cost import Padding, real_pixels, useful_share
-from d2dist.cli.forecast import Forecast
+from d2dist.cli.forecast import Forecast, Schedule
 from d2dist.errors import ConfigError
 
 _STEPS = 6
@@ -21,11 +20,12 @@ def draw(result: Forecast, path: str) -> None:
     from matplotlib.figure import Figure  # slow to import, and seldom needed
 
     figure = Figure(figsize=(11, 3.3), dpi=110, layout="constrained")
-    panels = figure.subplots(1, 2, sharex=True, sharey=True)
-    loaders = [("stock detectron2", result.stock), ("d2dist", result.planned)]
-    for panel, (name, shapes) in zip(panels, loaders, strict=True):
-        _timeline(panel, _typical(shapes), result.padding)
-        panel.set_title(f"{name}: useful share {useful_share(shapes, result.padding):.2f}")
+    shown = [result.stock, result.chosen] if result.stock else [result.chosen]
+    panels = figure.subplots(1, len(shown), sharex=True, sharey=True, squeeze=False)[0]
+    for panel, schedule in zip(panels, shown, strict=True):
+        _timeline(panel, schedule)
+        name = "stock detectron2" if schedule is result.stock else f"d2dist, {schedule.name}"
+        panel.set_title(f"{name}: useful share {schedule.share:.2f}")
     panels[0].set_ylabel("rank")
     panels[0].invert_yaxis()
     bars = panels[0].containers[:3]
@@ -36,24 +36,27 @@ def draw(result: Forecast, path: str) -> None:
         raise ConfigError(f"Cannot write --plot {path}: {error}") from None
 
 
-def _typical(shapes: np.ndarray) -> np.ndarray:
+def _typical(schedule: Schedule) -> np.ndarray:
     """Steps at even quantiles of size, in their own order, so that both sides do equal work."""
-    by_size = np.argsort(real_pixels(shapes).sum(axis=1))
-    return shapes[np.sort(by_size[((np.arange(_STEPS) + 0.5) / _STEPS * len(shapes)).astype(int)])]
+    by_size = np.argsort(schedule.real.sum(axis=(1, 2)))
+    return np.sort(by_size[((np.arange(_STEPS) + 0.5) / _STEPS * len(by_size)).astype(int)])
 
 
-def _timeline(panel: Any, steps: np.ndarray, padding: Padding) -> None:
-    start = 0.0
-    for step in steps:
-        real, padded = real_pixels(step) / 1e6, padding.pixels(step) / 1e6
-        slowest, left = padded.max(), np.full(len(step), start)
-        widths = real, padded - real, slowest - padded
-        for width, colour in zip(widths, _COLOURS.values(), strict=True):
-            shown = slice(_MOST_RANKS)
-            panel.barh(np.arange(len(step))[shown], width[shown], 0.8, left[shown], color=colour)
-            left = left + width
-        start += slowest
+def _timeline(panel: Any, schedule: Schedule) -> None:
+    start, ranks = 0.0, np.arange(min(schedule.real.shape[1], _MOST_RANKS))
+    for step in _typical(schedule):
+        real, padded = schedule.real[step] / 1e6, schedule.padded[step] / 1e6
+        ends = start + padded.cumsum(axis=1)
+        start, rows = ends.max(), ranks.repeat(real.shape[1])
+        bars = [
+            (rows, real[ranks], (ends - padded)[ranks]),
+            (rows, (padded - real)[ranks], (ends - padded + real)[ranks]),
+            (ranks, start - ends[ranks, -1], ends[ranks, -1]),
+        ]
+        for (row, width, left), colour in zip(bars, _COLOURS.values(), strict=True):
+            panel.barh(row, width.ravel(), 0.8, left.ravel(), color=colour)
+        panel.vlines(ends[ranks].ravel(), rows - 0.4, rows + 0.4, color="white", linewidth=0.5)
         panel.axvline(start, color="black", linewidth=0.8)
-    panel.set_xlabel(f"time for {len(steps)} steps, in megapixels a rank")
-    panel.set_yticks(range(min(steps.shape[1], _MOST_RANKS)))
+    panel.set_xlabel(f"time for {_STEPS} steps, in megapixels a rank")
+    panel.set_yticks(ranks)
     panel.spines[["top", "right"]].set_visible(False)

@@ -1,7 +1,8 @@
-"""Compare the stock loader's batches with planned ones. It needs no GPU, cluster or weights."""
+"""Compare stock's steps with each micro-batch size and the window. It needs no GPU or cluster."""
 
 import argparse
 import contextlib
+import math
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -9,10 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 from tabulate import tabulate
 
-from d2dist.batching.cost import useful_share
-from d2dist.cli.forecast import Forecast, forecast
+from d2dist.cli.forecast import Forecast, Schedule, forecast
+from d2dist.cli.measure import measure
 from d2dist.cli.picture import draw
 from d2dist.training.config_file import find_config, load_config
+
+_NOISE = 1.03
 
 
 def main(argv: Sequence[str]) -> None:
@@ -20,31 +23,60 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--config-file", default="", metavar="FILE")
     parser.add_argument("--ranks", type=int, default=1, help="how many GPUs the run would have")
     parser.add_argument("--plot", metavar="FILE", help="draw a few steps into a .png, .svg or .pdf")
+    parser.add_argument("--measure", action="store_true", help="time each choice on train.device")
     parser.add_argument("opts", nargs="*", metavar="key=value", help="config overrides")
     args = parser.parse_intermixed_args(argv)
     with contextlib.redirect_stdout(sys.stderr):  # datasets talk while they load
         cfg = load_config(find_config(args.config_file), args.opts)
         result = forecast(cfg, args.ranks)
-    print(report(result))
-    if result.remark:
-        print(f"\n{textwrap.fill(result.remark, 100)}")
+        seconds = measure(cfg, result) if args.measure else None
+    print(report(result, seconds))
     if args.plot:
         draw(result, args.plot)
 
 
-def report(result: Forecast) -> str:
-    steps, ranks, batch_size, _ = result.planned.shape
-    shares, rows = {}, []
-    for name, shapes in [("stock", result.stock), ("d2dist", result.planned)]:
-        shares[name] = useful_share(shapes, result.padding)
-        batches = shapes.reshape(-1, batch_size, 2)
-        pixels = result.padding.pixels(batches)
-        height, width = result.padding.pad(batches[np.argmax(pixels)].max(axis=0))
-        largest = f"{batch_size} x {height} x {width} ({pixels.max() / 1e6:.2f} Mpx)"
-        rows.append((name, shares[name], largest))
-    saving = round(1 - shares["stock"] / shares["d2dist"], 3) or 0  # never "-0.0%"
-    return (
-        f"{ranks} ranks x {batch_size} images, over {steps} steps\n\n"
-        f"{tabulate(rows, ['loader', 'useful share', 'largest batch'], floatfmt='.3f')}\n\n"
-        f"Pixel saving: {saving:.1%} for the same images."
-    )
+def report(result: Forecast, seconds: list[float] | None = None) -> str:
+    """`seconds` are a step's under each schedule, and infinite where memory ran out."""
+    steps, ranks = result.chosen.real.shape[:2]
+    rows = [_row(each, result) for each in result.schedules]
+    notes = [f"* {result.reason}"]
+    if result.stock:
+        saving = round(1 - result.stock.share / result.chosen.share, 3) or 0  # never "-0.0%"
+        notes.append(f"Pixel saving: {saving:.1%} for the same images.")
+    if any(each.can_cost_ap for each in result.schedules):
+        notes.append("A window gives each step one shape, which can cost several points of AP.")
+    if seconds:
+        for row, each in zip(rows, seconds, strict=True):
+            row["step time"] = f"{1000 * each:.0f} ms" if each < math.inf else "out of memory"
+        notes.append(_advice(result, seconds))
+    table = tabulate(rows, "keys", floatfmt=".3f")
+    wrapped = "\n".join(textwrap.fill(note, 100) for note in notes)
+    return f"{ranks} rank{'s' * (ranks > 1)}, over {steps} steps\n\n{table}\n\n{wrapped}"
+
+
+def _row(schedule: Schedule, result: Forecast) -> dict[str, object]:
+    largest = np.unravel_index(np.argmax(schedule.padded), schedule.padded.shape)
+    shapes = schedule.draws.sort_keys[largest]
+    height, width = result.padding.pad(shapes.max(axis=0))
+    megapixels = schedule.padded[largest] / 1e6
+    return {
+        "steps": schedule.name + " *" * (schedule is result.chosen),
+        "useful share": schedule.share,
+        "passes a step": schedule.real.shape[2],
+        "largest pass": f"{len(shapes)} x {height} x {width} ({megapixels:.2f} Mpx)",
+    }
+
+
+def _advice(result: Forecast, seconds: list[float]) -> str:
+    pairs = list(zip(seconds, result.schedules, strict=True))
+    own = next(time for time, each in pairs if each is result.chosen)
+    safe = [(time, each) for time, each in pairs if each is result.chosen or not each.can_cost_ap]
+    time, fastest = min(safe, key=lambda pair: pair[0])
+    if time == math.inf:
+        return "No choice fits in this device's memory."
+    if time * _NOISE >= own:
+        return "No other choice is clearly faster here, except perhaps a window. Change nothing."
+    advice = f"The fastest here, windows apart, is {fastest.name}. Use {fastest.override}"
+    if result.obstacle and fastest.real.shape[2] > 1:
+        return f"{advice}, but mind that {result.obstacle}."
+    return advice

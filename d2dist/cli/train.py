@@ -20,6 +20,7 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from d2dist import d2compat
+from d2dist.batching.micro_batches import require_workable
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
 from d2dist.cli.launching import launch_by_config
@@ -92,12 +93,12 @@ def _prepare(
     overrides.require_keys(cfg, "dataloader.train", "optimizer", "lr_multiplier", *needed)
     require_int("train.max_iter", cfg.train.max_iter, 0)
     require_int("train.log_period", cfg.train.log_period, 1)
-    if total := cfg.dataloader.train.get("total_batch_size"):
-        require_even_split(total, comm.get_world_size())
+    amp = overrides.amp_options(cfg)
     # First, since it refuses a folder that is in use, and default_setup would write to it.
     point = find_resume_point(cfg.train.output_dir, args.resume)
     _settle_seed(cfg, point)
     overrides.wire_loader(cfg, settings)
+    _check_batch_size(cfg.dataloader.train, settings.step.micro_batch_size)
     default_setup(cfg, args)
 
     model = _build_model(cfg)
@@ -111,7 +112,9 @@ def _prepare(
 
     options = cfg.train.get("ddp", {})
     ddp = create_ddp_model(model, fixed_buckets=settings.resume.fixed_buckets, **options)
-    trainer = Trainer(ddp, loader, optimizer, amp=bool(OmegaConf.select(cfg, "train.amp.enabled")))
+    trainer = Trainer(
+        ddp, loader, optimizer, **amp, micro_batch_size=settings.step.micro_batch_size
+    )
     average = _moving_average(cfg, model)
     checkpointer = Checkpointer(
         model,
@@ -135,6 +138,15 @@ def _prepare(
     trainer.register_hooks([IterationTimer(), average and average.hook, scheduler, *own_hooks])
     checkpointer.continue_from(point, "" if point else _initial_weights(cfg))
     return trainer, checkpointer
+
+
+def _check_batch_size(node: DictConfig, micro_batch_size: int | str) -> None:
+    """Before the model and the dataset are loaded. Only d2dist's loader deals unevenly."""
+    if total := node.get("total_batch_size"):
+        if not overrides.calls(node, build_train_loader):
+            require_even_split(total, comm.get_world_size())
+        size = micro_batch_size if isinstance(micro_batch_size, int) else None
+        require_workable(size, require_int("total_batch_size", total, 1), comm.get_world_size())
 
 
 def _settle_seed(cfg: DictConfig, point: ResumePoint | None) -> None:

@@ -12,14 +12,15 @@ from torch.utils.data import IterableDataset
 
 from d2dist import d2compat, rng
 from d2dist.batching.cost import Padding
-from d2dist.batching.grouping import ByLength, ByShape, Grouping
-from d2dist.batching.window import LARGE_WINDOW, WindowChoice, choose_window
+from d2dist.batching.grouping import ByLength, ByShape
+from d2dist.batching.micro_batches import require_workable
 from d2dist.compat import keep_forking_workers
 from d2dist.distributed import identity
-from d2dist.distributed.together import on_all_ranks, on_main_rank
+from d2dist.distributed.together import on_all_ranks
 from d2dist.errors import ConfigError, DataError, require_choice, require_even_split, require_int
 from d2dist.loader import sizes
-from d2dist.loader.planned import PlannedLoader, SeededMapper
+from d2dist.loader.mapping import SeededMapper
+from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.sampling import Sampling, interpret
 from d2dist.loader.shapes import agreed_predictor, aspect_ratios, find_predictor
 from d2dist.loader.shared_dataset import Records, load_once_per_node, pack
@@ -29,6 +30,7 @@ from d2dist.streams.loader import StreamLoader
 
 logger = logging.getLogger(__name__)
 
+LARGE_WINDOW = 2000
 _FALLBACK = "so d2dist falls back to the stock loader."
 _DATALOADER_OPTIONS = {
     *("pin_memory", "pin_memory_device", "prefetch_factor", "persistent_workers", "drop_last"),
@@ -66,21 +68,23 @@ def build_train_loader(
     """detectron2's `build_detection_train_loader`, with batches planned to need little padding.
 
     The global batch of a step, augmentations included, depends on the dataset, these arguments
-    and the step, but not on the number of ranks or workers. Every rank must call this.
+    and the step, but not on the number of workers. Nor on that of ranks, except that unsplit
+    batches on one or two ranks each get one orientation. `Trainer` runs a step in micro-batches,
+    and any other trainer gets one flat list. Every rank must call this.
 
     Args:
         sampler: one of detectron2's keeps its meaning. Any other is taken as this rank's own
-            order, and is regrouped within the rank.
+            order.
         seed: by default the sampler's, or else one that the main rank draws.
         start_step: the first step to give. Earlier ones are not loaded.
         group_by: "shape" after augmentation, "length", or "stock" for detectron2's own loader.
         length: for "length": a key of the dataset dicts, or a function of a dict.
-        window_steps: how many steps are regrouped together. 1 regroups nothing. The default is
-            large, unless shape correlates with the objects' sizes or classes.
+        window_steps: how many steps are regrouped together. 1 is a plain random draw. More pads
+            less, and can cost AP. The default is 1 by shape, and 2000 by length.
         size_divisibility, square_size: how the model pads a batch.
         split_guard: refuse an `IterableDataset` whose items repeat across ranks or workers.
         rank, world_size: act as this rank, with no communication. By default, the process group's.
-        aspect_ratio_grouping: used only on a fallback to the stock loader, as for streams.
+        aspect_ratio_grouping: false never groups by orientation.
         loader_options: for torch's `DataLoader`, such as `pin_memory`.
     """
     require_choice("group_by", group_by, GROUPINGS)
@@ -90,17 +94,22 @@ def build_train_loader(
     ranks = _find_ranks(rank, world_size)
     if per_rank := loader_options.pop("single_gpu_batch_size", None):  # the main branch's
         total_batch_size = per_rank * ranks.world_size
-    batch_size = require_even_split(total_batch_size, ranks.world_size)
-    stock = functools.partial(
-        build_detection_train_loader,
-        mapper=mapper,
-        sampler=sampler,
-        total_batch_size=total_batch_size,
-        num_workers=num_workers,
-        aspect_ratio_grouping=aspect_ratio_grouping,
-        collate_fn=collate_fn,
-        **d2compat.stock_loader_options(loader_options),
-    )
+    total = require_int("total_batch_size", total_batch_size, 1)
+    require_workable(None, total, ranks.world_size)
+
+    def stock(dataset: Any) -> Iterable:
+        require_even_split(total, ranks.world_size)
+        return build_detection_train_loader(
+            dataset,
+            mapper=mapper,
+            sampler=sampler,
+            total_batch_size=total,
+            num_workers=num_workers,
+            aspect_ratio_grouping=aspect_ratio_grouping,
+            collate_fn=collate_fn,
+            **d2compat.stock_loader_options(loader_options),
+        )
+
     if isinstance(dataset, IterableDataset):
         logger.info("The dataset is a stream, so its batches are not planned.")
         return StreamLoader(dataset, stock, num_workers, split_guard)
@@ -117,7 +126,7 @@ def build_train_loader(
         if group_by == "length" and length is not None
         else _by_shape(mapper, load_sample, Padding(size_divisibility, square_size), ranks)
     )
-    sampling = interpret(sampler, len(dataset), batch_size, ranks.rank, ranks.world_size)
+    sampling = interpret(sampler, len(dataset), total, ranks.rank, ranks.world_size)
     seed = sampling.seed if seed is None else seed
     loader = PlannedLoader(
         sampling,
@@ -126,20 +135,24 @@ def build_train_loader(
         description={
             "dataset": str(survey),
             "sampler": sampling.description,
-            "total_batch_size": batch_size * ranks.world_size,
+            "total_batch_size": total,
             "group_by": group_by,
         },
         seed=_draw_seed(ranks) if seed is None else require_int("seed", seed, 0),
         seed_was_drawn=seed is None,
-        window=_choose_window(window_steps, dataset, sampling, grouping, ranks),
+        window_steps=_choose_window(window_steps, group_by, sampling),
+        window_was_given=window_steps is not None,
+        stock_orients=aspect_ratio_grouping,
         start_step=start_step,
+        alone=ranks.alone,
         collate_fn=collate_fn,
         loader_options=_torch_options(num_workers, loader_options),
     )
-    window = min(loader.window.steps, loader.planner.order.steps_per_epoch)
+    window = min(loader.window_steps, loader.planner.order.steps_per_epoch)
+    windows = f", in windows of up to {window} steps" if window > 1 else ""
     logger.info(
-        f"Planning batches of {total_batch_size} from {len(dataset)} samples by {group_by}, in "
-        f"windows of up to {window} steps. Seed: {loader.seed}."
+        f"Planning batches of {total} from {len(dataset)} samples by {group_by}{windows}. "
+        f"Seed: {loader.seed}."
     )
     return loader
 
@@ -217,26 +230,16 @@ def _draw_seed(ranks: _Ranks) -> int:
     return int(np.random.randint(2**31) if ranks.alone else comm.shared_random_seed())
 
 
-def _choose_window(
-    given: int | None, dataset: Any, sampling: Sampling, grouping: Grouping, ranks: _Ranks
-) -> WindowChoice:
-    """One rank chooses, since ranks with different windows would repeat and miss samples."""
-    if given is not None:
-        return WindowChoice(require_int("window_steps", given, 1), was_given=True)
-    if not sampling.shuffles:
-        return WindowChoice(1)
-    if not isinstance(grouping, ByShape):
-        return WindowChoice(LARGE_WINDOW)
-
-    def choose() -> WindowChoice:
-        order = sampling.order_for(0)  # runs that differ in their seeds get the same window
-        with rng.preserved():
-            return choose_window(order, grouping, lambda index: sizes.read_boxes(dataset[index]))
-
-    choice = choose() if ranks.alone else on_main_rank(choose)
-    if choice.reason:
-        logger.info(choice.reason)
-    return choice
+def _choose_window(given: int | None, group_by: str, sampling: Sampling) -> int:
+    if given is None:
+        return LARGE_WINDOW if group_by == "length" and sampling.shuffles else 1
+    if require_int("window_steps", given, 1) > 1 and group_by == "shape":
+        logger.warning(
+            f"window_steps={given} gives each step images of similar shape and scale. That can "
+            f"cost several points of AP, and how many cannot be known in advance. Without it, "
+            f"steps are random draws."
+        )
+    return int(given)
 
 
 def _torch_options(num_workers: int, options: dict[str, Any]) -> dict[str, Any]:

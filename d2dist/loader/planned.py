@@ -1,77 +1,27 @@
 """Loads a plan: the planner runs in the main process, and workers map what it chose."""
 
 import contextlib
-import itertools
 import logging
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from detectron2.utils.serialize import PicklableWrapper
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
-from d2dist import rng
+from d2dist.batching import orientation
 from d2dist.batching.grouping import ByShape, Grouping
-from d2dist.batching.planner import Batch, Draw, Planner
-from d2dist.batching.window import WindowChoice
-from d2dist.errors import CheckpointError, DataError, require_int
+from d2dist.batching.micro_batches import Split, is_dummy
+from d2dist.batching.planner import Batch, Planner
+from d2dist.errors import CheckpointError, require_even_split, require_int
+from d2dist.loader.mapping import SeededMapper, Steps
+from d2dist.loader.micro_batches import MicroBatches
 from d2dist.loader.sampling import Sampling
-from d2dist.loader.shapes import HOW_TO_STATE_SHAPES, Predictor, image_shape
+from d2dist.loader.shapes import HOW_TO_STATE_SHAPES, Predictor
 
 logger = logging.getLogger(__name__)
-
-_MOST_SUBSTITUTES = 1000
-
-
-class SeededMapper:
-    """Maps the sample at an index, with all the mapper's randomness fixed by a seed."""
-
-    def __init__(self, dataset: Any, mapper: Callable | None, sizes: np.ndarray) -> None:
-        self._dataset = dataset
-        self._mapper = mapper and PicklableWrapper(mapper)
-        self.sizes = sizes
-
-    def __call__(self, index: int, seed: int) -> Any:
-        """This reseeds the global generators. Call it under `rng.preserved`."""
-        rng.seed_all(seed)
-        record = self._dataset[index]
-        height, width = self.sizes[index].tolist()
-        if height and isinstance(record, dict):  # the stock mapper refuses "640" for 640
-            record = {**record, "height": height, "width": width}
-        return record if self._mapper is None else self._mapper(record)
-
-
-@dataclass
-class _Steps(Dataset):
-    """One rank's batch for a list of draws, and the first shape that was not the planned one."""
-
-    load_sample: SeededMapper
-    planner: Planner
-    collate_fn: Callable[[list], Any] | None
-
-    def __getitem__(self, draws: list[Draw]) -> tuple[Any, str | None]:
-        samples, mismatch = [], None
-        with rng.preserved():
-            for wanted in draws:
-                draw, sample = self._first_accepted(wanted)
-                samples.append(sample)
-                shape = image_shape(sample)
-                if shape and shape != tuple(draw.sort_key):
-                    mismatch = f"sample {draw.sample} came as {shape}, not {tuple(draw.sort_key)}"
-            return self.collate_fn(samples) if self.collate_fn else samples, mismatch
-
-    def _first_accepted(self, wanted: Draw) -> tuple[Draw, Any]:
-        substitutes = itertools.islice(self.planner.substitutes(wanted), _MOST_SUBSTITUTES)
-        for draw in itertools.chain([wanted], substitutes):
-            if (sample := self.load_sample(draw.sample, draw.seed)) is not None:
-                return draw, sample
-        raise DataError(
-            f"The mapper returned None for sample {wanted.sample}, and for {_MOST_SUBSTITUTES} "
-            f"others drawn in its place. Check what makes it skip a sample."
-        )
 
 
 @dataclass(eq=False, repr=False)
@@ -81,8 +31,12 @@ class PlannedLoader(contextlib.AbstractContextManager):
     Attributes:
         description: all else that decides the batches. A resume compares it with the saved one.
         seed_was_drawn: nobody chose the seed, so a saved one may take its place.
-        window: unless it was given, a saved one may take its place too.
+        window_was_given: otherwise a saved `window_steps` may take its place too.
+        stock_orients: the stock loader would give each batch one orientation.
         start_step: where iteration starts. It is read when the first batch is asked for.
+        alone: this process only acts as a rank, and must not communicate.
+        oriented: how many draws in a row have one orientation, or 0 for a plain random draw.
+        saved_split: that of the loaded state, unless that was of other batches.
     """
 
     sampling: Sampling
@@ -91,33 +45,64 @@ class PlannedLoader(contextlib.AbstractContextManager):
     description: Mapping[str, Any]
     seed: int
     seed_was_drawn: bool
-    window: WindowChoice
+    window_steps: int
+    window_was_given: bool
+    stock_orients: bool
     start_step: int
+    alone: bool
     collate_fn: Callable[[list], Any] | None
     loader_options: Mapping[str, Any]
 
     def __post_init__(self) -> None:
+        self.oriented = self._default_orientation()
+        self.saved_split: Split | None = None
+        self._micro_batch_size: int | None = None
+        self._is_settled = False  # a trainer has given that size, or has begun without
         self._next_step: int | None = None  # None until a batch has been taken
         self._open: weakref.WeakSet[Generator[Any, None, bool]] = weakref.WeakSet()
 
     @property
     def planner(self) -> Planner:
         order = self.sampling.order_for(self.seed)
-        return Planner(order, self.grouping, self.window.steps, self.seed)
+        if self.oriented:
+            order = orientation.OrientedOrder(order, self.load_sample.sizes, self.oriented)
+        return Planner(order, self.grouping, self.window_steps, self.seed)
+
+    @property
+    def split(self) -> Split:
+        sliced = self.window_steps > 1 or bool(self.saved_split and self.saved_split.sliced)
+        return Split(self._micro_batch_size, self.sampling.ranks, sliced)
 
     @property
     def knows_shapes(self) -> bool:
         return isinstance(self.grouping, ByShape) and isinstance(self.grouping.predict, Predictor)
 
+    def split_into(self, micro_batch_size: int | None) -> None:
+        """Give `MicroBatches` of this size. Only a trainer that runs them as such may ask."""
+        self._is_settled = True
+        if micro_batch_size != self._micro_batch_size:
+            self._micro_batch_size = micro_batch_size
+            if self.saved_split is None:  # a resumed run keeps its steps
+                self.oriented = self._default_orientation() if micro_batch_size is None else 0
+            self._restart_at(self.start_step)
+
     def plan(self) -> Iterator[Batch]:
-        """What this rank will be given in each step, without loading any of it."""
-        return (batch[self.sampling.rank_slice] for batch in self.planner.batches(self.start_step))
+        """This rank's draws in each step, as (passes, images in a pass). It loads none of them."""
+        split = self.split
+        for step in self.planner.batches(self.start_step):
+            rows = split.arrange(step.sort_keys, self.grouping)[self.sampling.rank]
+            yield step[rows[~is_dummy(rows)]]
 
     def state_dict(self) -> dict[str, Any]:
         """What decides the batches, and the step of the next one. It is the same on all ranks."""
-        step = self.start_step if self._next_step is None else self._next_step
-        own = {"window_steps": self.window.steps, "seed": self.seed, "step": step}
-        return {**self.description, **own}
+        return {
+            **self.description,
+            "window_steps": self.window_steps,
+            "oriented": self.oriented,
+            "split": asdict(self.split if self._is_settled else self.saved_split or self.split),
+            "seed": self.seed,
+            "step": self.start_step if self._next_step is None else self._next_step,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
         """Continue from `state["step"]`, in iterators that are already open too.
@@ -126,13 +111,14 @@ class PlannedLoader(contextlib.AbstractContextManager):
             allow_changes: go on even if `state` is that of other batches.
         """
         step, now = require_int("step", state.get("step"), 0), self.state_dict()
-        saved = {**now, **state, "step": now["step"]}
+        saved = {**now, **state}
         # What the config leaves open comes from the saved state, whatever the default is by now.
         if self.seed_was_drawn:
             now["seed"] = saved["seed"]
-        if not self.window.was_given and saved["dataset"] == now["dataset"]:
+        if not self.window_was_given and saved["dataset"] == now["dataset"]:
             now["window_steps"] = saved["window_steps"]
-        changed = [key for key in now if saved[key] != now[key]]
+        compared = [*self.description, "window_steps", "seed"]
+        changed = [key for key in compared if saved[key] != now[key]]
         changes = "; ".join(f"{key} was {saved[key]} and is now {now[key]}" for key in changed)
         if changes and not allow_changes:
             raise CheckpointError(
@@ -141,9 +127,12 @@ class PlannedLoader(contextlib.AbstractContextManager):
             )
         if changes:
             logger.warning(f"Going on with a new data order: {changes}.")
-        if now["window_steps"] != self.window.steps:
+        elif "split" in state:
+            self.oriented, self.saved_split = state["oriented"], Split(**state["split"])
+        if now["window_steps"] != self.window_steps:
             logger.info(f"Keeping the checkpoint's window of {now['window_steps']} steps.")
-        self.seed, self.window = now["seed"], self.window._replace(steps=now["window_steps"])
+            self.oriented = 0
+        self.seed, self.window_steps = now["seed"], now["window_steps"]
         self._restart_at(step)
 
     def __exit__(self, *_: object) -> None:
@@ -155,16 +144,27 @@ class PlannedLoader(contextlib.AbstractContextManager):
             if (yield from batches):  # otherwise `_restart_at` has closed it
                 return
 
+    def _default_orientation(self) -> int:
+        """One rank's batch size, where unsplit random steps would pad far more than stock's."""
+        size, left = divmod(self.sampling.batch_size, self.sampling.ranks)
+        is_open = self.sampling.shuffles and self.window_steps == 1 and not self.window_was_given
+        is_needed = self.sampling.ranks <= orientation.MOST_RANKS and size > 1 and not left
+        is_possible = self.stock_orients and isinstance(self.grouping, ByShape)
+        return size if is_open and is_needed and is_possible else 0
+
     def _restart_at(self, step: int) -> None:
         self.start_step, self._next_step = step, None
         for batches in list(self._open):
             batches.close()
 
     def _load(self) -> Generator[Any, None, bool]:
+        self._is_settled = True
+        if self._micro_batch_size is None:  # before any worker starts
+            require_even_split(self.sampling.batch_size, self.sampling.ranks)
         collate_fn = self.collate_fn and PicklableWrapper(self.collate_fn)
         loader = DataLoader(
-            _Steps(self.load_sample, self.planner, collate_fn),
-            sampler=map(Batch.draws, self.plan()),
+            Steps(self.load_sample, self.planner, collate_fn),
+            sampler=map(Batch.passes, self.plan()),
             batch_size=None,
             collate_fn=_unchanged,
             # Without its own, starting the loader would take a draw from the model's generator.
@@ -172,7 +172,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
             **self.loader_options,
         )
         check_shapes = self.knows_shapes
-        for step, (batch, mismatch) in enumerate(loader, self.start_step):
+        for step, (batches, mismatch) in enumerate(loader, self.start_step):
             self._next_step = step + 1
             if mismatch and check_shapes:
                 check_shapes = False
@@ -180,8 +180,19 @@ class PlannedLoader(contextlib.AbstractContextManager):
                     f"The mapper's shapes differ from the planned ones: {mismatch}. The images are "
                     f"right, but there will be more padding. {HOW_TO_STATE_SHAPES}"
                 )
-            yield batch
+            yield self._as_step(batches)
         return True  # only a mapper that raises StopIteration ends the batches
+
+    def _as_step(self, batches: list[Any]) -> Any:
+        if self._micro_batch_size is None:
+            return batches[0]
+        in_all, ranks = self.sampling.batch_size // self._micro_batch_size, self.sampling.ranks
+        return MicroBatches(
+            batches,
+            ranks / in_all,
+            needs_dummy=len(batches) * ranks < in_all,
+            collated=self.collate_fn is not None,
+        )
 
 
 def _unchanged(item: Any) -> Any:

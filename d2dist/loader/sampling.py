@@ -11,7 +11,7 @@ import numpy as np
 
 from d2dist import d2compat
 from d2dist.batching.order import EpochOrder, Order, SamplerOrder
-from d2dist.errors import ConfigError
+from d2dist.errors import ConfigError, require_even_split
 
 logger = logging.getLogger(__name__)
 
@@ -22,41 +22,46 @@ class Sampling:
 
     Attributes:
         order_for: makes the order from a seed.
-        rank_slice: this rank's part of each of that order's batches.
+        batch_size: of that order.
+        rank, ranks: who this is, of how many that share each of its batches.
         description: changes when the order would.
         seed: the sampler's own, if it has one.
     """
 
     order_for: Callable[[int], Order]
-    rank_slice: slice
+    batch_size: int
+    rank: int
+    ranks: int
     description: str
     seed: int | None = None
     shuffles: bool = True
 
 
-def interpret(sampler: Any, size: int, batch_size: int, rank: int, world_size: int) -> Sampling:
-    """What `sampler`, or none, means for a dataset of `size`. `batch_size` is one rank's."""
+def interpret(sampler: Any, size: int, total: int, rank: int, world_size: int) -> Sampling:
+    """What `sampler`, or none, means for a dataset of `size` and steps of `total` samples."""
     arguments: Any = {"size": size, "shuffle": True}
     if sampler is not None:
         arguments = d2compat.stock_sampler_arguments(sampler)
     if arguments is None:
         name = type(sampler).__qualname__
         logger.warning(
-            f"d2dist cannot seek in {name}, so each rank regroups the indices that it gives. "
+            f"d2dist cannot seek in {name}, so each rank keeps the indices that it gives. "
             f"Batches then depend on the number of ranks, and a resume replays the indices."
         )
+        batch_size = require_even_split(total, world_size)
         passes = partial(_one_pass, sampler)
         own = partial(SamplerOrder, passes, size, batch_size, rank=rank, world_size=world_size)
-        return Sampling(own, slice(None), f"{name} on {world_size} ranks")
+        return Sampling(own, batch_size, 0, 1, f"{name} on {world_size} ranks")
 
     seed = arguments.pop("seed", None)
     _check(arguments, size)
     if not arguments["shuffle"]:
         logger.info("The sampler does not shuffle. Its order is kept unless window_steps is set.")
     return Sampling(
-        lambda seed: EpochOrder(batch_size=batch_size * world_size, seed=seed, **arguments),
-        # Neighbours in the sorted batch, which pad each other least.
-        slice(rank * batch_size, (rank + 1) * batch_size),
+        lambda seed: EpochOrder(batch_size=total, seed=seed, **arguments),
+        total,
+        rank,
+        world_size,
         ", ".join(f"{key} {_shown(value)}" for key, value in arguments.items()),
         seed,
         bool(arguments["shuffle"]),

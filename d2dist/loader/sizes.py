@@ -1,6 +1,5 @@
-"""Reads sizes, lengths and boxes from dataset dicts, as messy as real ones are."""
+"""Reads sizes and lengths from dataset dicts, as messy as real ones are."""
 
-import contextlib
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -9,13 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from detectron2.structures import BoxMode
 from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
 from PIL import Image
 from tqdm import tqdm
 
-from d2dist.batching.window import Box
 from d2dist.errors import DataError, nearest
 
 _EXIF_ORIENTATION = 274
@@ -98,20 +95,6 @@ def read_lengths(dataset: Any, length: str | Callable[[Any], float]) -> np.ndarr
                 f"d2dist.sampler.length must give a number or a list for every sample."
             )
     return lengths
-
-
-def read_boxes(record: Any) -> list[Box]:
-    """The objects that would be trained on. Odd annotations are left for the mapper to judge."""
-    annotations = record.get("annotations") if isinstance(record, Mapping) else None
-    boxes = []
-    for each in annotations if isinstance(annotations, list | tuple) else ():
-        with contextlib.suppress(Exception):
-            x, y, width, height = map(float, each["bbox"][:4])
-            if each["bbox_mode"] == BoxMode.XYXY_ABS:
-                width, height = width - x, height - y
-            if width > 0 and 0 < width * height < math.inf and not each.get("iscrowd"):
-                boxes.append(Box(width * height, str(each.get("category_id"))))
-    return boxes
 
 
 def _records(dataset: Any) -> Iterator[tuple[int, Any]]:

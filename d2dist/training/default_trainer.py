@@ -25,14 +25,18 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
 
     Attributes:
         allow_changes: resume even if the dataset, seed, batch size or window has changed.
+        micro_batch_size: the images in one pass, or "auto".
         trainer_class: runs each step.
     """
 
     allow_changes = False
+    micro_batch_size: int | str = "auto"
     trainer_class = Trainer
 
     def __init__(self, cfg: Any) -> None:
-        trainer = functools.partial(self.trainer_class, amp=cfg.SOLVER.AMP.ENABLED)
+        trainer = functools.partial(
+            self.trainer_class, amp=cfg.SOLVER.AMP.ENABLED, micro_batch_size=self.micro_batch_size
+        )
         with d2compat.default_trainer_using(create_ddp_model, trainer):
             super().__init__(cfg)
         if isinstance(self.data_loader, PlannedLoader):

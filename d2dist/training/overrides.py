@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from detectron2.data import build_detection_train_loader, get_detection_dataset_dicts
 from detectron2.utils.registry import locate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from d2dist import d2compat
 from d2dist.batching.cost import Padding
-from d2dist.errors import ConfigError, nearest
+from d2dist.errors import ConfigError, nearest, require_choice
 from d2dist.loader.build import build_train_loader
 from d2dist.loader.catalog import require_registered
 from d2dist.samplers.endless import LengthGroupedTrainingSampler
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 # A key that ends in a dot stands for all below it, which are passed on as arguments.
 _TRAIN_KEYS = [
     *("max_iter", "eval_period", "log_period", "device", "init_checkpoint", "amp.enabled"),
+    "amp.dtype",
     *("ddp.", "checkpointer.", "clip_grad.enabled", "clip_grad.params."),
     *("model_ema.enabled", "model_ema.decay", "model_ema.device"),
     "model_ema.use_ema_weights_for_eval_only",
@@ -83,10 +85,17 @@ def warn_of_unread_keys(cfg: DictConfig) -> None:
             )
 
 
+def amp_options(cfg: DictConfig) -> dict[str, Any]:
+    """`Trainer`'s arguments for `train.amp`."""
+    name = OmegaConf.select(cfg, "train.amp.dtype", default="float16")
+    precision = getattr(torch, require_choice("train.amp.dtype", name, ("float16", "bfloat16")))
+    return {"amp": bool(OmegaConf.select(cfg, "train.amp.enabled")), "precision": precision}
+
+
 def adapt_to_cpu(cfg: DictConfig) -> None:
     """Replace what needs a GPU, so that a config can be tried without one."""
-    if OmegaConf.select(cfg, "train.amp.enabled"):
-        change(cfg, "train.amp.enabled", False, "detectron2's AMP needs CUDA")
+    if amp_options(cfg) == {"amp": True, "precision": torch.float16}:
+        change(cfg, "train.amp.enabled", False, "float16 needs CUDA")
     for key, value in list(_walk(cfg.model, "model")):
         if isinstance(value, str) and value in ("SyncBN", "nnSyncBN"):
             change(cfg, key, "naiveSyncBN", "SyncBN needs CUDA")

@@ -2,13 +2,15 @@
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from detectron2.engine import SimpleTrainer
 
 from d2dist import compat, d2compat
+from d2dist.loader.micro_batches import MicroBatches
+from d2dist.training.splitting import Splitter
 
 Losses = dict[str, torch.Tensor]
 
@@ -16,22 +18,39 @@ Losses = dict[str, torch.Tensor]
 class Trainer(SimpleTrainer):
     """detectron2's `SimpleTrainer`, or with `amp` its `AMPTrainer`, in parts to override.
 
-    A step calls `backward`, which calls `compute_losses`. It logs the losses, and calls `update`.
+    A step calls `backward`, which calls `compute_losses` for each micro-batch. It logs the losses,
+    and calls `update`.
+
+    Args:
+        precision: under `amp`, `torch.float16` or `torch.bfloat16`.
+        micro_batch_size: the images in one pass. With m, a step computes what detectron2 does on
+            total_batch_size / m GPUs. "auto" splits a planned loader's steps where that is faster.
     """
 
     precision = torch.float16
 
-    def __init__(self, model: Any, data_loader: Iterable, optimizer: Any, *, amp: bool = False):
+    def __init__(
+        self,
+        model: Any,
+        data_loader: Iterable,
+        optimizer: Any,
+        *,
+        amp: bool = False,
+        precision: torch.dtype | None = None,
+        micro_batch_size: int | str = "auto",
+    ) -> None:
         super().__init__(model, data_loader, optimizer)
-        self.amp = amp
+        self.amp, self.precision = amp, precision or self.precision
+        self._splitter = Splitter(micro_batch_size, model, data_loader)
         self._device = "cuda" if any(each.is_cuda for each in model.parameters()) else "cpu"
-        self.grad_scaler = compat.grad_scaler(self._device, enabled=amp)
+        self.grad_scaler = compat.grad_scaler(self._device, amp and self.precision == torch.float16)
 
     def run_step(self) -> None:
         if not self.model.training:
             raise RuntimeError("The model was left in eval mode. Call model.train() after its use.")
+        self._splitter.settle(self.model, self.data_loader)
         start = time.perf_counter()
-        batch = next(d2compat.batches_of(self))
+        batch = self._splitter.split(next(d2compat.batches_of(self)))
         data_time = time.perf_counter() - start
         d2compat.end_backward(self, self.backward(batch), data_time)
         self.update()
@@ -43,12 +62,16 @@ class Trainer(SimpleTrainer):
 
     def backward(self, batch: Any, *, accumulate: bool = False) -> Losses:
         """Compute the gradients, or with `accumulate` add to them. Returns the losses to log."""
-        with torch.autocast(self._device, self.precision) if self.amp else contextlib.nullcontext():
-            losses = self.compute_losses(batch)
-        if not accumulate:  # only now, as in stock: a forward pass may leave gradients of its own
-            self.optimizer.zero_grad()
-        self.grad_scaler.scale(sum(losses.values())).backward()
-        return losses
+        passes = batch.passes() if isinstance(batch, MicroBatches) else [(batch, 1.0)]
+        logged: Losses = {}
+        for number, (part, weight) in enumerate(passes, 1):
+            with self._reducing(number == len(passes)):
+                with self._gradients_aside(keep=accumulate or number > 1), self._autocast():
+                    losses = self.compute_losses(part)
+                self.grad_scaler.scale(weight * sum(losses.values())).backward()
+            for name, loss in losses.items():
+                logged[name] = logged.get(name, 0) + weight * loss.detach().double()
+        return logged
 
     def update(self) -> None:
         """Apply the gradients. Under AMP they are still scaled."""
@@ -56,10 +79,35 @@ class Trainer(SimpleTrainer):
         self.grad_scaler.update()
 
     def state_dict(self) -> dict[str, Any]:
-        scaler = {"grad_scaler": self.grad_scaler.state_dict()} if self.amp else {}
+        scaler = (
+            {"grad_scaler": self.grad_scaler.state_dict()} if self.grad_scaler.is_enabled() else {}
+        )
         return super().state_dict() | scaler
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         if state_dict.get("grad_scaler"):
             self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
+
+    def _autocast(self) -> contextlib.AbstractContextManager:
+        return (
+            torch.autocast(self._device, self.precision) if self.amp else contextlib.nullcontext()
+        )
+
+    def _reducing(self, now: bool) -> contextlib.AbstractContextManager:
+        """DDP reduces in the last pass alone, unless it has a static graph, which forbids that."""
+        can_wait = hasattr(self.model, "no_sync") and not getattr(self.model, "static_graph", False)
+        return self.model.no_sync() if can_wait and not now else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _gradients_aside(self, keep: bool) -> Iterator[None]:
+        """As in stock, a forward pass may make or zero gradients without effect on the step."""
+        groups = self.optimizer.param_groups if keep else []
+        kept = [(each, each.grad) for group in groups for each in group["params"]]
+        for each, _ in kept:
+            each.grad = None
+        yield
+        for each, gradient in kept:
+            each.grad = gradient
+        if not keep:
+            self.optimizer.zero_grad()

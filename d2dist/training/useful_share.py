@@ -9,6 +9,7 @@ from detectron2.utils import comm
 
 from d2dist.batching.cost import paid_pixels, real_pixels
 from d2dist.distributed.step_message import messages
+from d2dist.loader.micro_batches import DummyPass
 from d2dist.loader.shapes import image_shape, padding_of
 
 logger = logging.getLogger(__name__)
@@ -54,5 +55,5 @@ class UsefulShare(HookBase):
         batch = inputs[0] if inputs and isinstance(inputs[0], list | tuple) else ()
         shapes = [image_shape(sample) for sample in batch]
         if model.training and shapes and all(shapes):
-            self._real += int(real_pixels(np.array(shapes)))
+            self._real += 0 if isinstance(batch, DummyPass) else int(real_pixels(np.array(shapes)))
             self._padded += int(self._padding.pixels(np.array(shapes)))

@@ -6,24 +6,64 @@ from d2dist.cli import plan
 
 CONFIG = """
 from detectron2.config import LazyCall as L
-from torch.nn import Identity
 
-from tests.loader.mappers import stock
-from tests.loader.test_window import SCALES, with_objects
+from tests.training.micro_models import RECORDS, Mapper, Model
 
-model = L(Identity)()
-dataloader = dict(
-    train=dict(
-        dataset=L(with_objects)(spread=0.1), mapper=L(lambda: stock(SCALES))(), total_batch_size=8
-    )
-)
+model = L(Model)()
+dataloader = dict(train=dict(dataset=L(lambda: RECORDS)(), mapper=L(Mapper)(), total_batch_size=8))
+train = dict(device="cpu")
 """
 
 
-@pytest.mark.parametrize("overrides", [[], ["d2dist.sampler.window_steps=2000"]])
-def test_a_small_window_is_explained_and_its_advice_works(tmp_path, capsys, overrides):
-    (tmp_path / "config.py").write_text(CONFIG)
-    plan.main(["--config-file", str(tmp_path / "config.py"), "--ranks", "2", *overrides])
-    output = capsys.readouterr().out
-    share = float(re.search(r"\nd2dist +([\d.]+) ", output)[1])
-    assert ("objects' sizes." in output) == (share < 0.95) == (not overrides)
+@pytest.fixture
+def report(tmp_path, capsys, monkeypatch):
+    """Each row's columns by its name, and the text below them."""
+    monkeypatch.setattr("d2dist.cli.forecast._STEPS", 60)
+
+    def run(*words):
+        (tmp_path / "config.py").write_text(CONFIG)
+        plan.main(["--config-file", str(tmp_path / "config.py"), *words])
+        _, table, notes = capsys.readouterr().out.split("\n\n")
+        rows = [re.split(r"  +", line) for line in table.splitlines()[2:]]
+        return {name: columns for name, *columns in rows}, " ".join(notes.split())
+
+    return run
+
+
+def test_it_compares_stock_each_size_and_the_window(report, tmp_path):
+    rows, notes = report("--ranks=2", f"--plot={tmp_path}/steps.png")
+    names = ["stock", "unsplit", "micro-batches of 2", "micro-batches of 1 *"]
+    assert list(rows) == [*names, "window of 2000 steps"]
+    assert float(rows["stock"][0]) < 0.6 < float(rows[names[2]][0]) < 0.9 < float(rows[names[3]][0])
+    assert [rows[name][1] for name in names] == ["1", "1", "2", "4"]
+    assert rows[names[3]][2].startswith(("1 x 24 x 36", "1 x 36 x 24"))
+    assert "4 micro-batches of 1 image (auto: useful share" in notes
+    assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("words", "marked"),
+    [
+        (["--ranks=2", "train.device=cuda"], "unsplit, by orientation"),
+        (["--ranks=4", "train.device=cuda"], "unsplit"),
+        (["--ranks=3", "d2dist.step.micro_batch_size=2"], "micro-batches of 2"),
+        (["d2dist.sampler.window_steps=8"], "window of 8 steps"),
+        (["d2dist.sampler.group_by=stock"], "stock"),
+    ],
+)
+def test_it_marks_what_a_run_would_use(report, words, marked):
+    assert [name for name in report(*words)[0] if "*" in name] == [f"{marked} *"]
+
+
+def test_measure_names_the_override_for_the_fastest(report, monkeypatch):
+    clock = [0.0]
+
+    def costing_a_second(self, batch):
+        clock[0] += 1 + len(batch) ** 2 / 4
+        return {"loss": self.conv.weight.sum()}
+
+    monkeypatch.setattr("tests.training.micro_models.Model.forward", costing_a_second)
+    monkeypatch.setattr("d2dist.cli.measure.perf_counter", lambda: clock[0])
+    rows, notes = report("--ranks=2", "--measure")
+    assert float(rows["micro-batches of 2"][3].split()[0]) == pytest.approx(4000, rel=0.08)
+    assert notes.endswith("Use d2dist.step.micro_batch_size=2")

@@ -1,0 +1,55 @@
+"""Stock's grouping by orientation, in a form that can start at any step.
+
+With one pass on each of one or two ranks, sorting a step cannot keep portraits and landscapes
+apart, and a batch of both is padded to a square.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from d2dist.batching.baselines import stock_groups
+from d2dist.batching.order import Order, Window
+
+MOST_RANKS = 2
+_STEPS_AT_ONCE = 1000  # a stored run depends on this
+
+
+def by_orientation(sizes: np.ndarray, batch_size: int) -> np.ndarray:
+    """An order of draws in which each batch has one orientation, and comes as soon as it is full.
+
+    What is left over of both orientations makes one mixed batch, at the end.
+    """
+    groups, full, left = stock_groups(sizes), [], []
+    for positions in (np.flatnonzero(groups == group) for group in (0, 1)):
+        fitting = len(positions) - len(positions) % batch_size
+        full.append(positions[:fitting].reshape(-1, batch_size))
+        left.append(positions[fitting:])
+    batches = np.concatenate(full)
+    return np.concatenate([batches[np.argsort(batches[:, -1])].ravel(), *left])
+
+
+@dataclass
+class OrientedOrder:
+    """The draws of `order`, regrouped so that each `group_size` in a row have one orientation.
+
+    Attributes:
+        sizes: each sample's (height, width) on disk.
+    """
+
+    order: Order
+    sizes: np.ndarray
+    group_size: int
+
+    def __post_init__(self) -> None:
+        self.batch_size, self.steps_per_epoch = self.order.batch_size, self.order.steps_per_epoch
+
+    def windows(self, start_step: int, window_steps: int) -> Iterator[Window]:
+        """Windows of its own length, whose steps must stay as they are drawn."""
+        for window in self.order.windows(start_step, _STEPS_AT_ONCE):
+            draws = by_orientation(self.sizes[window.indices], self.group_size)
+            yield Window(window.first_step, window.indices[draws], window.seeds[draws])
+
+    def draw(self, key: int, count: int) -> np.ndarray:
+        return self.order.draw(key, count)
