@@ -5,6 +5,7 @@ and a failed graph capture can leave CUDA unusable. docs/gpu.md describes the fi
 """
 
 import argparse
+import functools
 import itertools
 import json
 import multiprocessing
@@ -21,18 +22,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from d2dist import build_train_loader  # isort: skip  # before detectron2, as torch 2.16 needs
+import d2dist.compat  # noqa: F401  # isort: skip  # before detectron2, as torch 2.16 needs
 from passes import MODELS, Passes, build_model
-from workloads import SIZES_HELP, WIDE, PixelFreeMapper, as_dicts, read_sizes, resize
+from workloads import SIZES_HELP, WIDE, PixelFreeMapper, as_dicts, plan, read_sizes, resize
 
 from d2dist.batching.baselines import bucketed_steps, stock_groups
-from d2dist.batching.cost import Padding, real_pixels, useful_share
-from d2dist.batching.window import LARGE_WINDOW
+from d2dist.batching.cost import Padding, paid_pixels, real_pixels
 from d2dist.d2compat import silence_iopath
+from d2dist.loader.build import LARGE_WINDOW
 
-VERSION = 1
+VERSION = 2
 DEADLINE_S = 450
-STEPS_FOR_S = 20
+STEPS_FOR_S = 25
 PADDING = Padding(32)
 # (height, width) of ordinary photographs, 640 on the long edge and three quarters of them wide.
 PHOTOGRAPHS = [(480, 640)] * 7 + [(427, 640)] * 6 + [(360, 640), (512, 640), (640, 640)]
@@ -41,36 +42,26 @@ PHOTOGRAPHS += [(640, 480), (640, 427)] * 2
 
 @dataclass(frozen=True)
 class Workload:
-    """Shapes of steps are (steps, ranks, batch size, 2), and those of one pass (batch size, 2)."""
+    """Shapes of one pass are (images, 2), and those of steps (steps, ranks, passes, images, 2)."""
 
     device: str
     repeats: int
     warm_up: list[np.ndarray]
     grid: list[np.ndarray]
-    stock: np.ndarray
-    planned: np.ndarray
+    steps: dict[str, np.ndarray]
     probed: np.ndarray
     padded_shapes_in_plan: int
 
 
 def make_workload(sizes: np.ndarray, on_cpu: bool) -> Workload:
-    ranks, shrink, steps, probed = (2, 16, 1, 1) if on_cpu else (8, 1, 24, 3)
+    ranks, size, shrink, steps, probed = (2, 2, 16, 1, 1) if on_cpu else (4, 4, 1, 24, 3)
     mapper = PixelFreeMapper(WIDE)
     mapper.plain[0] = resize(tuple(edge // shrink for edge in WIDE), 1333 // shrink)
-    loader: Any = build_train_loader(
-        as_dicts(sizes),
-        mapper=mapper,
-        total_batch_size=2 * ranks,
-        seed=0,
-        window_steps=LARGE_WINDOW,
-    )
-    batches = list(itertools.islice(loader.plan(), 500))
-    shapes = np.array([each.sort_keys for each in batches], int)
-    planned = shapes.reshape(-1, ranks, 2, 2)
+    planned = functools.partial(plan, as_dicts(sizes), mapper, ranks, size)
+    window, singles = planned(500, window_steps=LARGE_WINDOW), planned(steps, split=1)
     # Stock's steps are drawn from the same images at the same scales, in a plain random order.
-    groups = stock_groups(sizes[np.concatenate([each.indices for each in batches])])
-    order = np.random.default_rng(0).permutation(len(groups))
-    stock = bucketed_steps(shapes.reshape(-1, 2)[order], groups[order], ranks, 2)
+    shapes = np.random.default_rng(0).permutation(window.reshape(-1, 2))
+    stock = bucketed_steps(shapes, stock_groups(shapes), ranks, size)[:steps, :, None]
     edges = [(480, 640), (800, 1056)] if on_cpu else [(480, 640), (640, 864), (800, 1056)]
     counts = [2] if on_cpu else [1, 2, 4]
     return Workload(
@@ -78,10 +69,14 @@ def make_workload(sizes: np.ndarray, on_cpu: bool) -> Workload:
         repeats=1 if on_cpu else 5,
         warm_up=[np.array([[64, 32 * n]] * 2) for n in range(2, 3 if on_cpu else 7)],
         grid=[np.array([edge] * count) // shrink for edge in edges for count in counts],
-        stock=stock[:steps],
-        planned=planned[:steps],
-        probed=planned[:probed, 0],
-        padded_shapes_in_plan=len({_padded(each) for each in planned.reshape(-1, 2, 2)}),
+        steps={
+            "stock": stock,
+            "d2dist": planned(steps, split="cuda"),
+            "micro_batches_of_1": singles,
+            "window": window[:steps],
+        },
+        probed=window[:probed, 0, 0],
+        padded_shapes_in_plan=len({_padded(each) for each in window.reshape(-1, size, 2)}),
     )
 
 
@@ -100,11 +95,11 @@ def pass_cost(passes: Passes, work: Workload) -> dict[str, Any]:
 
 def step_cost(passes: Passes, work: Workload) -> dict[str, Any]:
     """A step takes as long as its slowest rank. The loaders take turns, and so do the ranks."""
-    loaders = {"stock": work.stock, "d2dist": work.planned}
+    loaders = work.steps
     seconds: dict[str, list[float]] = {name: [] for name in loaders}
     peaks: dict[str, list[int | None]] = {name: [] for name in loaders}
     end = time.monotonic() + STEPS_FOR_S
-    for step in range(len(work.stock)):
+    for step in range(len(loaders["stock"])):
         for name, shapes in loaders.items():
             seconds[name].append(max(passes.warm(rank, 1) for rank in shapes[step]))
             peaks[name].append(passes.take_peak_memory())
@@ -113,16 +108,18 @@ def step_cost(passes: Passes, work: Workload) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, times in seconds.items():
         timed = loaders[name][: len(times)]
+        real = real_pixels(timed).sum()
         found[name] = {
             "steps": len(times),
             "step_ms": 1000 * np.mean(times),
-            "real_megapixels_per_s": real_pixels(timed).sum() / 1e6 / sum(times),
-            "useful_share": useful_share(timed, PADDING),
+            "real_megapixels_per_s": real / 1e6 / sum(times),
+            "useful_share": real / paid_pixels(PADDING.pixels(timed).sum(axis=2)),
             "peak_memory_bytes": max(filter(None, peaks[name]), default=None),
         }
-    # By pixels, since planned steps differ widely in size.
-    stock, planned = (found[name]["real_megapixels_per_s"] for name in loaders)
-    return {**found, "speed_ratio": planned / stock}
+    speed = "real_megapixels_per_s"  # by pixels, since steps differ in size
+    for each in found.values():
+        each["speed_ratio"] = each[speed] / found["stock"][speed]
+    return found
 
 
 def probe(prepare: Callable[[Passes, Workload], Any]) -> Callable[[Passes, Workload], dict]:
@@ -211,7 +208,7 @@ def main(args: argparse.Namespace) -> int:
         "version": VERSION,
         "device": work.device,
         "machine": machine,
-        "ranks": work.stock.shape[1],
+        "ranks": work.steps["stock"].shape[1],
         "padded_shapes_in_plan": work.padded_shapes_in_plan,
         "results": results,
     }

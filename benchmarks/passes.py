@@ -10,11 +10,13 @@ import torch
 from detectron2 import model_zoo
 from detectron2.config import LazyCall as L
 from detectron2.config import instantiate
-from detectron2.engine import AMPTrainer, SimpleTrainer
 from detectron2.modeling.backbone.resnet import BasicBlock, BottleneckBlock
 from detectron2.structures import Boxes, Instances, PolygonMasks
 from detectron2.utils.events import EventStorage
 from torch import nn
+
+from d2dist import Trainer
+from d2dist.loader.micro_batches import MicroBatches
 
 MODELS = {"mask_rcnn_R_50": "mask_rcnn_fpn.py", "retinanet_R_50": "retinanet.py"}
 _OBJECTS = 7  # about COCO's mean
@@ -22,19 +24,21 @@ _GOOD_PROPOSALS_AN_OBJECT = 10
 
 
 class Passes:
-    """Steps of the stock trainer, at a learning rate of 0, without a loader or other ranks."""
+    """Train steps, at a learning rate of 0, without a loader or other ranks."""
 
     def __init__(self, model: Any, amp: bool, device: str) -> None:
         self.amp, self.device = amp, device
         self.model = model.to(device)
         optimizer = torch.optim.SGD(self.model.parameters(), lr=0.0, momentum=0.9)
         self._batch: list[dict] = []
-        trainer = AMPTrainer if amp and device == "cuda" else SimpleTrainer  # its AMP needs CUDA
-        self._trainer = trainer(self.model, (self._batch for _ in itertools.count()), optimizer)
+        batches = (self._batch for _ in itertools.count())
+        self._trainer = Trainer(self.model, batches, optimizer, amp=amp and device == "cuda")
 
     def once(self, shapes: np.ndarray) -> float:
-        """The seconds of one step on images of these (height, width)."""
-        self._batch = [_sample(*shape) for shape in shapes.tolist()]
+        """The seconds of one step, given (height, width) as ([passes,] images in a pass, 2)."""
+        passes = shapes.reshape(-1, *shapes.shape[-2:]).tolist()
+        parts = [[_sample(*shape) for shape in part] for part in passes]
+        self._batch = MicroBatches(parts, 1 / len(parts))
         with EventStorage():
             self._synchronize()
             start = time.perf_counter()
@@ -93,7 +97,7 @@ class _FeatureTuple(nn.Module):
         return tuple(features[name] for name in self.backbone.output_shape())
 
 
-def build_model(name: str, thin: bool) -> Any:
+def build_model(name: str, thin: bool = False, good_proposals: bool = True) -> Any:
     """On the CPU, from random weights. A `thin` one is only for trying the code."""
     torch.manual_seed(0)
     cfg = model_zoo.get_config(f"common/models/{MODELS[name]}").model
@@ -114,7 +118,7 @@ def build_model(name: str, thin: bool) -> Any:
     for block in model.modules():
         if isinstance(block, BottleneckBlock):  # random weights would overflow float16
             block.conv3.norm.weight.mul_(0.1)
-    if "roi_heads" in cfg:
+    if "roi_heads" in cfg and good_proposals:
         model.proposal_generator.register_forward_hook(_propose_the_objects)
     return model.train()
 

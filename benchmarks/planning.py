@@ -1,4 +1,4 @@
-"""What planning costs: the first batch, a late start, a window's boundary, and huge datasets."""
+"""What planning costs: the first batch, a late start, each step, and huge datasets."""
 
 import argparse
 import itertools
@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 from detectron2.data import build_detection_train_loader
+from torch import nn
 from workloads import SIZES_HELP, WIDE, PixelFreeMapper, as_dicts, read_sizes
 
 from d2dist import build_train_loader
+from d2dist.training.splitting import choose_for
 
 
 class Sizes:
@@ -48,7 +50,7 @@ def main() -> None:
     dicts, mapper = as_dicts(read_sizes(parser.parse_args().sizes)), PixelFreeMapper(WIDE)
 
     def planned(dataset: Any = dicts, ranks: int = 8, **options: Any) -> Any:
-        return build_train_loader(
+        loader: Any = build_train_loader(
             dataset,
             mapper=mapper,
             total_batch_size=2 * ranks,
@@ -57,6 +59,8 @@ def main() -> None:
             seed=0,
             **options,
         )
+        loader.split_into(choose_for(None, nn.Identity(), loader, on_gpu=False).size)
+        return loader
 
     stock = first_batch(
         lambda: build_detection_train_loader(

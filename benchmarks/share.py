@@ -1,82 +1,78 @@
-"""The useful share of what the real loaders give in one epoch, beside torchvision's groups."""
+"""The useful share of stock's steps and of each of d2dist's choices, and what `auto` picks."""
 
 import argparse
 import itertools
-from collections.abc import Iterable
+import logging
+from typing import Any
 
 import numpy as np
 from detectron2.data import build_detection_train_loader
 from detectron2.data.samplers import TrainingSampler
 from tabulate import tabulate
-from workloads import NARROW, SIZES_HELP, WIDE, PixelFreeMapper, as_dicts, read_sizes
+from workloads import NARROW, SIZES_HELP, WIDE, PixelFreeMapper, as_dicts, plan, read_sizes
 
-from d2dist import build_train_loader
 from d2dist.batching.baselines import bucketed_steps
 from d2dist.batching.cost import Padding, useful_share
+from d2dist.loader.build import LARGE_WINDOW
 
+IMAGES = 16 * LARGE_WINDOW
+USUAL = [(1, 16), (2, 8), (4, 4), (8, 2)]
 RECIPES = [
-    ("480-800", PixelFreeMapper(WIDE), 8, 2),
-    ("640-800", PixelFreeMapper(NARROW), 8, 2),
-    ("800", PixelFreeMapper((800,)), 8, 2),
-    ("480-800", PixelFreeMapper(WIDE), 64, 2),
-    ("DETR", PixelFreeMapper(WIDE, cropping=True), 8, 2),
+    ("480-800", PixelFreeMapper(WIDE), [*USUAL, (8, 8), (64, 2)]),
+    ("640-800", PixelFreeMapper(NARROW), USUAL),
+    ("800", PixelFreeMapper((800,)), USUAL),
+    ("DETR", PixelFreeMapper(WIDE, cropping=True), USUAL),
 ]
 
 
-def loaded_shapes(loader: Iterable, steps: int) -> np.ndarray:
-    """(height, width) after the mapper and then before it, for each sample of each step."""
-    batches = itertools.islice(loader, steps)
-    return np.array(
-        [[(*d["image"].shape[1:], d["height"], d["width"]) for d in b] for b in batches]
+def peers(dicts: list[dict], mapper: PixelFreeMapper, ranks: int, size: int) -> dict[str, float]:
+    """Stock ranks never look at each other, so one rank's batches can be dealt out to all."""
+    np.random.seed(0)
+    sampler = TrainingSampler(len(dicts), seed=0)
+    loader = build_detection_train_loader(
+        dicts, mapper=mapper, sampler=sampler, total_batch_size=size
     )
+    samples = itertools.islice(itertools.chain.from_iterable(loader), IMAGES)
+    stock = np.array(
+        [(*each["image"].shape[1:], each["width"] / each["height"]) for each in samples]
+    )
+    draws = np.random.permutation(stock)
+    # The eight ranges of aspect ratio that torchvision's detection recipe uses.
+    groups = np.digitize(draws[:, 2], 2 ** np.linspace(-1, 1, 7))
+    return {
+        "stock": useful_share(stock[:, :2].reshape(-1, ranks, size, 2), Padding(32)),
+        "torchvision": useful_share(bucketed_steps(draws[:, :2], groups, ranks, size), Padding(32)),
+    }
 
 
-def torchvision_groups(sizes: np.ndarray) -> np.ndarray:
-    """The eight ranges of aspect ratio that torchvision's detection recipe uses."""
-    return np.digitize(sizes[:, 1] / sizes[:, 0], 2 ** np.linspace(-1, 1, 7))
+def ours(dicts: list[dict], mapper: PixelFreeMapper, ranks: int, size: int) -> dict[str, str]:
+    steps, found = IMAGES // (ranks * size), {}
+
+    def share(name: str, **choice: Any) -> None:
+        shapes = plan(dicts, mapper, ranks, size, steps, **choice)
+        paid = Padding(32).pixels(shapes).sum(axis=2).max(axis=1).sum() * ranks
+        found[name] = f"{shapes.prod(axis=-1).sum() / paid:.3f}"
+
+    share("unsplit")
+    for micro_batch_size in (2, 1):
+        share(f"m={micro_batch_size}", split=micro_batch_size)
+    for device in ("cpu", "cuda"):
+        picked = plan(dicts, mapper, ranks, size, 1, split=device).shape[-2]
+        found[f"auto, {device}"] = "unsplit" if picked == size else f"m={picked}"
+    share("window", window_steps=LARGE_WINDOW)
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", help=SIZES_HELP)
-    parser.add_argument("--window-steps", type=int)
-    parser.add_argument("--images", type=int, help="take only this many, at random")
-    args = parser.parse_args()
-    dicts, rows = as_dicts(read_sizes(args.sizes)[: args.images]), []
-    for name, mapper, ranks, size in RECIPES:
-        steps = max(20, len(dicts) // (ranks * size))
-        np.random.seed(0)
-        # Stock ranks never look at each other, so one rank's batches can be dealt out to all.
-        sampler = TrainingSampler(len(dicts), seed=0)
-        stock = loaded_shapes(
-            build_detection_train_loader(
-                dicts, mapper=mapper, sampler=sampler, total_batch_size=size
-            ),
-            steps * ranks,
-        )
-        draws = np.random.permutation(stock.reshape(-1, 4))
-        ratios = bucketed_steps(draws[:, :2], torchvision_groups(draws[:, 2:]), ranks, size)
-        loader = build_train_loader(
-            dicts,
-            mapper=mapper,
-            total_batch_size=ranks * size,
-            seed=0,
-            window_steps=args.window_steps,
-        )
-        planned = loaded_shapes(loader, steps)
-        layouts = [each[..., :2].reshape(-1, ranks, size, 2) for each in (stock, ratios, planned)]
-        limit = planned[..., :2].reshape(-1, 1, 1, 2)
-        rows.append(
-            [name, f"{ranks} x {size}", *(useful_share(s, Padding(32)) for s in [*layouts, limit])]
-        )
-    print(
-        tabulate(
-            rows,
-            ["short edge", "ranks x batch", "stock", "torchvision", "d2dist", "limit"],
-            "github",
-            ".3f",
-        )
-    )
+    dicts, rows = as_dicts(read_sizes(parser.parse_args().sizes)), []
+    logging.disable(logging.WARNING)
+    for name, mapper, layouts in RECIPES:
+        for ranks, size in layouts:
+            shares = peers(dicts, mapper, ranks, size) | ours(dicts, mapper, ranks, size)
+            rows.append({"short edge": name, "ranks x batch": f"{ranks} x {size}", **shares})
+    print(tabulate(rows, "keys", "github", ".3f"))
 
 
 if __name__ == "__main__":

@@ -1,71 +1,78 @@
-"""Training speed of the demo's RetinaNet on 2 CPU ranks x 4, and what watching for a stop costs.
+"""Training speed on 2 CPU ranks x 4, beside stock's, and what watching for a stop costs.
 
-The loaders take turns of a few steps, so that a noisy machine affects both. Speed counts real
-pixels, since planned steps differ widely in size.
+Stock is its own loader and `SimpleTrainer`, and d2dist has its defaults. They take turns, so that a
+noisy machine affects both. Speed counts real pixels, since steps differ in size.
 """
 
 import argparse
 import itertools
 import statistics
 import time
-from pathlib import Path
 from typing import Any
 
 import detectron2.data.transforms as T
-from detectron2.config import LazyConfig, instantiate
+import torch
+from detectron2.config import instantiate
 from detectron2.data import DatasetMapper, build_detection_train_loader
-from detectron2.data.datasets import load_coco_json
 from detectron2.engine import SimpleTrainer
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
-from workloads import WIDE, resize
+from passes import build_model
+from workloads import WIDE, demo_with_group_norm, photographs, resize
 
 import d2dist
 from d2dist.preemption.stopper import Stopper
 from d2dist.settings import PreemptionSettings
 
-DEMO = Path(__file__).parents[1] / "configs" / "demo.py"
-
 
 class Contestant:
-    def __init__(self, model: Any, optimizer: Any, loader: Any) -> None:
+    def __init__(self, kind: Any, model: Any, loader: Any) -> None:
         self.seconds = self.pixels = 0.0
-        self.trainer = SimpleTrainer(model, map(self._count, loader), optimizer)
-
-    def _count(self, batch: list[dict]) -> list[dict]:
-        self.pixels += sum(each["image"][0].numel() for each in batch)
-        return batch
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
+        self.trainer = kind(model, loader, optimizer)
 
     def step(self) -> None:
-        start = time.perf_counter()
-        self.trainer.run_step()
-        self.seconds += time.perf_counter() - start
+        with self.trainer.model.register_forward_pre_hook(self._count):
+            start = time.perf_counter()
+            self.trainer.run_step()
+            self.seconds += time.perf_counter() - start
+
+    def _count(self, _: Any, inputs: tuple) -> None:
+        self.pixels += sum(each["image"][0].numel() for each in inputs[0])
 
 
-def race(model: Any, optimizer: Any, dicts: list[dict], augmentation: Any, steps: int) -> str:
-    mapper = DatasetMapper(True, augmentations=[augmentation, T.RandomFlip()], image_format="BGR")
-    # With no workers, all the cost of loading and planning is inside the timed step.
-    stock, planned = (
-        Contestant(model, optimizer, build(dicts, mapper=mapper, total_batch_size=8))
-        for build in (build_detection_train_loader, d2dist.build_train_loader)
+def race(model: Any, dicts: list[dict], augmentation: Any, steps: int) -> str:
+    mapper = DatasetMapper(
+        True,
+        augmentations=[augmentation, T.RandomFlip()],
+        image_format="BGR",
+        use_instance_mask=hasattr(model.module, "roi_heads"),
     )
-    for each in (stock, planned):
+    # With no workers, all the cost of loading and planning is inside the timed step.
+    data: dict[str, Any] = {"dataset": dicts, "mapper": mapper, "total_batch_size": 8}
+    stock = Contestant(SimpleTrainer, model, build_detection_train_loader(**data))
+    ours = Contestant(d2dist.Trainer, model, d2dist.build_train_loader(**data))
+    for each in (stock, ours):
         each.step()
         each.seconds = each.pixels = 0
-    for each in itertools.islice(itertools.cycle([stock, planned, planned, stock]), 2 * steps):
+    for each in itertools.islice(itertools.cycle([stock, ours, ours, stock]), 2 * steps):
         each.step()
-    old, new = (sum(comm.all_gather(each.pixels)) / each.seconds / 1e6 for each in (stock, planned))
-    return f"stock {old:.2f} Mpx/s, d2dist {new:.2f} Mpx/s: {new / old:.2f}x"
+    old, new = (sum(comm.all_gather(each.pixels)) / each.seconds / 1e6 for each in (stock, ours))
+    size = ours.trainer.data_loader.split.size
+    return (
+        f"stock {old:.3f} Mpx/s, d2dist {new:.3f} Mpx/s (micro-batches: {size}): {new / old:.2f}x"
+    )
 
 
-def watching(model: Any, optimizer: Any, cfg: Any) -> str:
-    demo = Contestant(model, optimizer, instantiate(cfg.dataloader.train))
-    stopper, costs = Stopper(None, PreemptionSettings()), []
-    for _ in range(200):
-        demo.step()
-        start = time.perf_counter()
-        stopper.is_due()
-        costs.append(time.perf_counter() - start)
+def watching(model: Any, cfg: Any) -> str:
+    demo = Contestant(SimpleTrainer, model, instantiate(cfg.dataloader.train))
+    costs = []
+    with Stopper(None, PreemptionSettings()) as stopper:
+        for _ in range(200):
+            demo.step()
+            start = time.perf_counter()
+            stopper.is_due()
+            costs.append(time.perf_counter() - start)
     # The rank that comes first waits for the other, as it would in the next step anyway.
     cost = statistics.mean(map(min, *comm.all_gather(costs)))
     step = demo.seconds / len(costs)
@@ -73,18 +80,17 @@ def watching(model: Any, optimizer: Any, cfg: Any) -> str:
 
 
 def main(args: argparse.Namespace) -> None:
-    cfg = LazyConfig.load(str(DEMO))
-    cfg.optimizer.update(lr=0.0)
-    cfg.optimizer.params.model = model = instantiate(cfg.model)
-    optimizer, model = instantiate(cfg.optimizer), d2dist.create_ddp_model(model)
-    photographs = load_coco_json(args.annotations, args.images)
-    for annotation in itertools.chain(*(each["annotations"] for each in photographs)):
-        annotation["category_id"] %= cfg.model.num_classes
-    dicts = list(itertools.islice(itertools.cycle(photographs), 16_000))  # one default window
+    cfg = demo_with_group_norm()
+    small = d2dist.create_ddp_model(instantiate(cfg.model))
+    dicts, steps = photographs(args.annotations, args.images, cfg.model.num_classes), args.steps
     with EventStorage():
-        print("short edge 480-800:", race(model, optimizer, dicts, resize(WIDE), args.steps))
-        print("all 256 x 256:", race(model, optimizer, dicts, T.Resize(256), 3 * args.steps))
-        print("watching for a stop:", watching(model, optimizer, cfg))
+        print("small RetinaNet, 480-800:", race(small, dicts, resize(WIDE), steps))
+        print("small RetinaNet, all 256 x 256:", race(small, dicts, T.Resize(256), 3 * steps))
+        print("small RetinaNet, 96-160:", race(small, dicts, resize((96, 128, 160)), 3 * steps))
+        print("watching for a stop:", watching(small, cfg))
+        large = d2dist.create_ddp_model(build_model("mask_rcnn_R_50", good_proposals=False))
+        halved = resize(tuple(edge // 2 for edge in WIDE), 666)
+        print("Mask R-CNN R50, 240-400:", race(large, dicts, halved, steps // 5))
 
 
 if __name__ == "__main__":

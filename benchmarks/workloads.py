@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -12,6 +13,10 @@ import numpy as np
 import torch
 from detectron2.config import LazyCall as L
 from detectron2.config import LazyConfig, instantiate
+from detectron2.data.datasets import load_coco_json
+
+from d2dist import build_train_loader
+from d2dist.training.splitting import choose_for
 
 SIZES_HELP = "a COCO annotation file, or a CSV with the columns width, height and optionally count"
 WIDE, NARROW = tuple(range(480, 801, 32)), tuple(range(640, 801, 32))
@@ -56,6 +61,44 @@ def resize(edges: tuple[int, ...], max_size: int = 1333) -> Any:
     return instantiate(
         L(T.ResizeShortestEdge)(short_edge_length=edges, max_size=max_size, sample_style="choice")
     )
+
+
+def plan(
+    dicts: list[dict],
+    mapper: Any,
+    ranks: int,
+    batch_size: int,
+    steps: int,
+    *,
+    split: int | str | None = None,
+    window_steps: int | None = None,
+) -> np.ndarray:
+    """The shapes that d2dist's loader plans, as (steps, ranks, passes, images in a pass, 2).
+
+    `split` is a micro-batch size, or "cpu" or "cuda" for what `auto` picks there.
+    """
+    loader: Any = build_train_loader(
+        dicts,
+        mapper=mapper,
+        total_batch_size=ranks * batch_size,
+        seed=0,
+        window_steps=window_steps,
+        rank=0,
+        world_size=ranks,
+    )
+    if isinstance(split, str):
+        split = choose_for(None, torch.nn.Identity(), loader, on_gpu=split == "cuda").size
+    loader.split_into(split)
+    keys = (step.sort_keys for step in itertools.islice(loader.planner.batches(), steps))
+    return np.array([each[loader.split.arrange(each, loader.grouping)] for each in keys])
+
+
+def photographs(annotations: str, images: str, classes: int) -> list[dict[str, Any]]:
+    """A COCO file's dicts, repeated to 16,000."""
+    dicts = load_coco_json(annotations, images)
+    for annotation in itertools.chain(*(each["annotations"] for each in dicts)):
+        annotation["category_id"] %= classes
+    return list(itertools.islice(itertools.cycle(dicts), 16_000))
 
 
 class PixelFreeMapper:

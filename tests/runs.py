@@ -41,7 +41,7 @@ class Run:
         batches = {}
         for (iteration, _), samples in sorted(parts.items()):
             batches.setdefault(iteration, []).extend(samples)
-        return batches
+        return {iteration: sorted(samples) for iteration, samples in batches.items()}
 
     def metrics(self):
         return json_lines(self.folder / "metrics.json")

@@ -31,5 +31,7 @@ def test_the_benchmark(tmp_path):
     assert (report["device"], len(found)) == ("cpu", 4)
     for each in found:
         assert {"fixed_ms", "ms_per_megapixel"} <= each["pass"].keys()
-        for name in ("step", "channels_last", "cudnn_benchmark", "cuda_graph"):
+        for name in ("d2dist", "micro_batches_of_1", "window"):
+            assert each["step"][name]["speed_ratio"] > 0
+        for name in ("channels_last", "cudnn_benchmark", "cuda_graph"):
             assert each[name]["speed_ratio"] > 0

@@ -5,7 +5,6 @@ import math
 import statistics
 from time import monotonic, perf_counter
 
-
 import numpy as np
 import torch
 from detectron2.checkpoint import DetectionCheckpointer

@@ -48,7 +48,8 @@ class Steps(Dataset):
         with rng.preserved():
             for draws in passes:
                 samples = []
-                for draw, sample in map(self._first_accepted, draws):
+                for wanted in draws:
+                    draw, sample = self._first_accepted(wanted)
                     samples.append(sample)
                     shape, planned = image_shape(sample), tuple(draw.sort_key)
                     if shape and shape != planned:

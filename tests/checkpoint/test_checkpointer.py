@@ -13,9 +13,14 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.engine import AMPTrainer, HookBase, SimpleTrainer
 
 from d2dist import Checkpointer, D2DistError, build_train_loader
+from d2dist.batching.order import EpochOrder
+from d2dist.batching.planner import Planner
 from d2dist.checkpoint import resume_point
+from d2dist.checkpoint.format import RunState
 from d2dist.compat import TORCH
+from d2dist.training.splitting import choose_for
 from tests.support import on_ranks
+from tests.training import micro_models
 
 VERSION_1 = Path(__file__).with_name("checkpoint_v1")
 
@@ -62,12 +67,12 @@ def test_a_version_1_checkpoint_opens_with_all_its_state(tmp_path):
     assert (torch.randint(1000, ()).item(), np.random.randint(1000)) == (834, 880)
 
 
-def test_the_stored_keys_are_those_of_version_1(tmp_path):
+def test_the_stored_keys_are_those_of_version_1_and_the_loaders_split(tmp_path):
     save(tmp_path)
     new, old = (torch.load(each / "model_0000004.pth") for each in (tmp_path, VERSION_1))
     assert new.keys() == old.keys()
     assert new["d2dist"].keys() == old["d2dist"].keys()
-    assert new["d2dist"]["loader"].keys() == old["d2dist"]["loader"].keys()
+    assert new["d2dist"]["loader"].keys() == old["d2dist"]["loader"].keys() | {"split", "oriented"}
     assert new["d2dist"]["ranks"][0].keys() >= old["d2dist"]["ranks"][0].keys()
 
 
@@ -106,10 +111,9 @@ def test_a_change_can_be_allowed(tmp_path, caplog):
     assert "new data order" in caplog.text
 
 
-def test_a_resume_keeps_its_window_when_the_default_has_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr("d2dist.batching.window.LARGE_WINDOW", 2)
+def test_a_resume_keeps_its_window_when_the_default_has_changed(tmp_path):
     checkpointer, trainer, _ = build(shutil.copytree(VERSION_1, tmp_path / "run"))
-    assert trainer.data_loader.planner.window_steps == 2
+    assert trainer.data_loader.planner.window_steps == 1
     checkpointer.resume_or_load("")
     assert trainer.data_loader.planner.window_steps == 2000
     assert [each["height"] for each in next(iter(trainer.data_loader))] == [21, 19]
@@ -118,13 +122,27 @@ def test_a_resume_keeps_its_window_when_the_default_has_changed(tmp_path, monkey
     with pytest.raises(D2DistError, match=r"batches: total_batch_size was 2 and is now 4\. Undo"):
         save(tmp_path / "run", total_batch_size=4)
     other_data = save(tmp_path / "run", count=10, allow_changes=True).data_loader
-    assert other_data.planner.window_steps == 2
+    assert other_data.planner.window_steps == 1
+
+
+def test_a_version_1_run_without_a_window_stays_unsplit_on_any_ranks(tmp_path):
+    contents = torch.load(VERSION_1 / "model_0000004.pth", weights_only=True)
+    contents["d2dist"]["loader"] |= {"window_steps": 1, "total_batch_size": 12}
+    saved = RunState.take_from(contents, tmp_path).loader
+    for ranks in (1, 2, 3):
+        loader = micro_models.loader(seed=saved["seed"], rank=ranks - 1, world_size=ranks)
+        own = {key: loader.description[key] for key in ("dataset", "sampler")}
+        loader.load_state_dict(saved | own | {"step": 5})
+        assert choose_for(None, micro_models.Model(), loader, on_gpu=False).size is None
+        order = EpochOrder(len(micro_models.RECORDS), 12, saved["seed"])
+        step = next(Planner(order, loader.grouping, 1, saved["seed"]).batches(5))
+        assert [each["id"] for each in next(iter(loader))] == step.indices[-12 // ranks :].tolist()
 
 
 def test_a_newer_version_is_refused(tmp_path, monkeypatch):
     save(tmp_path)
     monkeypatch.setattr("d2dist.checkpoint.format.VERSION", 0)
-    with pytest.raises(D2DistError, match=r"format version 1, .* Upgrade d2dist"):
+    with pytest.raises(D2DistError, match=r"format version 2, .* Upgrade d2dist"):
         save(tmp_path)
 
 

@@ -50,6 +50,19 @@ def test_three_ranks_resume_exactly_from_every_kind_of_stop(run):
     run.assert_ends_like(uninterrupted)
 
 
+def test_micro_batches_resume_exactly_on_ranks_that_do_not_divide_the_batch(run):
+    words = ("--num-gpus=3", "--resume", "dataloader.train.total_batch_size=8", "train.max_iter=6")
+    words += (*EXTRAS, "d2dist.step.micro_batch_size=2")
+    assert run.start(*words, **{"step 2": [1, "SIGUSR1"]}).wait().status == STOPPED
+    run.start(*words).succeeds()
+    assert run.steps() == sorted([*range(6)] * 2)
+    assert {"data_time", "total_loss", "useful_share"} <= {
+        k for line in run.metrics() for k in line
+    }
+    (uninterrupted := run.beside("uninterrupted")).start(*words).succeeds()
+    run.assert_ends_like(uninterrupted)
+
+
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory, datasets):
     run = Run(tmp_path_factory.mktemp("uninterrupted") / "run", datasets)
@@ -99,7 +112,7 @@ def test_a_corrupt_file_falls_back_and_changes_are_refused(run, uninterrupted):
     damaged[len(damaged) // 2] ^= 1
     newest.write_bytes(damaged)
     run.start("--resume", "train.seed=6", "d2dist.sampler.window_steps=3").fails(
-        "window_steps was 2000 and is now 3; seed was 5 and is now 6", "d2dist.resume.allow_changes"
+        "window_steps was 1 and is now 3; seed was 5 and is now 6", "d2dist.resume.allow_changes"
     )
     output = run.start("--resume").succeeds().output
     assert "model_final.pth is missing; model_0000015.pth is corrupt" in output

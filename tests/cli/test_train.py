@@ -43,6 +43,35 @@ def test_mask_rcnn_stops_and_resumes_exactly_across_two_nodes(cluster, run):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        pytest.param({"NORM": "FrozenBN"}, [], marks=pytest.mark.smoke),
+        ({"MODEL": "retinanet", "NORM": "naiveSyncBN"}, ["d2dist.step.micro_batch_size=1"]),
+        (
+            {"NORM": "FrozenBN"},
+            ["train.amp.enabled=true", "train.amp.dtype=bfloat16"],
+        ),
+    ],
+    ids=["Mask R-CNN", "RetinaNet with SyncBN", "Mask R-CNN in bfloat16"],
+)
+def test_detectors_train_and_resume_exactly_in_micro_batches(run, env, words):
+    def start(run, **more):
+        usual = (
+            "--num-gpus=2",
+            "--resume",
+            "dataloader.train.total_batch_size=3",
+            "optimizer.lr=1e-4",
+        )
+        return run.start(*usual, *words, config=PROGRAMS / "thin_config.py", env=env | more)
+
+    start(run, STOP_AT=1).fails("as 2 micro-batches of 1 image", "Stopping after iteration 1")
+    assert "train.amp.enabled=False" not in start(run).succeeds().output
+    start(uninterrupted := run.beside("uninterrupted")).succeeds()
+    run.assert_ends_like(uninterrupted)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
     ("script", "ranks"), [("train.sbatch", 8), ("one_task_per_node.sbatch", 4)]
 )
 def test_the_documented_sbatch_scripts_run_as_written(cluster, run, script, ranks):
@@ -92,6 +121,8 @@ def assert_refused(command, *phrases):
             ["d2dist.sampler.group_by=length", "d2dist.sampler.length=n"],
             ["length='n' is not a key"],
         ),
+        (["d2dist.step.micro_batch_size=4"], ["does not divide", "work: 6, 3, 2, 1"]),
+        (["train.amp.dtype=bf16"], ["Did you mean 'bfloat16'"]),
         (["train.device=cuda"], ["train.device=cpu"]),
         (["train.init_checkpoint=absent.pth"], ["absent.pth does not exist"]),
     ],
@@ -169,7 +200,7 @@ def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
         ]
         return Script(PYTHON, script, *words).succeeds().output
 
-    assert "useful_share" in train(run.folder)
+    assert re.search("2 micro-batches of 1 image.*useful_share", train(run.folder), re.S)
     uninterrupted = run.checkpoint()["model"]
     (run.folder / "last_checkpoint").write_text("model_0000001.pth")
     os.remove(run.folder / "model_final.pth")
@@ -209,7 +240,8 @@ def test_a_wheel_trains_outside_the_checkout(tmp_path):
     plan = ["plan", "--config-file", "demo", "--ranks", "2", "--plot", "steps.png"]
     output = Command(PYTHON, "-m", "d2dist", *plan, **options).succeeds().output
     stock, planned = (
-        float(re.search(rf"\n{name} +(0\.\d+) ", output)[1]) for name in ("stock", "d2dist")
+        float(re.search(rf"\n{name} +(0\.\d+) ", output)[1])
+        for name in ("stock", "window of 2000 steps")
     )
     assert stock < 0.65 < 0.95 < planned
     assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")

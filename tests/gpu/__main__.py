@@ -51,8 +51,13 @@ class OnOneGpu(unittest.TestCase):
         self.assertIn("segm/AP", self.training.metrics()[-1])
         self.assertEqual("grad_scaler" in self.training.checkpoint()["trainer"], not args.cpu)
 
-    def test_retinanet_resumes_exactly_under_amp(self):
-        self.resumes_exactly("retinanet", "train.amp.enabled=true")
+    def test_one_rank_trains_in_bfloat16(self):
+        self.start(self.training, "train.amp.enabled=true", "train.amp.dtype=bfloat16").succeeds()
+        self.assertNotIn("grad_scaler", self.training.checkpoint()["trainer"])
+
+    def test_retinanet_resumes_exactly_under_amp_in_micro_batches(self):
+        split = "dataloader.train.total_batch_size=3", "d2dist.step.micro_batch_size=1"
+        self.resumes_exactly("retinanet", "train.amp.enabled=true", *split)
 
     @unittest.skipIf(args.cpu, "tests/cli/test_train.py does this on the CPU")
     def test_mask_rcnn_resumes_exactly(self):

@@ -38,14 +38,16 @@ def ids(batches):
 
 
 def joined(ranks):
-    return [list(itertools.chain(*parts)) for parts in zip(*ranks, strict=True)]
+    return [sorted(itertools.chain(*parts)) for parts in zip(*ranks, strict=True)]
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 3), (2, 2), (3, 0)])
-def test_the_global_batch_is_the_same_for_any_ranks_and_workers(dicts, ranks, workers):
-    assert joined(on_ranks(ranks, lambda _: contents(dicts, num_workers=workers))) == contents(
-        dicts
-    )
+@pytest.mark.parametrize("window_steps", [1, 2000])
+def test_the_global_batch_is_the_same_for_any_ranks_and_workers(
+    dicts, ranks, workers, window_steps
+):
+    steps = functools.partial(contents, dicts, window_steps=window_steps)
+    assert joined(on_ranks(ranks, lambda _: steps(num_workers=workers))) == joined([steps()])
 
 
 def test_with_no_seed_the_ranks_share_one(dicts):
@@ -107,19 +109,17 @@ def test_an_unknown_sampler_keeps_its_indices_and_is_named(dicts, caplog):
     batches = contents(dicts, 20, sampler=Evens(), total_batch_size=4)
     assert Counter(ids(batches)) == dict.fromkeys(range(1, 41, 2), 4)
     assert contents(dicts, 5, sampler=Evens(), total_batch_size=4, start_step=13) == batches[13:18]
-    assert "Evens, so each rank regroups" in caplog.text
+    assert "Evens, so each rank keeps" in caplog.text
 
 
 def test_a_refused_sample_is_replaced_the_same_way_everywhere(dicts):
     def picky(record):
         return MAPPER(record) if record["image_id"] % 3 else None
 
-    batches = contents(dicts, mapper=picky)
+    steps = functools.partial(contents, dicts, mapper=picky, window_steps=1)
+    batches = joined([steps()])
     assert all(image % 3 for image in ids(batches))
-    assert (
-        joined([contents(dicts, mapper=picky, rank=r, world_size=2, num_workers=2) for r in (0, 1)])
-        == batches
-    )
+    assert joined([steps(rank=rank, world_size=2, num_workers=2) for rank in (0, 1)]) == batches
     with pytest.raises(ValueError, match="returned None for sample"):
         contents(dicts, mapper=lambda _: None)
 
@@ -237,7 +237,7 @@ def test_the_endless_sampler_keeps_its_batches_with_any_workers():
     assert alone[:10] != alone[10:]
     assert batches(2) == batches(3) == alone
     halves = joined(on_ranks(2, lambda _: batches(2)))
-    assert list(map(sorted, halves)) == list(map(sorted, alone))
+    assert halves == list(map(sorted, alone))
     with pytest.raises(ValueError, match=r"total_batch_size .* it is 0"):
         LengthGroupedTrainingSampler(lengths, 0)
 

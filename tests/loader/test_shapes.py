@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import detectron2.data.transforms as T
@@ -28,7 +29,7 @@ def ks_distance(first, second):
 @pytest.mark.parametrize("name", MAPPERS)
 def test_planned_shapes_are_the_real_ones(dicts, name, caplog):
     loader = build_train_loader(dicts, mapper=MAPPERS[name](), total_batch_size=4, seed=1)
-    planned = [batch.sort_keys.tolist() for batch in take(loader.plan(), 15)]
+    planned = [batch.sort_keys[0].tolist() for batch in take(loader.plan(), 15)]
     assert shapes(take(loader, 15)).tolist() == planned
     assert "WARNING" not in caplog.text
 
@@ -37,12 +38,13 @@ def test_planned_shapes_are_the_real_ones(dicts, name, caplog):
 @pytest.mark.parametrize("name", MAPPERS)
 def test_planned_shapes_come_in_the_stock_distribution(dicts, name, caplog):
     mapper, arguments = MAPPERS[name](), {"total_batch_size": 4}
-    loader = build_train_loader(dicts, mapper=mapper, seed=0, size_divisibility=4, **arguments)
+    options = {"seed": 0, "size_divisibility": 4, "window_steps": 2000}
+    loader = build_train_loader(dicts, mapper=mapper, **options, **arguments)
     planned = take(loader, 200)
     assert shapes(planned).tolist() == [
-        batch.sort_keys.tolist() for batch in take(loader.plan(), 200)
+        batch.sort_keys[0].tolist() for batch in take(loader.plan(), 200)
     ]
-    assert "WARNING" not in caplog.text
+    assert caplog.text.count("WARNING") == caplog.text.count("points of AP") == 1
 
     seed_all_rng(0)
     usual = take(build_detection_train_loader(dicts, mapper=mapper, **arguments), 200)
@@ -55,7 +57,7 @@ def test_planned_shapes_come_in_the_stock_distribution(dicts, name, caplog):
 
     for ours, theirs in zip(features(planned), features(usual), strict=True):
         assert ks_distance(ours, theirs) < 0.1  # p = 0.001 for 800 each
-    costs = Padding(4).pixels(np.array([batch.sort_keys for batch in take(loader.plan(), 1500)]))
+    costs = Padding(4).pixels(np.array([batch.sort_keys[0] for batch in take(loader.plan(), 1500)]))
     # Within a window of 10 steps, a perfect shuffle gives -0.1.
     assert np.ptp(costs) == 0 or abs(np.corrcoef(costs[:-1], costs[1:])[0, 1]) < 0.17
 
@@ -86,15 +88,18 @@ def test_colour_augmentations_never_get_a_full_image():
 
 
 @pytest.mark.long
-def test_an_opaque_mapper_is_reported_once_and_beats_stock(dicts, caplog):
+def test_an_opaque_mapper_is_reported_once_and_its_window_beats_stock(dicts, caplog):
     mapper = Custom(lambda _: [resize()])
     shares = [
         useful_share(
             shapes(take(build(dicts, mapper=mapper, total_batch_size=4), 400))[:, None], Padding(1)
         )
-        for build in (build_train_loader, build_detection_train_loader)
+        for build in (
+            functools.partial(build_train_loader, window_steps=10),
+            build_detection_train_loader,
+        )
     ]
-    assert caplog.text.count("cannot be planned") == caplog.text.count("WARNING") == 1
+    assert caplog.text.count("cannot be planned") == 1
     assert shares[0] > shares[1]
 
 

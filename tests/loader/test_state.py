@@ -43,7 +43,7 @@ def test_another_number_of_ranks_takes_the_same_state():
     for half in halves:
         half.load_state_dict(loader.state_dict())
     steps = zip(*(take(half, 4) for half in halves), strict=True)
-    assert [first + second for first, second in steps] == take(batches, 4)
+    assert [sorted(first + second) for first, second in steps] == [*map(sorted, take(batches, 4))]
 
 
 def test_a_refused_state_changes_nothing():
@@ -55,7 +55,7 @@ def test_a_refused_state_changes_nothing():
         loader.load_state_dict({})
     assert loader.state_dict() == before
     loader.load_state_dict(state, allow_changes=True)
-    assert loader.state_dict() == state | {"total_batch_size": 4}
+    assert loader.state_dict() == state | {"total_batch_size": 4, "oriented": 4}
 
 
 def test_leaving_the_block_ends_the_workers_and_keeps_the_place():

@@ -187,6 +187,7 @@ def test_the_time_limit_counts_as_a_stop_signal(scontrol, monkeypatch, end, stop
     def check(_):
         with Stopper(None, PreemptionSettings()) as stopper:
             wait_until(lambda: os.path.exists(os.environ["PATH"] + "/asked"))
-        return stopper.is_due()
+            wait_until(stopper.is_due) if stops else time.sleep(0.3)
+            return stopper.is_due()
 
     assert on_ranks(1, check) == [stops]

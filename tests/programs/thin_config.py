@@ -1,6 +1,7 @@
 """Mask R-CNN, or with $MODEL RetinaNet, on a thin backbone. It knows nothing of d2dist.
 
 The last rank sends itself USR1 in step $STOP_AT. $DETERMINISTIC turns torch's mode of that name on.
+$NORM is the backbone's.
 """
 
 import os
@@ -16,6 +17,7 @@ from detectron2.utils.events import get_event_storage
 
 from .mask_rcnn_config import dataloader, lr_multiplier, model, optimizer, train
 
+_norm = os.environ.get("NORM", "BN")
 if "DETERMINISTIC" in os.environ:
     torch.use_deterministic_algorithms(True)
 
@@ -39,7 +41,7 @@ else:
     model.roi_heads.box_predictor.input_shape = L(ShapeSpec)(channels=16)
     model.roi_heads.mask_head.conv_dims = [16, 16]
 model.backbone.bottom_up.stages = [
-    [L(BasicBlock)(in_channels=before, out_channels=after, stride=stride, norm="BN")]
+    [L(BasicBlock)(in_channels=before, out_channels=after, stride=stride, norm=_norm)]
     for before, after, stride in [(64, 4, 1), (4, 12, 2), (12, 16, 2), (16, 8, 2)]
 ]
 model = L(_signalling)(detector=model)

@@ -105,6 +105,35 @@ def test_the_scale_is_stored_as_stock_stores_it_and_amp_can_be_switched():
     assert (fresh.iter, fresh.grad_scaler.get_scale()) == (len(BATCHES), 2**16)
 
 
+def test_bfloat16_needs_no_scaler():
+    model = Model()
+    amp, plain = (
+        trained(Trainer, model, amp=True, precision=torch.bfloat16),
+        trained(Trainer, model),
+    )
+    assert (amp.model.dtype, amp.state_dict().keys()) == (torch.bfloat16, plain.state_dict().keys())
+    torch.testing.assert_close(amp.model.weight, plain.model.weight, rtol=0, atol=1e-2)
+
+
+@needs_amp_on_the_cpu
+def test_micro_batches_share_one_scale_and_an_overflow_in_any_skips_the_step():
+    class Stacking(Model):
+        def forward(self, batch):
+            return super().forward(torch.stack(batch))
+
+    def after(batches, **options):
+        model = copy.deepcopy(initial)
+        trainer = Trainer(model, batches, torch.optim.SGD(model.parameters(), 1), **options)
+        trainer.grad_scaler.load_state_dict(trainer.grad_scaler.state_dict() | {"scale": 2.0**20})
+        trainer.train(0, len(batches))
+        return model.weight
+
+    initial, batches = Stacking(), [list(batch) for batch in BATCHES]
+    split = {"amp": True, "micro_batch_size": 2}
+    torch.testing.assert_close(after(batches, **split), after(batches), rtol=0, atol=1e-3)
+    assert torch.equal(after([[batches[0][0] * 1000, *batches[0][1:]]], **split), initial.weight)
+
+
 def test_a_model_left_in_eval_mode_is_refused():
     trainer = build(Trainer, Model())
     trainer.model.eval()
