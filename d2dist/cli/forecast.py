@@ -19,9 +19,9 @@ from d2dist import d2compat
 from d2dist.batching.baselines import bucketed_steps, stock_groups
 from d2dist.batching.cost import Padding, paid_pixels, real_pixels
 from d2dist.batching.grouping import ByShape
-from d2dist.batching.micro_batches import is_dummy, workable_sizes
+from d2dist.batching.micro_batches import is_dummy, require_workable, workable_sizes
 from d2dist.batching.planner import Batch, Planner
-from d2dist.errors import ConfigError, require_int
+from d2dist.errors import ConfigError, require_even_split, require_int
 from d2dist.loader.build import LARGE_WINDOW, build_train_loader
 from d2dist.loader.catalog import dataset_errors_explained
 from d2dist.loader.mapping import Steps
@@ -40,13 +40,13 @@ class Schedule:
     """Steps under one choice.
 
     Attributes:
-        override: what selects it.
+        keys: the config's values that select it.
         draws: as (steps, ranks, passes, images in a pass), with their shapes as sort keys.
         real, padded: each pass's pixels. A dummy pass has no real ones.
     """
 
     name: str
-    override: str
+    keys: dict[str, Any]
     draws: Batch
     real: np.ndarray
     padded: np.ndarray
@@ -69,6 +69,7 @@ class Forecast:
     chosen: Schedule
     reason: str
     obstacle: str | None
+    keys: dict[str, Any]  # as the config has them
     padding: Padding
     load: Steps
 
@@ -81,9 +82,13 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
     settings, model = read_settings(cfg), _weightless_model(cfg)
     padding = Padding(32) if model is None else padding_of(model)
     model = nn.Identity() if model is None else model
+    model.train()  # which may freeze its norms
+    vars(model)["static_graph"] = ranks > 1 and OmegaConf.select(cfg, "train.ddp.static_graph")
     loader, shapes = _build_loader(cfg, require_int("--ranks", ranks, 1), padding)
     total, wanted = loader.sampling.batch_size, settings.step.micro_batch_size
     given = wanted if isinstance(wanted, int) else None
+    if settings.sampler.group_by == "stock":
+        require_workable(given, require_even_split(total, ranks), 1)
     on_gpu = torch.device(OmegaConf.select(cfg, "train.device", default="cuda")).type != "cpu"
     splitting.require_runnable(given, model, loader)
     choice = splitting.choose_for(given, model, loader, on_gpu)
@@ -102,10 +107,16 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
     chosen, stock = schedules[choices.index(own)], _stock(loader, shapes) if is_even else None
     if stock and settings.sampler.group_by == "stock":
         chosen, reason = stock, "The config asks for the stock loader."
+        reason += f" Cutting its batches to {given} is not forecast." * (given is not None)
     schedules = [stock, *schedules] if stock else schedules
     obstacle = splitting.reason_not_to_split(model, loader)
     load = Steps(loader.load_sample, Planner(loader.planner.order, shapes, 1, 0), loader.collate_fn)
-    return Forecast(schedules, stock, chosen, reason, obstacle, padding, load)
+    keys = {
+        "sampler.group_by": settings.sampler.group_by,
+        "sampler.window_steps": loader.window_steps,
+        "step.micro_batch_size": wanted,
+    }
+    return Forecast(schedules, stock, chosen, reason, obstacle, keys, padding, load)
 
 
 def _build_loader(cfg: DictConfig, ranks: int, padding: Padding) -> tuple[PlannedLoader, ByShape]:
@@ -147,8 +158,11 @@ def _build_loader(cfg: DictConfig, ranks: int, padding: Padding) -> tuple[Planne
 
 
 def _planned(loader: PlannedLoader, shapes: ByShape, window: int, size: int | None) -> Schedule:
-    override = [f"d2dist.sampler.window_steps={window}"] * (window != loader.window_steps)
-    override += [f"d2dist.step.micro_batch_size={size}"] * (size is not None)
+    keys = {
+        "sampler.group_by": loader.description["group_by"],
+        "sampler.window_steps": window,
+        "step.micro_batch_size": size or "auto",
+    }
     loader = dataclasses.replace(loader, window_steps=window)
     loader.split_into(size)
     steps = list(itertools.islice(loader.planner.batches(), _STEPS))
@@ -162,7 +176,7 @@ def _planned(loader: PlannedLoader, shapes: ByShape, window: int, size: int | No
         name = f"window of {window} steps"
     elif loader.oriented:
         name = "unsplit, by orientation"
-    schedule = _schedule(name, " ".join(override), indices, seeds, shapes, is_dummy(rows))
+    schedule = _schedule(name, keys, indices, seeds, shapes, is_dummy(rows))
     return dataclasses.replace(schedule, can_cost_ap=window > 1)
 
 
@@ -174,21 +188,21 @@ def _stock(loader: PlannedLoader, shapes: ByShape) -> Schedule:
     groups = stock_groups(shapes.sizes[indices]) * loader.stock_orients
     rows = bucketed_steps(np.arange(len(indices)), groups, ranks, order.batch_size // ranks)
     rows = rows[:, :, None]
-    override = "d2dist.sampler.group_by=stock"
-    return _schedule("stock", override, indices[rows], seeds[rows], shapes, is_dummy(rows))
+    keys = {"sampler.group_by": "stock", "step.micro_batch_size": "auto"}
+    return _schedule("stock", keys, indices[rows], seeds[rows], shapes, is_dummy(rows))
 
 
 def _schedule(
     name: str,
-    override: str,
+    keys: dict[str, Any],
     indices: np.ndarray,
     seeds: np.ndarray,
     shapes: ByShape,
     dummies: np.ndarray,
 ) -> Schedule:
-    keys = shapes.sort_keys(indices.ravel(), seeds.ravel()).reshape(*indices.shape, 2)
-    real = real_pixels(keys) * ~dummies
-    return Schedule(name, override, Batch(indices, seeds, keys), real, shapes.cost(keys))
+    found = shapes.sort_keys(indices.ravel(), seeds.ravel()).reshape(*indices.shape, 2)
+    real = real_pixels(found) * ~dummies
+    return Schedule(name, keys, Batch(indices, seeds, found), real, shapes.cost(found))
 
 
 def _weightless_model(cfg: DictConfig) -> nn.Module | None:

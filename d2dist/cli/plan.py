@@ -50,7 +50,7 @@ def report(result: Forecast, seconds: list[float] | None = None) -> str:
             row["step time"] = f"{1000 * each:.0f} ms" if each < math.inf else "out of memory"
         notes.append(_advice(result, seconds))
     table = tabulate(rows, "keys", floatfmt=".3f")
-    wrapped = "\n".join(textwrap.fill(note, 100) for note in notes)
+    wrapped = "\n".join(textwrap.fill(note, 100, break_on_hyphens=False) for note in notes)
     return f"{ranks} rank{'s' * (ranks > 1)}, over {steps} steps\n\n{table}\n\n{wrapped}"
 
 
@@ -76,7 +76,8 @@ def _advice(result: Forecast, seconds: list[float]) -> str:
         return "No choice fits in this device's memory."
     if time * _NOISE >= own:
         return "No other choice is clearly faster here, except perhaps a window. Change nothing."
-    advice = f"The fastest here, windows apart, is {fastest.name}. Use {fastest.override}"
+    changes = [f"d2dist.{k}={v}" for k, v in fastest.keys.items() if v != result.keys[k]]
+    advice = f"The fastest here, windows apart, is {fastest.name}. Use {' '.join(changes)}"
     if result.obstacle and fastest.real.shape[2] > 1:
         return f"{advice}, but mind that {result.obstacle}."
     return advice

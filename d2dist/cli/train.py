@@ -143,10 +143,11 @@ def _prepare(
 def _check_batch_size(node: DictConfig, micro_batch_size: int | str) -> None:
     """Before the model and the dataset are loaded. Only d2dist's loader deals unevenly."""
     if total := node.get("total_batch_size"):
+        batch_size, ranks = require_int("total_batch_size", total, 1), comm.get_world_size()
         if not overrides.calls(node, build_train_loader):
-            require_even_split(total, comm.get_world_size())
+            batch_size, ranks = require_even_split(batch_size, ranks), 1
         size = micro_batch_size if isinstance(micro_batch_size, int) else None
-        require_workable(size, require_int("total_batch_size", total, 1), comm.get_world_size())
+        require_workable(size, batch_size, ranks)
 
 
 def _settle_seed(cfg: DictConfig, point: ResumePoint | None) -> None:

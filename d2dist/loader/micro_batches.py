@@ -1,5 +1,6 @@
 """One rank's part of a split step, as the loader hands it to the trainer."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -30,5 +31,6 @@ class MicroBatches(list):
         parts = [self[n : n + size] for n in range(0, len(self), size)] if size else list(self)
         passes = [(part, self._weight) for part in parts]
         if self._needs_dummy:
-            passes.append((DummyPass(parts[-1]) if size else parts[-1], 0.0))
+            again = copy.deepcopy(parts[-1])  # a model may change its inputs
+            passes.append((DummyPass(again) if size else again, 0.0))
         return passes

@@ -7,10 +7,12 @@ from typing import Any
 
 from detectron2 import engine
 from detectron2.data import build_detection_train_loader
+from detectron2.utils import comm
 from detectron2.utils.events import JSONWriter
 
 from d2dist import d2compat
 from d2dist.checkpoint.checkpointer import Checkpointer
+from d2dist.errors import require_even_split
 from d2dist.loader.build import build_train_loader
 from d2dist.loader.planned import PlannedLoader
 from d2dist.training.ddp import create_ddp_model
@@ -64,6 +66,8 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
         )
         kept, writers = [], []
         for hook in super().build_hooks():
+            if isinstance(hook, engine.PreciseBN):  # its loader is never split
+                require_even_split(self.cfg.SOLVER.IMS_PER_BATCH, comm.get_world_size())
             if isinstance(hook, engine.EvalHook):
                 evaluate = d2compat.evaluation_of(hook)
             elif isinstance(hook, engine.PeriodicWriter):

@@ -18,7 +18,7 @@ from d2dist.loader.shapes import image_shape
 
 logger = logging.getLogger(__name__)
 
-_NOTICEABLE = 0.03  # a difference in useful share that is well above the estimate's noise
+_NOTICEABLE = 0.02  # a difference in useful share that is above the estimate's noise
 
 
 class Splitter:
@@ -91,9 +91,11 @@ def require_runnable(size: int | None, model: nn.Module, loader: PlannedLoader) 
 
 def choose_for(size: int | None, model: nn.Module, loader: PlannedLoader, on_gpu: bool) -> Choice:
     """`size` if it is given, and otherwise what `auto` makes of this model and loader."""
-    if size is not None:
-        return Choice(size, "as given")
     batch_size, ranks = loader.sampling.batch_size, loader.sampling.ranks
+    if size is not None:
+        if size * ranks == batch_size and loader.window_steps == 1 and not loader.saved_split:
+            _warn_if_behind_stock(size, loader)
+        return Choice(size, "as given")
     is_even = batch_size % ranks == 0
     saved = loader.saved_split
     if saved and saved.size and saved.ranks == ranks:
@@ -116,8 +118,8 @@ def choose_for(size: int | None, model: nn.Module, loader: PlannedLoader, on_gpu
     else:
         pixels = estimate.pixels_an_image() if loader.knows_shapes else 0
         choice = choose_size(estimate, FEWEST_PIXELS_ON_A_GPU / max(1, pixels))
-    if choice.size is None and not loader.oriented and loader.knows_shapes:
-        _warn_if_behind_stock(estimate, loader)
+    if choice.size is None and not loader.oriented:
+        _warn_if_behind_stock(None, loader)
     return Choice(choice.size, f"auto: {choice.reason}")
 
 
@@ -145,9 +147,11 @@ def reason_not_to_split(model: nn.Module, loader: PlannedLoader) -> str | None:
     return None
 
 
-def _warn_if_behind_stock(estimate: Estimate, loader: PlannedLoader) -> None:
-    if loader.stock_orients and isinstance(loader.grouping, ByShape):
-        ours, stock = estimate.share(None), estimate.stock_share(loader.grouping)
+def _warn_if_behind_stock(size: int | None, loader: PlannedLoader) -> None:
+    """For plain random steps in one pass a rank."""
+    if loader.stock_orients and loader.knows_shapes and isinstance(loader.grouping, ByShape):
+        estimate = Estimate(loader.sampling.order_for(0), loader.grouping, loader.sampling.ranks, 0)
+        ours, stock = estimate.share(size), estimate.stock_share(loader.grouping)
         if ours < stock - _NOTICEABLE:
             logger.warning(
                 f"Unsplit, these random steps have a useful share of {ours:.2f}, and stock's have "

@@ -49,13 +49,22 @@ def test_it_compares_stock_each_size_and_the_window(report, tmp_path):
         (["--ranks=3", "d2dist.step.micro_batch_size=2"], "micro-batches of 2"),
         (["d2dist.sampler.window_steps=8"], "window of 8 steps"),
         (["d2dist.sampler.group_by=stock"], "stock"),
+        (["--ranks=4", "train.ddp.static_graph=true"], "unsplit"),
     ],
 )
 def test_it_marks_what_a_run_would_use(report, words, marked):
     assert [name for name in report(*words)[0] if "*" in name] == [f"{marked} *"]
 
 
-def test_measure_names_the_override_for_the_fastest(report, monkeypatch):
+@pytest.mark.parametrize(
+    ("words", "undoing"),
+    [
+        ([], ""),
+        (["d2dist.sampler.group_by=stock"], "d2dist.sampler.group_by=shape "),
+        (["d2dist.sampler.window_steps=8"], "d2dist.sampler.window_steps=1 "),
+    ],
+)
+def test_measure_names_the_overrides_for_the_fastest(report, monkeypatch, words, undoing):
     clock = [0.0]
 
     def costing_a_second(self, batch):
@@ -64,6 +73,6 @@ def test_measure_names_the_override_for_the_fastest(report, monkeypatch):
 
     monkeypatch.setattr("tests.training.micro_models.Model.forward", costing_a_second)
     monkeypatch.setattr("d2dist.cli.measure.perf_counter", lambda: clock[0])
-    rows, notes = report("--ranks=2", "--measure")
+    rows, notes = report("--ranks=2", "--measure", *words)
     assert float(rows["micro-batches of 2"][3].split()[0]) == pytest.approx(4000, rel=0.08)
-    assert notes.endswith("Use d2dist.step.micro_batch_size=2")
+    assert notes.endswith(f"Use {undoing}d2dist.step.micro_batch_size=2")

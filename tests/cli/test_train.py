@@ -122,6 +122,10 @@ def assert_refused(command, *phrases):
             ["length='n' is not a key"],
         ),
         (["d2dist.step.micro_batch_size=4"], ["does not divide", "work: 6, 3, 2, 1"]),
+        (
+            ["--num-gpus=2", "d2dist.sampler.group_by=stock", "d2dist.step.micro_batch_size=2"],
+            ["work: 3, 1."],
+        ),
         (["train.amp.dtype=bf16"], ["Did you mean 'bfloat16'"]),
         (["train.device=cuda"], ["train.device=cpu"]),
         (["train.init_checkpoint=absent.pth"], ["absent.pth does not exist"]),

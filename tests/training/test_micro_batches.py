@@ -95,6 +95,15 @@ def test_a_dummy_pass_counts_as_waste():
     assert on_ranks(2, share)[0][0] == 3 / 4
 
 
+def test_a_model_may_use_its_inputs_up():
+    class Consuming(Model):
+        def forward(self, batch):
+            return super().forward([{"image": each.pop("image")} for each in batch])
+
+    together = on_ranks(2, lambda _: train(Consuming(), loader(6), 2))[0]
+    assert_same(together, train(Model(), loader(6), 2))
+
+
 def test_a_forward_pass_may_make_and_zero_gradients():
     class Challenging(Model):
         def forward(self, batch):

@@ -77,7 +77,8 @@ def test_unsplit_steps_that_pad_more_than_stocks_get_a_warning(caplog):
     auto(8, 16, True)
     assert not caplog.text
     auto(3, 24, model=Model(norm=nn.BatchNorm2d(2)), mapper=Mapper((800,)))
-    assert "and stock's have" in caplog.text
+    choose_for(16, Model(), loader(16, COCO), on_gpu=True)
+    assert caplog.text.count("and stock's have") == 2
 
 
 def test_batch_statistics_are_split_only_on_request(caplog):
