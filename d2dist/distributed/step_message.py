@@ -35,10 +35,11 @@ class StepMessages:
     def exchange(self) -> np.ndarray:
         """Send `outgoing` now, and return every rank's message."""
         self.outgoing["stop_signal"] = signals.received() or 0
-        everyone = np.zeros(identity.get_world_size(), FIELDS)
-        everyone[identity.get_rank()] = self.outgoing[0]
-        if identity.is_distributed():  # each rank adds its row to the others' zeros
-            dist.all_reduce(torch.from_numpy(everyone.view(np.int64)), group=world.own_group())
+        everyone = np.repeat(self.outgoing, identity.get_world_size())
+        if identity.is_distributed():
+            rows = torch.from_numpy(everyone.view(np.int64)).split(len(_NAMES))
+            own = torch.from_numpy(self.outgoing.view(np.int64))
+            dist.all_gather(list(rows), own, group=world.own_group())
         self.outgoing.fill(0)
         self.latest, self._sent_in_this_step = everyone, True
         self.unread.append(everyone)
