@@ -19,6 +19,7 @@ from d2dist.errors import explain_missing_detectron2
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from d2dist.checkpoint.changes import config_values
     from d2dist.checkpoint.checkpointer import Checkpointer
     from d2dist.checkpoint.periodic import PeriodicCheckpointer
     from d2dist.distributed.collectives import (

@@ -4,12 +4,19 @@
 tests/test_d2compat.py fails when upstream changes any of them.
 """
 
+import contextlib
 import inspect
-from collections.abc import Callable
+import logging
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from operator import attrgetter
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from detectron2.utils import comm
 
 from d2dist.compat import patched
@@ -20,6 +27,8 @@ inner_trainer_of = attrgetter("_trainer")  # of a DefaultTrainer. 0.6 leaves it 
 writers_of = attrgetter("_writers")  # of a PeriodicWriter
 evaluation_of = attrgetter("_func")  # of an EvalHook
 
+_drawn_seeds: set[int] = set()
+
 # Importing detectron2.data or .engine takes a second, which `launch` should not pay. So the
 # functions below import what they need.
 
@@ -27,6 +36,85 @@ evaluation_of = attrgetter("_func")  # of an EvalHook
 def groups_in_comm(local_group: Any, cpu_group: Callable[[], Any]) -> AbstractContextManager:
     """Have `comm` use these groups. Its own gloo group would be made late, with no timeout."""
     return patched(comm, _LOCAL_PROCESS_GROUP=local_group, _get_global_gloo_group=cpu_group)
+
+
+def stepper_of(trainer: Any) -> Any:
+    """The trainer that runs the steps, which a `DefaultTrainer` holds."""
+    return getattr(trainer, "_trainer", trainer)
+
+
+def batches_in_use(trainer: Any) -> Iterator | None:
+    """A trainer's iterator, if it has one. The main branch's property would make one."""
+    own = vars(stepper_of(trainer))
+    return own.get("_data_loader_iter_obj", own.get("_data_loader_iter"))
+
+
+def replace_batches(trainer: Any, batches: Iterator) -> None:
+    is_lazy = hasattr(trainer, "_data_loader_iter_obj")
+    setattr(trainer, "_data_loader_iter_obj" if is_lazy else "_data_loader_iter", batches)
+
+
+def setup_without_saving(cfg: Any, args: Any) -> dict[str, bytes]:
+    """`default_setup`. Returns the config's files, which it would write over an earlier run's."""
+    from detectron2.config import LazyConfig
+    from detectron2.engine import defaults
+
+    def is_true(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Full config saved")
+
+    logger = logging.getLogger("detectron2")
+    with tempfile.TemporaryDirectory() as folder:
+        aside = SimpleNamespace(save=lambda cfg, _: LazyConfig.save(cfg, f"{folder}/config.yaml"))
+        with (
+            patched(defaults, LazyConfig=aside),
+            patched(logger, filters=[*logger.filters, is_true]),
+        ):
+            defaults.default_setup(cfg, args)
+        return {each.name: each.read_bytes() for each in Path(folder).iterdir()}
+
+
+@contextlib.contextmanager
+def noting_drawn_seeds() -> Iterator[None]:
+    """A sampler does not show whether it was given its seed, so the draws are noted.
+
+    One that follows from a seed that `default_setup` was given counts as given.
+    """
+    draw, is_seeded = comm.shared_random_seed, False
+
+    def shared_random_seed() -> int:
+        seed = draw()
+        if not is_seeded:
+            _drawn_seeds.add(int(seed))
+        return seed
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(patched(comm, shared_random_seed=shared_random_seed))
+        if defaults := sys.modules.get("detectron2.engine.defaults"):
+            seed_all = defaults.seed_all_rng
+
+            def seed_all_rng(seed: int | None = None) -> None:
+                nonlocal is_seeded
+                is_seeded = seed is not None
+                seed_all(seed)
+
+            undo.enter_context(patched(defaults, seed_all_rng=seed_all_rng))
+        undo.callback(_drawn_seeds.clear)
+        yield
+
+
+def drawn_seeds_of(sampler: Any) -> dict[str, int]:
+    """The attributes in which a sampler holds seeds that nobody chose."""
+    own = getattr(sampler, "__dict__", {})
+    return {name: seed for name, seed in own.items() if type(seed) is int and seed in _drawn_seeds}
+
+
+def reseed_sampler(sampler: Any, seeds: dict[str, int]) -> None:
+    """Make it the sampler that had these `drawn_seeds_of`."""
+    vars(sampler).update(seeds)
+    if "_seed_subset" in seeds and hasattr(sampler, "_indexes_subset"):
+        generator = torch.Generator().manual_seed(sampler._seed_subset)
+        shuffled = torch.randperm(sampler._size, generator=generator)
+        sampler._indexes_subset = shuffled[: sampler._size_subset]
 
 
 def stock_sampler_arguments(sampler: Any) -> dict[str, Any] | None:

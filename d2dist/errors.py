@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import errno
 import numbers
 import os
 import sys
@@ -33,6 +34,10 @@ class LaunchError(D2DistError, RuntimeError):
 
 class CheckpointError(D2DistError, RuntimeError):
     """A checkpoint cannot be written, read or continued."""
+
+
+class NonFiniteLoss(D2DistError, FloatingPointError):
+    """A loss is NaN or infinite."""
 
 
 class NotInstalledError(D2DistError, ImportError):
@@ -71,6 +76,10 @@ def mark_announced(error: BaseException) -> None:
 
 def was_announced(error: BaseException) -> bool:
     return vars(error).get("d2dist_announced", False)
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def nearest(word: object, choices: Iterable[str]) -> str:

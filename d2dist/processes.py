@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import faulthandler
 import functools
 import multiprocessing
 import multiprocessing.util
@@ -10,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -17,6 +19,10 @@ from d2dist import signals
 
 _EXIT_GRACE_S = 8
 _SHUTDOWN_S = 30
+_FINISH_S = 60
+
+SHOW_STACK = signal.SIGURG  # a process that has no handler ignores it
+finish_before_exit: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 
 
 def in_background(work: Callable[[], Any]) -> threading.Thread:
@@ -27,6 +33,8 @@ def in_background(work: Callable[[], Any]) -> threading.Thread:
 
 def exit_now(status: int) -> NoReturn:
     """End this process from any thread, whatever the main thread is blocked in."""
+    for thread in list(finish_before_exit):
+        thread.join(_FINISH_S)
     for child in multiprocessing.active_children():
         child.kill()
     for stream in (sys.stdout, sys.stderr):
@@ -80,15 +88,25 @@ def guarding_children() -> Iterator[None]:
         ended.set()
 
 
+def show_stacks_of_children() -> None:
+    """Have guarded children print theirs."""
+    for child in multiprocessing.active_children():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child.pid or os.getpid(), SHOW_STACK)
+            time.sleep(0.05)  # so that their lines do not mix
+
+
 def _guard_this_child(ended: threading.Event) -> None:
     if ended.is_set():
         return
     parent = os.getppid()
+    faulthandler.register(SHOW_STACK, file=2, all_threads=False)
     # Blocked rather than handled, because a DataLoader worker installs a handler of its own.
     blocked = {signal.SIGTERM} if signals.is_listening() else set()
     signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
 
     def watch() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {SHOW_STACK})  # it is for the main thread
         while os.getppid() == parent:
             sent = signal.sigtimedwait(blocked, 0.5)
             if sent is not None and sent.si_pid == parent:

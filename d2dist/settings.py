@@ -76,6 +76,7 @@ class PreemptionSettings:
 @dataclass(frozen=True)
 class ResumeSettings:
     allow_changes: bool = _key(False, _flag)
+    apply_new_lr: bool = _key(False, _flag)
     fixed_buckets: bool | None = _key(None, _flag)
     optimize_jit: bool | None = _key(None, _flag)
 

@@ -1,8 +1,9 @@
 """Saves and restores all that makes a resumed run the same as an uninterrupted one."""
 
-import copy
 import logging
 import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,15 +12,25 @@ from detectron2.engine import LRScheduler
 from detectron2.utils import comm
 
 from d2dist import d2compat
+from d2dist.checkpoint import learning_rate
+from d2dist.checkpoint.background import BackgroundWriter
+from d2dist.checkpoint.changes import Change, Values, differences, require_steps
 from d2dist.checkpoint.format import RunState, SavedRank, plain, warn_if_unloadable
+from d2dist.checkpoint.previous import relocated
 from d2dist.checkpoint.rank_state import RankState
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
 from d2dist.checkpoint.run_folder import RunFolder
+from d2dist.checkpoint.snapshot import Snapshots
+from d2dist.checkpoint.storage import retrying, write_atomically
 from d2dist.distributed.together import on_main_rank
-from d2dist.errors import CheckpointError
+from d2dist.errors import CheckpointError, first_few
+from d2dist.launcher import lifecycle
+from d2dist.loader.lookahead import PlannedBatches
 from d2dist.loader.planned import PlannedLoader
 
 logger = logging.getLogger(__name__)
+
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 class Checkpointer(DetectionCheckpointer):
@@ -34,7 +45,15 @@ class Checkpointer(DetectionCheckpointer):
         start_iter: the iteration to start from, once `resume_or_load` has run.
         continues: whether this run continues an earlier one, even one that saved nothing.
         evaluated_at: the last iteration after which an evaluation ran to its end.
+        has_begun: whether it has taken the folder over.
+        config: set it to `config_values(cfg)`, to have a resume show what has changed.
+        apply_new_lr: set it to have a resume use the optimizer's new learning rate.
+        files: written into the folder when training begins, by name.
     """
+
+    config: Values | None = None
+    apply_new_lr = False
+    files: Mapping[str, bytes] = {}
 
     def __init__(
         self,
@@ -56,6 +75,11 @@ class Checkpointer(DetectionCheckpointer):
         self._rank_state = RankState({"model": self.model, **models})
         self._allow_changes = allow_changes
         self._train_seed = train_seed
+        self.writer = BackgroundWriter()
+        self._point: ResumePoint | None = None
+        self._changes: list[Change] = []
+        self.has_begun = False
+        self._never_finite = set(self._non_finite(self.model.state_dict()))
 
     def resume_or_load(self, path: str, *, resume: bool = True) -> dict[str, Any]:
         """Continue if `resume` is set or SLURM has requeued this job, or else load `path`.
@@ -66,24 +90,52 @@ class Checkpointer(DetectionCheckpointer):
 
     def continue_from(self, point: ResumePoint | None, initial_weights: str) -> dict[str, Any]:
         if point is None:
-            rest = self.load(initial_weights, checkpointables=[])
+            rest = self.load(relocated(initial_weights, self.folder.path), checkpointables=[])
         else:
-            rest = self.load(str(point.path))
+            rates = learning_rate.base_rates(self._optimizer)
+            rest = retrying(point.path, lambda: self.load(str(point.path)))
             self.start_iter = max(self._trainer.iter, rest.get("iteration", 0)) + 1
-            self._restore(RunState.take_from(rest, point.path), point)
+            state = RunState.take_from(rest, point.path)
+            self._restore(state, point)
+            self._compare(state, rates)
         self.continues = point is not None or on_main_rank(self.folder.is_requeued_here)
-        on_main_rank(lambda: self.folder.begin(point.path.name if point else None))
+        self._point, self.has_begun = point, False
+        self._never_finite = set(self._non_finite(self.model.state_dict()))
         return rest
+
+    def begin_training(self) -> None:
+        """Refuse a resume that cannot train, and take the folder over. Every rank must call this.
+
+        Until then, or until the first save, the folder stays as it was: the script may only
+        be evaluating.
+        """
+        if self._point is not None and not self.has_begun:
+            counted = [] if self._allow_changes else self._changes
+            require_steps(self._point.path, self.start_iter, self._trainer.max_iter, counted)
+            self.advise_to_resume()
+        elif (
+            self._point is None and self._trainer.start_iter
+        ):  # the script has loaded a file itself
+            self.start_iter, self.continues = self._trainer.start_iter, True
+        on_main_rank(self._take_folder)
+        self.has_begun = True
+
+    def advise_to_resume(self) -> None:
+        lifecycle.advice = (
+            f"To continue from the last checkpoint in {self.folder.path}, run the same command "
+            f"with --resume."
+        )
 
     def save(self, name: str, **kwargs: Any) -> None:
         """As stock, for hooks that run on the main rank alone. It lacks the other ranks' state."""
         if self.save_to_disk:
-            self.write(name, self._contents([]) | plain(kwargs))
+            self.write(name, self._contents([self._rank_state.alone()]) | plain(kwargs))
 
     def save_together(self, name: str) -> None:
         """Save with every rank's own state. Every rank must call this."""
         contents = self.snapshot()
         on_main_rank(lambda: self.write(name, contents))
+        self.advise_to_resume()
 
     def snapshot(self, *, copy_weights: bool = False) -> dict[str, Any]:
         """What a checkpoint would hold now, on the main rank. Every rank must call this."""
@@ -92,27 +144,89 @@ class Checkpointer(DetectionCheckpointer):
             return {}
         contents = self._contents(ranks)
         if copy_weights:
-            weights = contents["model"] = copy.copy(contents["model"])
-            weights |= {k: v.to("cpu", copy=True) for k, v in weights.items() if torch.is_tensor(v)}
+            contents["model"] = Snapshots().take(contents["model"])
         return contents
 
     def write(self, name: str, contents: dict[str, Any]) -> None:
-        logger.info(f"Saving checkpoint to {self.folder.path / name}.pth")
-        with self.folder.writing(f"{name}.pth") as file:
-            torch.save(contents, file)
+        self.writer.wait()
+        self._take_folder()
+        path = self.folder.path / f"{name}.pth"
         # A side file, such as BestCheckpointer's, must not become the point to resume from.
-        if re.search(r"_(\d+|final)$", name):
-            self.folder.record(f"{name}.pth")
-        warn_if_unloadable(self.folder.path / f"{name}.pth")
+        is_in_series = re.search(r"_(\d+|final)$", name)
+        if is_in_series or retrying(path, path.exists):
+            self._require_finite(contents["model"], path)
+        logger.info(f"Saving checkpoint to {path}")
+        if is_in_series:
+            self.folder.add(path.name, lambda file: torch.save(contents, file))
+        else:
+            write_atomically(path, lambda file: torch.save(contents, file))
+        retrying(path, lambda: warn_if_unloadable(path))
+
+    def _take_folder(self) -> None:
+        if not self.has_begun:
+            self.folder.claim()
+            resumed_from = self._point.path.name if self._point else None
+            self.folder.begin(resumed_from, self.files, is_fresh=not self.continues)
+            self.has_begun = True
+
+    def _require_finite(self, weights: Mapping[str, Any], path: Path) -> None:
+        if names := [name for name in self._non_finite(weights) if name not in self._never_finite]:
+            raise CheckpointError(
+                f"{path.name} is not saved, since {first_few(names)} became NaN or infinite. "
+                f"Earlier checkpoints are intact. Lower the learning rate, or look for a loss "
+                f"whose gradient is not finite."
+            )
+
+    def _non_finite(self, weights: Mapping[str, Any]) -> list[str]:
+        """A buffer may well hold an infinity, as a mask or a running minimum does."""
+        buffers = dict(self.model.named_buffers(remove_duplicate=False))
+        return [
+            name
+            for name, each in weights.items()
+            if type(each) is torch.Tensor and each.dtype in _FLOATS and not each.is_sparse
+            if not each.sum().isfinite()  # quick, but it can overflow
+            if (each.isnan() if name in buffers else ~each.isfinite()).any()
+        ]
 
     def _contents(self, ranks: list[SavedRank]) -> dict[str, Any]:
         if loader := self._loader.state_dict() if self._loader else None:
-            del loader["step"]
+            # A hook may have iterated the same loader, so the trainer's own count goes first.
+            batches = d2compat.batches_in_use(self._trainer)
+            if isinstance(batches, PlannedBatches) and batches.next_step:
+                loader["step"] = batches.next_step
         schedulers = [each.state_dict() for each in self._unsaved_schedulers()]
-        state = RunState(self._train_seed, loader, ranks, schedulers, self.evaluated_at)
+        annotations = self._loader.annotations if self._loader else None
+        state = RunState(
+            self._train_seed, loader, ranks, schedulers, self.evaluated_at, self.config, annotations
+        )
         others = {key: each.state_dict() for key, each in self.checkpointables.items()}
         others |= {"iteration": self._trainer.iter, **state.as_entry()}
         return {"model": self.model.state_dict(), **plain(others)}
+
+    def _compare(self, state: RunState | None, rates: list[float]) -> None:
+        """Say what differs from the saved run."""
+        saved = state.config if state else None
+        self._changes = differences(saved, self.config) if saved and self.config else []
+        old, new = state and state.annotations, self._loader and self._loader.annotations
+        if old and new and old != new:
+            self._changes.append(Change("the annotations' digest", old, new))
+        if self._changes:
+            lines = "".join(f"\n  {each}" for each in self._changes)
+            if any(each.is_in_optimizer for each in self._changes):
+                lines += "\nThe optimizer's settings, though, come from the checkpoint."
+            logger.warning(f"This run differs from the one that it resumes:{lines}")
+        if (change := learning_rate.change_from(self._optimizer, rates)) is None:
+            return
+        if self.apply_new_lr:
+            learning_rate.apply(self._optimizer, rates, self._schedulers())
+            logger.warning(f"The new learning rate applies: {change.new}, for {change.old}.")
+        else:
+            logger.warning(
+                f"The new learning rate of {change.new} is ignored, and the checkpoint's "
+                f"{change.old} stays. To apply it, set d2dist.resume.apply_new_lr=true."
+            )
+        if not (saved and self.config):
+            self._changes.append(change)
 
     def _restore(self, state: RunState | None, point: ResumePoint) -> None:
         self._restore_loader((state and state.loader) or {}, point)
@@ -128,15 +242,15 @@ class Checkpointer(DetectionCheckpointer):
                 f"The checkpoint holds the random state of {len(state.ranks)} ranks, and there "
                 f"are {comm.get_world_size()}. The batches stay the same, but the weights won't."
             )
-        if comm.get_rank() < len(state.ranks):
-            self._rank_state.restore(state.ranks[comm.get_rank()])
+        if state.ranks:  # 0.1.0 stored none when the main rank saved alone
+            self._rank_state.restore(state.ranks)
 
     def _restore_loader(self, saved: dict[str, Any], point: ResumePoint) -> None:
         if self._loader is None:
             logger.warning("This loader is not planned, so its data order starts again.")
             return
         try:
-            state = saved | {"step": self.start_iter}
+            state = {"step": self.start_iter} | saved
             self._loader.load_state_dict(state, allow_changes=self._allow_changes)
         except CheckpointError as error:
             raise CheckpointError(f"Cannot resume from {point.path}. {error}") from None
@@ -145,6 +259,13 @@ class Checkpointer(DetectionCheckpointer):
     def _loader(self) -> PlannedLoader | None:
         loader = getattr(self._trainer, "data_loader", None)
         return loader if isinstance(loader, PlannedLoader) else None
+
+    @property
+    def _optimizer(self) -> Any:
+        return getattr(self._trainer, "optimizer", None)
+
+    def _schedulers(self) -> list[Any]:
+        return [h.scheduler for h in d2compat.hooks_of(self._trainer) if isinstance(h, LRScheduler)]
 
     def _unsaved_schedulers(self) -> list[Any]:
         """Those that their hook leaves out, as 0.6's does with torch's own."""

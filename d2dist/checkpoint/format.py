@@ -31,10 +31,12 @@ class RunState:
     """What an exact resume needs beside the model's and the trainer's `state_dict`.
 
     Attributes:
-        loader: a planned loader's `state_dict`, less the step, which the iteration gives.
-        ranks: in rank order. Empty if the main rank saved alone.
+        loader: a planned loader's `state_dict`. Without a `step`, the iteration gives it.
+        ranks: in rank order. If the main rank saved alone, only its own.
         schedulers: the states that detectron2's `LRScheduler` hook leaves out.
         evaluated_at: the last iteration after which an evaluation ran to its end.
+        config: the resolved config's values by key, if the checkpointer was given them.
+        annotations: a digest of a planned dataset's labels.
     """
 
     train_seed: int | None
@@ -42,6 +44,8 @@ class RunState:
     ranks: list[SavedRank]
     schedulers: list[dict[str, Any]]
     evaluated_at: int
+    config: dict[str, Any] | None = None
+    annotations: str | None = None
 
     def as_entry(self) -> dict[str, Any]:
         return {_KEY: {"version": VERSION, **vars(self)}}

@@ -23,13 +23,21 @@ class RankState:
 
     def gather(self) -> list[SavedRank]:
         """Every rank's state, on the main rank. Every rank must call this."""
+        state = self.alone()
+        state["buffers"] = self._own_buffers()
+        return comm.gather(state, group=world.own_group())
+
+    def alone(self) -> SavedRank:
+        """The main rank's state. Its buffers are in the model's."""
         # Only those that training changed, so that the config keeps its say over the rest.
         initial = self._initial_numbers
         changed = {k: v for k, v in self._numbers().items() if k not in initial or initial[k] != v}
-        state = SavedRank(random=rng.capture(), buffers=self._own_buffers(), numbers=changed)
-        return comm.gather(state, group=world.own_group())
+        return SavedRank(random=rng.capture(), buffers={}, numbers=changed)
 
-    def restore(self, state: SavedRank) -> None:
+    def restore(self, ranks: list[SavedRank]) -> None:
+        """A rank that is new takes the main rank's state, but keeps its own generators."""
+        is_new = comm.get_rank() >= len(ranks)
+        state = ranks[0 if is_new else comm.get_rank()]
         for name, buffer in self._models.named_buffers():
             if name in state["buffers"] and state["buffers"][name].shape == buffer.shape:
                 buffer.detach().copy_(state["buffers"][name])
@@ -38,7 +46,8 @@ class RankState:
             owner, _, attribute = name.rpartition(".")
             if owner in modules:
                 setattr(modules[owner], attribute, value)
-        rng.restore(state["random"])
+        if not is_new:
+            rng.restore(state["random"])
 
     def _numbers(self) -> dict[str, Any]:
         """Plain attributes, such as the moving average that RetinaNet divides its loss by."""

@@ -1,13 +1,17 @@
 """Finds the newest checkpoint that is complete, and that every rank can see."""
 
+import contextlib
+import errno
 import logging
 import os
 import pickle
 import re
 import socket
 import struct
+import time
 import zipfile
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +19,10 @@ from typing import Any
 import torch
 from detectron2.utils import comm
 
+from d2dist.checkpoint.changes import Values
 from d2dist.checkpoint.format import RunState
-from d2dist.checkpoint.run_folder import RunFolder, appears
+from d2dist.checkpoint.run_folder import RunFolder
+from d2dist.checkpoint.storage import appears, os_error_behind, retrying
 from d2dist.compat import load_checkpoint
 from d2dist.distributed.together import on_all_ranks, on_main_rank
 from d2dist.errors import CheckpointError
@@ -27,6 +33,9 @@ logger = logging.getLogger(__name__)
 _DAMAGED_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, struct.error)
 _DAMAGED_PICKLE = (pickle.UnpicklingError, EOFError, IndexError, struct.error)
 _DAMAGED_FOR_TORCH = re.compile(r"PytorchStreamReader|inline_container|unexpected EOF")
+# A damaged archive can ask for a place before its start, or beyond any file's end.
+_NO_SUCH_CHECKPOINT = (errno.ENOENT, errno.EISDIR, errno.ENAMETOOLONG, errno.EINVAL)
+_SECOND_READ_AFTER_S = 1
 _LEGACY_HEADER = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)  # before torch 1.6
 
 
@@ -39,37 +48,74 @@ class ResumePoint:
     path: Path
     size: int
     train_seed: int | None
+    steps_done: int = 0
+    config: Values | None = None
 
 
-def find_resume_point(output_dir: str, resume: bool) -> ResumePoint | None:
-    """Claim the folder, and agree on the checkpoint to continue from. Every rank must call this."""
+def find_resume_point(
+    output_dir: str, resume: bool, check: Callable[[ResumePoint], None] = lambda _: None
+) -> ResumePoint | None:
+    """Claim the folder, and agree on the checkpoint to continue from. Every rank must call this.
+
+    Args:
+        check: may refuse that checkpoint, on the main rank, while the folder is still untouched.
+    """
     folder = RunFolder(output_dir)
-    point = on_main_rank(lambda: _newest_complete(folder, resume))
+
+    def find() -> ResumePoint | None:
+        if point := _newest_complete(folder, resume):
+            check(point)
+        elif folder.is_used():
+            logger.warning(
+                f"This run starts from step 0, but {folder.path} holds an earlier one's results. "
+                f"They will move to previous-N/ there when training begins."
+                + (" To continue that run, end this one now and add --resume." * (not resume))
+            )
+        return point
+
+    return _visible_to_all(on_main_rank(lambda: folder.claim(find)))
+
+
+def newest_checkpoint(output_dir: str) -> ResumePoint | None:
+    """The same, in a folder that a live run may be writing to."""
+    return _visible_to_all(on_main_rank(lambda: _newest_complete(RunFolder(output_dir), True)))
+
+
+def _visible_to_all(point: ResumePoint | None) -> ResumePoint | None:
     if point is not None:
-        on_all_ranks(lambda: _require_visible(point))
+        on_all_ranks(lambda: retrying(point.path, lambda: _require_visible(point)))
     return point
 
 
 def _newest_complete(folder: RunFolder, resume: bool) -> ResumePoint | None:
-    folder.claim()
     problems = []
     for name in folder.candidates(resume):
         path = folder.path / name
         try:
-            state = RunState.take_from(_read(path), path)
+            point = retrying(path, lambda: _point_at(path))  # noqa: B023
         except (_Corrupt, OSError) as error:
-            why = "missing" if isinstance(error, FileNotFoundError) else "corrupt or unreadable"
+            cause = os_error_behind(error)
+            if cause and cause.errno not in _NO_SUCH_CHECKPOINT:
+                raise CheckpointError(f"Cannot read {path}: {cause}. Mend that first.") from None
+            why = "missing" if isinstance(error, FileNotFoundError) else "corrupt"
             problems.append(f"{name} is {why}")
             continue
         if problems:
             logger.warning(f"{'; '.join(problems)}. Falling back to {name}.")
-        return ResumePoint(path, path.stat().st_size, state.train_seed if state else None)
+        return point
     if problems:
         raise CheckpointError(
             f"No checkpoint in {folder.path} is complete: {'; '.join(problems[:5])}. Restore one, "
             f"or start a new run without --resume."
         )
     return None
+
+
+def _point_at(path: Path) -> ResumePoint:
+    contents = _read(path)
+    state = RunState.take_from(contents, path)
+    seed, config = (state.train_seed, state.config) if state else (None, None)
+    return ResumePoint(path, path.stat().st_size, seed, contents.get("iteration", -1) + 1, config)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -86,6 +132,10 @@ def _read(path: Path) -> dict[str, Any]:
             raise _Corrupt from error
         raise
     except RuntimeError as error:
+        if "file read failed" in str(error) and is_archive:
+            time.sleep(_SECOND_READ_AFTER_S)  # torch does not say whether the filesystem failed
+            with contextlib.suppress(RuntimeError):
+                return load_checkpoint(path, mmap=True)
         if _DAMAGED_FOR_TORCH.search(str(error)):  # in a header field that zipfile does not read
             raise _Corrupt from error
         raise

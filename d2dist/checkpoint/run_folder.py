@@ -1,18 +1,18 @@
-"""The output folder: who may write to it, how files are written, and which are this run's."""
+"""The output folder, and which of its checkpoints are this experiment's."""
 
 import contextlib
-import errno
-import fcntl
+import copy
+import functools
 import json
 import logging
 import os
-import socket
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+from d2dist.checkpoint import lock, previous
+from d2dist.checkpoint.storage import remove_drafts, retrying, write_atomically
 from d2dist.cluster.job import Job
 from d2dist.errors import CheckpointError, ConfigError
 
@@ -21,10 +21,6 @@ logger = logging.getLogger(__name__)
 MANIFEST_VERSION = 1
 _MANIFEST = "d2dist_run.json"
 _POINTER = "last_checkpoint"
-_LOCK = ".d2dist.lock"
-_APPEARS_WITHIN_S = 5
-
-_locks: dict[Path, IO[str]] = {}  # open for as long as this process lives
 
 
 @dataclass
@@ -36,6 +32,7 @@ class Manifest:
         checkpoints: file names, oldest first.
         progress_at: the last restart of that job in which a checkpoint was added.
         former_jobs: those of the experiments that the folder held before.
+        is_guessed: the stored one could not be read.
     """
 
     jobs: list[str] = field(default_factory=list)
@@ -43,14 +40,7 @@ class Manifest:
     progress_at: int = -1
     former_jobs: list[str] = field(default_factory=list)
     version: int = MANIFEST_VERSION
-
-
-def appears(is_there: Callable[[], bool]) -> bool:
-    """Wait briefly for a file that another node wrote. A network filesystem may show it late."""
-    deadline = time.monotonic() + _APPEARS_WITHIN_S
-    while not is_there() and time.monotonic() < deadline:
-        time.sleep(0.2)
-    return is_there()
+    is_guessed: bool = False
 
 
 class RunFolder:
@@ -64,72 +54,29 @@ class RunFolder:
             )
         self.path = Path(path)
         self.job = Job.from_env(os.environ)
+        self._own: Manifest | None = None  # as last stored. Only the lock's holder changes it
 
-    def claim(self) -> None:
-        """Refuse a folder that a live run writes to. The lock goes however that run ends."""
-        key = self.path.resolve()
-        if key in _locks:
-            return
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / _LOCK).open("a+")
-        except OSError as error:
-            raise ConfigError(f"Cannot write to train.output_dir: {error}. Set another.") from None
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forks do not keep it
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                lock.seek(0)
-                raise CheckpointError(
-                    f"{self.path} is in use by another live run ({lock.read()}). Choose another "
-                    f"train.output_dir, or end that run."
-                ) from None
-            logger.warning(f"{self.path} cannot be locked ({error}). A second run could use it.")
-        _locks[key] = lock
-        owner = f"job {self.job.id}, " if self.job else ""
-        owner += f"process {os.getpid()} on {socket.gethostname()}"
-        with contextlib.suppress(OSError):  # a full disk gets a better message from the first save
-            lock.truncate(0)
-            os.write(lock.fileno(), owner.encode())
-        for draft in self.path.glob(".*.partial"):
-            draft.unlink()
-
-    @contextlib.contextmanager
-    def writing(self, name: str) -> Iterator[IO[bytes]]:
-        """A file that takes its name only once it is complete and on the disk."""
-        draft = self.path / f".{name}.partial"
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path / name)
-            folder = os.open(self.path, os.O_RDONLY)
-            with contextlib.suppress(OSError):  # some network filesystems cannot sync a folder
-                os.fsync(folder)
-            os.close(folder)
-        except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            if not isinstance(cause, OSError):
-                raise
-            raise CheckpointError(
-                f"Cannot write {self.path / name}: {cause}. Earlier checkpoints are intact. If "
-                f"the disk or quota is full, free some space, and continue with --resume."
-            ) from None
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink(missing_ok=True)
+    def claim(self, check: Callable[[], Any] = lambda: None) -> Any:
+        """Refuse a folder that a live run writes to. If `check` raises, nothing has changed."""
+        lock.acquire(self.path, self.job)
+        result = check()
+        lock.sign(self.path, self.job)
+        remove_drafts(self.path)
+        return result
 
     def manifest(self) -> Manifest:
+        if self._own is not None:
+            return copy.deepcopy(self._own)
         try:
-            stored = json.loads((self.path / _MANIFEST).read_bytes())
+            stored = json.loads(retrying(self.path / _MANIFEST, (self.path / _MANIFEST).read_bytes))
             if stored["version"] <= MANIFEST_VERSION:
                 return Manifest(**stored)
         except FileNotFoundError:
             return Manifest()
         except (OSError, ValueError, KeyError, TypeError):
+            # With no checkpoint as its own, this run will delete none of those that are there.
             logger.warning(f"{self.path / _MANIFEST} cannot be read, so files are judged by age.")
-            return Manifest(self._own_jobs, self._by_age())
+            return Manifest(self._own_jobs, is_guessed=True)
         raise CheckpointError(
             f"{self.path / _MANIFEST} has format version {stored['version']}, and this d2dist "
             f"reads up to {MANIFEST_VERSION}. Upgrade d2dist."
@@ -150,7 +97,7 @@ class RunFolder:
     def candidates(self, resume: bool) -> list[str]:
         """The checkpoints to continue from, best first."""
         manifest = self.manifest()
-        own = manifest.checkpoints
+        own = self._by_age() if manifest.is_guessed else manifest.checkpoints
         if self.is_requeued_here():
             return own[::-1]
         if self.job and self.job.restarts and self.job.is_among(manifest.former_jobs):
@@ -170,31 +117,43 @@ class RunFolder:
             logger.warning(f"{self.path / _POINTER} is missing or empty. Trying the newest file.")
         return [*filter(None, [pointed]), *reversed(history)]
 
-    def begin(self, resumed_from: str | None) -> None:
-        """Make the folder this job's. A fresh start disowns the checkpoints that are there."""
+    def is_used(self) -> bool:
+        """Whether a fresh start would have to move another experiment's results away."""
+        return not self.is_requeued_here() and previous.holds_results(self.path)
+
+    def begin(self, resumed_from: str | None, files: Mapping[str, bytes], is_fresh: bool) -> None:
+        """Make the folder this job's, with `files` in it."""
+        if is_fresh and self.is_used():
+            previous.move(previous.files_of_a_run(self.path, also=files), self._previous)
+            logger.warning(f"The earlier run's files are now in {self._previous}.")
+        for name, contents in files.items():
+            write_atomically(self.path / name, contents)
         manifest = self.manifest()
         names = manifest.checkpoints
         kept = names[: names.index(resumed_from)] if resumed_from in names else []
         manifest.checkpoints = [*kept, *filter(None, [resumed_from])]
         if not self.is_requeued_here():
             manifest.progress_at = -1
-            if resumed_from is None:
+            if is_fresh:
                 manifest.former_jobs, manifest.jobs = manifest.former_jobs + manifest.jobs, []
         manifest.jobs = [each for each in manifest.jobs if each not in self._own_jobs]
         manifest.jobs += self._own_jobs
         self._store(manifest)
 
-    def record(self, name: str) -> None:
-        """Make a complete checkpoint the newest."""
-        manifest = self.manifest()
+    def add(self, name: str, write: Callable[[IO[bytes]], None]) -> None:
+        """Write a checkpoint, and make it the newest."""
+        manifest, path = self.manifest(), self.path / name
+        if name not in manifest.checkpoints and retrying(path, path.exists):
+            previous.move([path], self._previous)
+            logger.warning(f"{name} is not on record as this run's. It is now in {self._previous}.")
+        write_atomically(path, write)
         if name in manifest.checkpoints:
             manifest.checkpoints.remove(name)
         elif self.job:
             manifest.progress_at = self.job.restarts
         manifest.checkpoints.append(name)
         self._store(manifest)
-        with self.writing(_POINTER) as file:
-            file.write(name.encode())
+        write_atomically(self.path / _POINTER, name.encode())
 
     def prune(self, prefix: str, keep: int) -> None:
         """Remove all but this experiment's newest `keep` numbered checkpoints."""
@@ -202,24 +161,31 @@ class RunFolder:
         names = manifest.checkpoints
         numbered = [name for name in names if name.removeprefix(f"{prefix}_")[:-4].isdecimal()]
         for name in numbered[:-keep]:
-            (self.path / name).unlink(missing_ok=True)
+            retrying(self.path, functools.partial((self.path / name).unlink, missing_ok=True))
             names.remove(name)
         if numbered[:-keep]:
             self._store(manifest)
+
+    @functools.cached_property
+    def _previous(self) -> Path:
+        return previous.next_folder(self.path)
 
     @property
     def _own_jobs(self) -> list[str]:
         return [self.job.name] if self.job else []
 
     def _pointed(self) -> str:
+        path = self.path / _POINTER
         with contextlib.suppress(OSError, ValueError):
-            return (self.path / _POINTER).read_text("utf-8-sig").strip("\0 \r\n")
+            return retrying(path, lambda: path.read_text("utf-8-sig")).strip("\0 \r\n")
         return ""
 
     def _by_age(self) -> list[str]:
-        files = [*self.path.glob(f"*_{'[0-9]' * 7}.pth"), *self.path.glob("*_final.pth")]
-        return [each.name for each in sorted(files, key=lambda f: (f.lstat().st_mtime_ns, f.name))]
+        files = previous.matching(self.path, previous.CHECKPOINTS)
+        ages = retrying(self.path, lambda: {each.name: each.lstat().st_mtime_ns for each in files})
+        return sorted(ages, key=ages.__getitem__)
 
     def _store(self, manifest: Manifest) -> None:
-        with self.writing(_MANIFEST) as file:
-            file.write(json.dumps(asdict(manifest), indent=1).encode())
+        stored = {key: value for key, value in asdict(manifest).items() if key != "is_guessed"}
+        write_atomically(self.path / _MANIFEST, json.dumps(stored, indent=1).encode())
+        self._own = Manifest(**stored)

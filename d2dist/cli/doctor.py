@@ -19,7 +19,7 @@ from detectron2.utils import comm
 from tabulate import tabulate
 
 import d2dist
-from d2dist.checkpoint.run_folder import appears
+from d2dist.checkpoint.storage import appears
 from d2dist.cli.launching import launch_by_config
 from d2dist.cluster.topology import spans
 from d2dist.distributed import identity, world

@@ -5,27 +5,27 @@ import inspect
 import logging
 import secrets
 from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
-from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import instantiate
 from detectron2.data import build_detection_train_loader
-from detectron2.engine import IterationTimer, LRScheduler, default_setup
-from detectron2.evaluation import inference_on_dataset, print_csv_format
+from detectron2.engine import IterationTimer, LRScheduler
 from detectron2.utils import comm
 from omegaconf import DictConfig, OmegaConf
-from torch import nn
 from torch.utils.data import IterableDataset
 
 from d2dist import d2compat
 from d2dist.batching.micro_batches import require_workable
+from d2dist.checkpoint.changes import config_values, differences, require_steps
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
+from d2dist.cli.evaluate import evaluate, evaluate_only
 from d2dist.cli.launching import launch_by_config
-from d2dist.distributed import identity, world
-from d2dist.errors import ConfigError, DataError, require_even_split, require_int
+from d2dist.cli.parts import build_model, initial_weights, moving_average
+from d2dist.distributed import identity
+from d2dist.errors import DataError, require_even_split, require_int
 from d2dist.launcher import devices
 from d2dist.loader.build import build_train_loader, warn_of_few_cpus
 from d2dist.loader.catalog import dataset_errors_explained
@@ -36,7 +36,8 @@ from d2dist.training import overrides
 from d2dist.training.config_file import Preview, load_config, preview
 from d2dist.training.ddp import create_ddp_model
 from d2dist.training.hooks import training_hooks
-from d2dist.training.moving_average import MovingAverage, clip_gradients
+from d2dist.training.moving_average import clip_gradients
+from d2dist.training.requeued_config import keep_starting_values
 from d2dist.training.step import Trainer
 
 logger = logging.getLogger(__name__)
@@ -49,12 +50,13 @@ def main(argv: Sequence[str]) -> None:
 def _run_rank(args: argparse.Namespace, launched_with: Preview) -> None:
     with Stopper(launched_with.output_dir, launched_with.settings.preemption) as stopper:
         with stopper.at_any_moment():
-            cfg, settings = _load(args, launched_with)
+            cfg, settings, files = _load(args, launched_with)
             stopper.output_dir, stopper.settings = cfg.train.output_dir, settings.preemption
             if args.eval_only:
-                _evaluate_only(cfg, args)
+                evaluate_only(cfg, args)
                 return
             trainer, checkpointer = _prepare(cfg, settings, args, stopper)
+            checkpointer.files = {**checkpointer.files, **files}
             comm.synchronize()
         try:
             trainer.train(checkpointer.start_iter, cfg.train.max_iter)
@@ -65,11 +67,13 @@ def _run_rank(args: argparse.Namespace, launched_with: Preview) -> None:
             ) from None
 
 
-def _load(args: argparse.Namespace, launched_with: Preview) -> tuple[DictConfig, Settings]:
+def _load(args: argparse.Namespace, launched_with: Preview) -> tuple[DictConfig, Settings, dict]:
+    """The config, d2dist's settings in it, and the files that record it for a requeue."""
     d2compat.silence_iopath()
     cfg = load_config(args.config_file, args.opts)
-    settings = read_settings(cfg)
     overrides.require_keys(cfg, "model", "dataloader", "train.device", "train.output_dir")
+    files = {} if args.eval_only else keep_starting_values(cfg)
+    settings = read_settings(cfg)
     if preview(cfg).settings.launch != launched_with.settings.launch:
         logger.warning(
             "The d2dist.launch keys in this config could not be read before the ranks started, so "
@@ -83,7 +87,7 @@ def _load(args: argparse.Namespace, launched_with: Preview) -> tuple[DictConfig,
         overrides.adapt_to_cpu(cfg)
     overrides.check_datasets(cfg, training=not args.eval_only)
     overrides.warn_of_unread_keys(cfg)
-    return cfg, settings
+    return cfg, settings, files
 
 
 def _prepare(
@@ -94,14 +98,14 @@ def _prepare(
     require_int("train.max_iter", cfg.train.max_iter, 0)
     require_int("train.log_period", cfg.train.log_period, 1)
     amp = overrides.amp_options(cfg)
-    # First, since it refuses a folder that is in use, and default_setup would write to it.
-    point = find_resume_point(cfg.train.output_dir, args.resume)
-    _settle_seed(cfg, point)
     overrides.wire_loader(cfg, settings)
     _check_batch_size(cfg.dataloader.train, settings.step.micro_batch_size)
-    default_setup(cfg, args)
+    # Before default_setup, which would write to a folder that may be refused.
+    point = find_resume_point(cfg.train.output_dir, args.resume, partial(_check, cfg, settings))
+    _settle_seed(cfg, point)
+    values, files = config_values(cfg), d2compat.setup_without_saving(cfg, args)
 
-    model = _build_model(cfg)
+    model = build_model(cfg)
     logging.getLogger("detectron2").info(f"Model:\n{model}")
     overrides.wire_padding(cfg, padding_of(model))
     cfg.optimizer.params.model = model
@@ -115,7 +119,7 @@ def _prepare(
     trainer = Trainer(
         ddp, loader, optimizer, **amp, micro_batch_size=settings.step.micro_batch_size
     )
-    average = _moving_average(cfg, model)
+    average = moving_average(cfg, model)
     checkpointer = Checkpointer(
         model,
         cfg.train.output_dir,
@@ -124,9 +128,12 @@ def _prepare(
         train_seed=cfg.train.seed,
         **({"ema_state": average} if average else {}),
     )
+    checkpointer.config, checkpointer.apply_new_lr = values, settings.resume.apply_new_lr
+    if not point or point.steps_done < cfg.train.max_iter:  # or config.yaml would be untrue
+        checkpointer.files = files
     own_hooks = training_hooks(
         checkpointer,
-        lambda: _evaluate(cfg, average.model if average else model),
+        lambda: evaluate(cfg, average.model if average else model),
         max_iter=cfg.train.max_iter,
         eval_period=cfg.train.eval_period,
         log_period=cfg.train.log_period,
@@ -136,8 +143,17 @@ def _prepare(
     )
     scheduler = LRScheduler(scheduler=_build_scheduler(cfg, optimizer))
     trainer.register_hooks([IterationTimer(), average and average.hook, scheduler, *own_hooks])
-    checkpointer.continue_from(point, "" if point else _initial_weights(cfg))
+    checkpointer.continue_from(point, "" if point else initial_weights(cfg))
     return trainer, checkpointer
+
+
+def _check(cfg: DictConfig, settings: Settings, point: ResumePoint) -> None:
+    changes = []
+    if point.config and not settings.resume.allow_changes:
+        changes = differences(point.config, config_values(cfg))
+        if not _has_seed(cfg):  # it will be the checkpoint's
+            changes = [each for each in changes if "seed" not in each.key]
+    require_steps(point.path, point.steps_done, cfg.train.max_iter, changes)
 
 
 def _check_batch_size(node: DictConfig, micro_batch_size: int | str) -> None:
@@ -150,19 +166,19 @@ def _check_batch_size(node: DictConfig, micro_batch_size: int | str) -> None:
         require_workable(size, batch_size, ranks)
 
 
-def _settle_seed(cfg: DictConfig, point: ResumePoint | None) -> None:
+def _has_seed(cfg: DictConfig) -> bool:
     seed = cfg.train.get("seed")
-    if seed not in (None, "None") and require_int("train.seed", seed, -1, 2**32 - 2**16) >= 0:
+    return seed not in (None, "None") and require_int("train.seed", seed, -1, 2**32 - 2**16) >= 0
+
+
+def _settle_seed(cfg: DictConfig, point: ResumePoint | None) -> None:
+    if _has_seed(cfg):
         return
     if point is not None and point.train_seed is not None:
         overrides.change(cfg, "train.seed", point.train_seed, "from the checkpoint")
     else:
         drawn = comm.all_gather(secrets.randbelow(2**31))[0]
         overrides.change(cfg, "train.seed", drawn, "drawn, and the same on all ranks")
-
-
-def _build_model(cfg: DictConfig) -> nn.Module:
-    return instantiate(cfg.model).to(cfg.train.device)
 
 
 def _build_loader(cfg: DictConfig, settings: Settings) -> Any:
@@ -185,46 +201,3 @@ def _build_scheduler(cfg: DictConfig, optimizer: torch.optim.Optimizer) -> Any:
     if target and "optimizer" in inspect.signature(target).parameters:
         node.optimizer = optimizer
     return instantiate(node)
-
-
-def _moving_average(cfg: DictConfig, model: nn.Module) -> MovingAverage | None:
-    if not OmegaConf.select(cfg, "train.model_ema.enabled"):
-        return None
-    keys = cfg.train.model_ema
-    return MovingAverage(model, keys.get("decay", 0.999), keys.get("device"))
-
-
-def _initial_weights(cfg: DictConfig) -> str:
-    path = cfg.train.get("init_checkpoint") or ""
-    if path and "://" not in path and not Path(path.partition("?")[0]).is_file():
-        raise ConfigError(
-            f"train.init_checkpoint={path} does not exist. Correct it, or start from random "
-            f"weights with train.init_checkpoint=''."
-        )
-    return path
-
-
-def _evaluate(cfg: DictConfig, model: nn.Module) -> Any:
-    if "evaluator" not in cfg.dataloader:
-        return None
-    with dataset_errors_explained():
-        loader, evaluator = instantiate(cfg.dataloader.test), instantiate(cfg.dataloader.evaluator)
-    home = next(model.parameters()).device  # a moving average may live on the CPU
-    results = inference_on_dataset(model.to(cfg.train.device), loader, evaluator)
-    model.to(home)
-    print_csv_format(results)
-    return results
-
-
-def _evaluate_only(cfg: DictConfig, args: argparse.Namespace) -> None:
-    default_setup(cfg, args)
-    model = _build_model(cfg)
-    average = None
-    if OmegaConf.select(cfg, "train.model_ema.use_ema_weights_for_eval_only"):
-        average = _moving_average(cfg, model)
-    saved = {"ema_state": average} if average else {}
-    DetectionCheckpointer(model, **saved).load(_initial_weights(cfg))
-    with world.evaluating():
-        results = _evaluate(cfg, average.model if average and average.was_loaded else model)
-    if comm.is_main_process():
-        print(results)

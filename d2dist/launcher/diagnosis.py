@@ -1,5 +1,6 @@
 """From what every rank reports after a fault, to the one rank that caused it."""
 
+import dis
 import re
 import traceback
 from collections.abc import Callable, Mapping
@@ -9,11 +10,12 @@ from typing import Literal
 from d2dist.errors import D2DistError, first_few
 
 # A backend also refuses wrong calls, in messages that name it. So its name alone proves nothing.
-_NETWORK_ERROR = re.compile(
-    r"gloo/transport/|connectFullMesh|Connection (closed|reset) by peer|Socket Timeout"
-    r"|nccl(System|Remote)Error|no socket interface|NCCL communicator was aborted"
-    r"|collective operation timeout|NCCL timeout"
+_BACKEND_ERROR = re.compile(
+    r"gloo/transport/|connectFullMesh|nccl(System|Remote)Error|no socket interface"
+    r"|NCCL communicator was aborted|collective operation timeout|NCCL timeout"
 )
+_ANY_SOCKETS_ERROR = re.compile(r"Connection (closed|reset) by peer|Socket Timeout")
+_COMMUNICATES = re.compile(r"/(torch/(distributed|nn/parallel)/|d2dist/(launcher/|compat\.py))")
 _NETWORK_ERROR_TYPES = ("DistNetworkError", "DistStoreError")  # from torch 2.2
 _TIMED_OUT = re.compile(r"[Tt]imed? ?out")
 _MOST_NAMED = 4
@@ -50,8 +52,19 @@ class Diagnosis:
 
 def is_network_error(error: BaseException) -> bool:
     """Whether a backend or the store could not reach another rank, or gave up waiting for it."""
-    by_type = type(error).__name__ in _NETWORK_ERROR_TYPES
-    return isinstance(error, RuntimeError) and bool(by_type or _NETWORK_ERROR.search(str(error)))
+    if not isinstance(error, RuntimeError):
+        return False
+    origin, text = error.__traceback__, str(error)
+    while origin and origin.tb_next:
+        origin = origin.tb_next
+    if origin and not _COMMUNICATES.search(origin.tb_frame.f_code.co_filename):
+        # A user's code can still meet a backend's error, in `.backward()`, `.wait()` or `.item()`.
+        # That comes from C++, though, and never from a `raise` statement.
+        if dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] == "RAISE_VARARGS":
+            return False
+    elif _ANY_SOCKETS_ERROR.search(text):
+        return True
+    return type(error).__name__ in _NETWORK_ERROR_TYPES or bool(_BACKEND_ERROR.search(text))
 
 
 def report_of(error: BaseException) -> Report:
@@ -93,7 +106,10 @@ def diagnose(reports: Mapping[int, Report], name: Callable[[int], str]) -> str:
     if ranks := having("died"):
         return death_of(named(ranks))
     waited = having("timed out")
-    if waited and (ranks := having("running", "silent") or having("waiting")):
+    # With no collective failed, the reports are those of ranks whose step has taken too long.
+    if (waited or not having("cut off")) and (
+        ranks := having("running", "silent") or having("waiting")
+    ):
         ranks = _furthest_behind(ranks, reports)
         stacks = [
             f"\nStack of {name(rank)}:\n{reports[rank].text.rstrip()}"
@@ -101,10 +117,10 @@ def diagnose(reports: Mapping[int, Report], name: Callable[[int], str]) -> str:
             else f"\n{name(rank)} does not answer: it is frozen, or holds the GIL."
             for rank in ranks[:_MOST_NAMED]
         ]
+        why = f"{named(waited)} timed out waiting for it" if waited else "the step has timed out"
         return (
-            f"{named(ranks)} is stuck: {named(waited)} timed out waiting for it. If it is only "
-            f"slow, raise d2dist.launch.timeout_s (in an evaluation, eval_timeout_s)."
-            f"{''.join(stacks)}"
+            f"{named(ranks)} is stuck: {why}. If it is only slow, raise d2dist.launch.timeout_s "
+            f"(in an evaluation, eval_timeout_s).{''.join(stacks)}"
         )
     failed = waited or having("cut off")
     if ranks := having("returned"):

@@ -82,6 +82,8 @@ def _run_rank(
     with contextlib.ExitStack() as stack:
         stack.enter_context(output.logging_like_detectron2(placement.rank == 0))
         stack.enter_context(output.only_tracebacks_that_help())
+        stack.enter_context(output.quiet_about_a_full_disk())
+        stack.enter_context(d2compat.noting_drawn_seeds())
         stack.enter_context(lifecycle.joined(placement, settings, device, show))
         if groups := world.current:
             stack.enter_context(d2compat.groups_in_comm(groups.local, groups.cpu_group))

@@ -28,11 +28,22 @@ logger = logging.getLogger(__name__)
 
 Show = Callable[[str], None]  # says why the run failed, where no exception can carry that
 watchdog: Watchdog | None = None  # this rank's, inside a launch of several ranks
+limits = LaunchSettings()  # those of the launch, inside one
+advice = ""  # how to continue the run, once it has a checkpoint
+
+
+def with_advice(failure: str) -> str:
+    return f"{failure}\n{advice}" if advice and "--resume" not in failure else failure
 
 
 @contextlib.contextmanager
 def joined(place: Placement, settings: LaunchSettings, device: str, show: Show) -> Iterator[None]:
     """Be a rank of `place`'s world. A lone rank gets no process group, as in detectron2."""
+    with compat.patched(sys.modules[__name__], limits=settings, advice=""):
+        yield from _joined(place, settings, device, show)
+
+
+def _joined(place: Placement, settings: LaunchSettings, device: str, show: Show) -> Iterator[None]:
     compat.keep_forking_workers()
     backend, gpus = devices.survey(device, settings.backend)
     node = place.node or socket.gethostname()
@@ -49,7 +60,12 @@ def joined(place: Placement, settings: LaunchSettings, device: str, show: Show) 
     if gpus and (index := device.partition(":")[2]).isdecimal():
         topology = replace(topology, gpu_indices=[int(index)])
     with _take_device(place, topology, "none"):
-        yield
+        try:
+            yield
+        except Exception as error:
+            if with_advice(str(error)) != str(error):
+                logger.warning(f"The run has failed. {advice}")
+            raise
 
 
 @contextlib.contextmanager
@@ -58,7 +74,7 @@ def connected(place: Placement, info: RankInfo, settings: LaunchSettings, show: 
     global watchdog
 
     def announce(diagnosis: Diagnosis) -> None:
-        show(diagnosis.text)
+        show(with_advice(diagnosis.text))
         # srun would wait for a frozen task until the job's time limit. Other launchers end it.
         if diagnosis.frozen and place.launcher == "slurm":
             time.sleep(1)  # lets the other ranks' output reach srun

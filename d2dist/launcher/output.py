@@ -4,11 +4,13 @@ import builtins
 import contextlib
 import logging
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from d2dist.compat import patched
+from d2dist.errors import is_disk_full
 from d2dist.launcher.diagnosis import report_of
 
 
@@ -61,6 +63,28 @@ def only_tracebacks_that_help() -> contextlib.AbstractContextManager:
 
     logger = logging.getLogger("detectron2.engine.train_loop")
     return patched(logger, filters=[*logger.filters, helps])
+
+
+@contextlib.contextmanager
+def quiet_about_a_full_disk() -> Iterator[None]:
+    """Each log line, and TensorBoard's thread, would print a traceback before the real error."""
+    handle_error, excepthook = logging.Handler.handleError, threading.excepthook
+
+    def on_log_error(handler: logging.Handler, record: logging.LogRecord) -> None:
+        if not is_disk_full(sys.exc_info()[1]):
+            handle_error(handler, record)
+
+    def on_thread_error(failure: Any) -> None:
+        if not (
+            is_disk_full(failure.exc_value) and "tensorboard" in type(failure.thread).__module__
+        ):
+            excepthook(failure)
+
+    with (
+        patched(logging.Handler, handleError=on_log_error),
+        patched(threading, excepthook=on_thread_error),
+    ):
+        yield
 
 
 def printing_on_main_rank(is_main: bool) -> contextlib.AbstractContextManager:

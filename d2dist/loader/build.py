@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,6 +128,7 @@ def build_train_loader(
         else _by_shape(mapper, load_sample, Padding(size_divisibility, square_size), ranks)
     )
     sampling = interpret(sampler, len(dataset), total, ranks.rank, ranks.world_size)
+    is_drawn = seed is None and sampling.seed in (None, *sampling.drawn_seeds.values())
     seed = sampling.seed if seed is None else seed
     loader = PlannedLoader(
         sampling,
@@ -138,8 +140,9 @@ def build_train_loader(
             "total_batch_size": total,
             "group_by": group_by,
         },
+        annotations=survey.annotations,
         seed=_draw_seed(ranks) if seed is None else require_int("seed", seed, 0),
-        seed_was_drawn=seed is None,
+        seed_was_drawn=is_drawn,
         window_steps=_choose_window(window_steps, group_by, sampling),
         window_was_given=window_steps is not None,
         stock_orients=aspect_ratio_grouping,
@@ -213,7 +216,7 @@ def _survey(dataset: Any, ranks: _Ranks, *, read_headers: bool) -> tuple[Any, Su
         return shared, shared.survey
     found = look()
     if read_headers and not found.sizes.all():
-        found = Survey(found.sizes.copy(), found.digest)
+        found = replace(found, sizes=found.sizes.copy())
         sizes.fill_in_sizes(dataset, found.sizes)
     return dataset, found
 

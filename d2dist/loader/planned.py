@@ -16,6 +16,7 @@ from d2dist.batching.grouping import ByShape, Grouping
 from d2dist.batching.micro_batches import Split, is_dummy
 from d2dist.batching.planner import Batch, Planner
 from d2dist.errors import CheckpointError, require_even_split, require_int
+from d2dist.loader.lookahead import PlannedBatches
 from d2dist.loader.mapping import SeededMapper, Steps
 from d2dist.loader.micro_batches import MicroBatches
 from d2dist.loader.sampling import Sampling
@@ -30,6 +31,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
 
     Attributes:
         description: all else that decides the batches. A resume compares it with the saved one.
+        annotations: a digest of the dataset's labels, which decide no batch.
         seed_was_drawn: nobody chose the seed, so a saved one may take its place.
         window_was_given: otherwise a saved `window_steps` may take its place too.
         stock_orients: the stock loader would give each batch one orientation.
@@ -43,6 +45,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
     grouping: Grouping
     load_sample: SeededMapper
     description: Mapping[str, Any]
+    annotations: str
     seed: int
     seed_was_drawn: bool
     window_steps: int
@@ -59,7 +62,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
         self._micro_batch_size: int | None = None
         self._is_settled = False  # a trainer has given that size, or has begun without
         self._next_step: int | None = None  # None until a batch has been taken
-        self._open: weakref.WeakSet[Generator[Any, None, bool]] = weakref.WeakSet()
+        self._open: weakref.WeakSet[PlannedBatches] = weakref.WeakSet()
 
     @property
     def planner(self) -> Planner:
@@ -86,10 +89,10 @@ class PlannedLoader(contextlib.AbstractContextManager):
                 self.oriented = self._default_orientation() if micro_batch_size is None else 0
             self._restart_at(self.start_step)
 
-    def plan(self) -> Iterator[Batch]:
+    def plan(self, first_step: int | None = None) -> Iterator[Batch]:
         """This rank's draws in each step, as (passes, images in a pass). It loads none of them."""
         split = self.split
-        for step in self.planner.batches(self.start_step):
+        for step in self.planner.batches(self.start_step if first_step is None else first_step):
             rows = split.arrange(step.sort_keys, self.grouping)[self.sampling.rank]
             yield step[rows[~is_dummy(rows)]]
 
@@ -101,6 +104,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
             "oriented": self.oriented,
             "split": asdict(self.split if self._is_settled else self.saved_split or self.split),
             "seed": self.seed,
+            "drawn_seeds": self.sampling.drawn_seeds,
             "step": self.start_step if self._next_step is None else self._next_step,
         }
 
@@ -110,7 +114,10 @@ class PlannedLoader(contextlib.AbstractContextManager):
         Args:
             allow_changes: go on even if `state` is that of other batches.
         """
-        step, now = require_int("step", state.get("step"), 0), self.state_dict()
+        step = require_int("step", state.get("step"), 0)
+        self.sampling = self.sampling.recalling(state.get("drawn_seeds", {}))
+        self.description = {**self.description, "sampler": self.sampling.description}
+        now = self.state_dict()
         saved = {**now, **state}
         # What the config leaves open comes from the saved state, whatever the default is by now.
         if self.seed_was_drawn:
@@ -139,10 +146,12 @@ class PlannedLoader(contextlib.AbstractContextManager):
         self._restart_at(self.state_dict()["step"])
 
     def __iter__(self) -> Iterator[Any]:
-        while True:
-            self._open.add(batches := self._load())
-            if (yield from batches):  # otherwise `_restart_at` has closed it
-                return
+        batches = PlannedBatches(self._load, lambda: self.start_step, self._note_taken)
+        self._open.add(batches)
+        return batches
+
+    def _note_taken(self, next_step: int) -> None:
+        self._next_step = next_step
 
     def _default_orientation(self) -> int:
         """One rank's batch size, where unsplit random steps would pad far more than stock's."""
@@ -157,14 +166,14 @@ class PlannedLoader(contextlib.AbstractContextManager):
         for batches in list(self._open):
             batches.close()
 
-    def _load(self) -> Generator[Any, None, bool]:
+    def _load(self, first_step: int) -> Generator[Any, None, None]:
         self._is_settled = True
         if self._micro_batch_size is None:  # before any worker starts
             require_even_split(self.sampling.batch_size, self.sampling.ranks)
         collate_fn = self.collate_fn and PicklableWrapper(self.collate_fn)
         loader = DataLoader(
             Steps(self.load_sample, self.planner, collate_fn),
-            sampler=map(Batch.passes, self.plan()),
+            sampler=map(Batch.passes, self.plan(first_step)),
             batch_size=None,
             collate_fn=_unchanged,
             # Without its own, starting the loader would take a draw from the model's generator.
@@ -172,8 +181,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
             **self.loader_options,
         )
         check_shapes = self.knows_shapes
-        for step, (batches, mismatch) in enumerate(loader, self.start_step):
-            self._next_step = step + 1
+        for batches, mismatch in loader:
             if mismatch and check_shapes:
                 check_shapes = False
                 logger.warning(
@@ -181,7 +189,6 @@ class PlannedLoader(contextlib.AbstractContextManager):
                     f"right, but there will be more padding. {HOW_TO_STATE_SHAPES}"
                 )
             yield self._as_step(batches)
-        return True  # only a mapper that raises StopIteration ends the batches
 
     def _as_step(self, batches: list[Any]) -> Any:
         if self._micro_batch_size is None:

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,8 @@ class Sampling:
         rank, ranks: who this is, of how many that share each of its batches.
         description: changes when the order would.
         seed: the sampler's own, if it has one.
+        drawn_seeds: those that the sampler drew for itself, by attribute.
+        reseeded: this sampling, had the sampler drawn other seeds.
     """
 
     order_for: Callable[[int], Order]
@@ -35,19 +37,39 @@ class Sampling:
     description: str
     seed: int | None = None
     shuffles: bool = True
+    drawn_seeds: dict[str, int] = field(default_factory=dict)
+    reseeded: Callable[[dict[str, int]], "Sampling"] | None = None
+
+    def recalling(self, saved: dict[str, int]) -> "Sampling":
+        """With the saved seeds in the place of those that the sampler drew this time."""
+        seeds = {name: saved.get(name, seed) for name, seed in self.drawn_seeds.items()}
+        return self.reseeded(seeds) if self.reseeded and seeds != self.drawn_seeds else self
 
 
 def interpret(sampler: Any, size: int, total: int, rank: int, world_size: int) -> Sampling:
     """What `sampler`, or none, means for a dataset of `size` and steps of `total` samples."""
+    if sampler is not None and d2compat.stock_sampler_arguments(sampler) is None:
+        logger.warning(
+            f"d2dist cannot seek in {type(sampler).__qualname__}, so each rank keeps the indices "
+            f"that it gives. Batches then depend on the number of ranks, and a resume replays the "
+            f"indices."
+        )
+
+    def with_seeds(seeds: dict[str, int]) -> Sampling:
+        if seeds:
+            d2compat.reseed_sampler(sampler, seeds)
+        plain = _interpret(sampler, size, total, rank, world_size)
+        return replace(plain, drawn_seeds=seeds, reseeded=with_seeds)
+
+    return with_seeds(d2compat.drawn_seeds_of(sampler))
+
+
+def _interpret(sampler: Any, size: int, total: int, rank: int, world_size: int) -> Sampling:
     arguments: Any = {"size": size, "shuffle": True}
     if sampler is not None:
         arguments = d2compat.stock_sampler_arguments(sampler)
     if arguments is None:
         name = type(sampler).__qualname__
-        logger.warning(
-            f"d2dist cannot seek in {name}, so each rank keeps the indices that it gives. "
-            f"Batches then depend on the number of ranks, and a resume replays the indices."
-        )
         batch_size = require_even_split(total, world_size)
         passes = partial(_one_pass, sampler)
         own = partial(SamplerOrder, passes, size, batch_size, rank=rank, world_size=world_size)

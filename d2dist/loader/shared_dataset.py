@@ -28,12 +28,13 @@ _CLOSE_ON_EXEC = 1
 class Records(Sequence):
     """A read-only list of dicts, pickled into one buffer. Each access gives a fresh copy."""
 
-    def __init__(self, buffer: Any, count: int, digest: str) -> None:
+    def __init__(self, buffer: Any, count: int, digests: tuple[str, str]) -> None:
         self._buffer = buffer
         self.is_mapped = isinstance(buffer, mmap.mmap)
         self._offsets = np.frombuffer(buffer, np.int64, count + 1)
         sizes = np.frombuffer(buffer, np.int32, 2 * count, self._offsets.nbytes)
-        self.survey = Survey(sizes.reshape(-1, 2), digest)
+        self.survey = Survey(sizes.reshape(-1, 2), *digests)
+        self.digests = digests
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -45,7 +46,7 @@ class Records(Sequence):
         return pickle.loads(self._buffer[self._offsets[index] : self._offsets[index + 1]])
 
     def __reduce__(self) -> tuple:  # for spawned workers, which inherit no mapping
-        return Records, (bytes(self._buffer), len(self), self.survey.digest)
+        return Records, (bytes(self._buffer), len(self), self.digests)
 
 
 class _Offer(NamedTuple):
@@ -54,7 +55,7 @@ class _Offer(NamedTuple):
     path: str
     inode: tuple[int, int]
     length: int
-    digest: str
+    digests: tuple[str, str]
     metadata: bytes
 
 
@@ -91,7 +92,7 @@ def load_once_per_node(load: Callable[[], Any], *, read_headers: bool = True) ->
         # Loading COCO is what sets its class names, and the other ranks will not load it.
         metadata = {key: value for key, value in _metadata().items() if key not in before}
         path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-        return _Offer(path, _inode(path), len(mine), mine.survey.digest, pickle.dumps(metadata))
+        return _Offer(path, _inode(path), len(mine), mine.digests, pickle.dumps(metadata))
 
     def follow(offer: Any) -> None:
         nonlocal mine
@@ -145,7 +146,7 @@ def _store(file: IO[bytes], dicts: Sequence, read_headers: bool) -> Records:
     except OSError:  # no room there, so it stays in this process
         _write(private := io.BytesIO(), dicts, found.sizes)
         buffer = private.getvalue()
-    return Records(buffer, len(dicts), found.digest)
+    return Records(buffer, len(dicts), (found.digest, found.annotations))
 
 
 def _write(file: IO[bytes], dicts: Sequence, sizes: np.ndarray) -> None:
@@ -168,7 +169,7 @@ def _accept(offer: _Offer) -> Records | None:
     for (dataset, key), value in pickle.loads(offer.metadata).items():
         if not hasattr(MetadataCatalog.get(dataset), key):
             MetadataCatalog.get(dataset).set(**{key: value})
-    return Records(buffer, offer.length, offer.digest)
+    return Records(buffer, offer.length, offer.digests)
 
 
 def _inode(path: str) -> tuple[int, int]:

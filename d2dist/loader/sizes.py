@@ -1,7 +1,10 @@
 """Reads sizes and lengths from dataset dicts, as messy as real ones are."""
 
 import hashlib
+import io
 import math
+import pickle
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,6 +21,7 @@ from d2dist.errors import DataError, nearest
 _EXIF_ORIENTATION = 274
 _ON_ITS_SIDE = (5, 6, 7, 8)
 _HEADERS_AT_ONCE = 4096
+_LABELS = "category_id", "bbox", "segmentation", "keypoints", "iscrowd"
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,39 @@ class Survey:
     Attributes:
         sizes: (height, width) of each sample; zeros where the dict does not say.
         digest: changes when the samples or their order do, but not when their folder moves.
+        annotations: changes when their classes, boxes, masks or keypoints do.
     """
 
     sizes: np.ndarray
     digest: str
+    annotations: str
 
     def __str__(self) -> str:
         return f"{len(self.sizes)} samples, digest {self.digest}"
+
+
+class _Labels(pickle.Pickler):
+    """A checksum of annotations by value. Pickling is the quickest way through their polygons."""
+
+    def __init__(self) -> None:
+        self._bytes, self.checksum = io.BytesIO(), 0
+        super().__init__(self._bytes, protocol=4)
+        self.fast = True  # or equal values would differ by which of them are one object
+
+    def add(self, record: Mapping) -> None:
+        for key in ("annotations", "segments_info"):
+            if isinstance(objects := record.get(key), list | tuple):
+                self.dump([[*map(each.get, _LABELS)] for each in objects if isinstance(each, dict)])
+        self.checksum = zlib.crc32(self._bytes.getvalue(), self.checksum)
+        self._bytes.seek(0)
+        self._bytes.truncate()
+
+    def reducer_override(self, value: Any) -> Any:
+        """An array or a tensor counts by its values, and any other object not at all."""
+        if value is tuple:
+            return NotImplemented
+        has_values = hasattr(value, "tolist") and not isinstance(value, type)
+        return tuple, ([value.tolist() if has_values else None],)
 
 
 def describes_images(record: Any) -> bool:
@@ -44,7 +74,7 @@ def describes_images(record: Any) -> bool:
 
 def survey(dataset: Any) -> Survey:
     sizes = np.zeros((len(dataset), 2), np.int32)
-    digest = hashlib.blake2b(digest_size=8)
+    digest, labels = hashlib.blake2b(digest_size=8), _Labels()
     for index, record in _records(dataset):
         if not isinstance(record, Mapping):
             continue
@@ -52,9 +82,10 @@ def survey(dataset: Any) -> Survey:
         if height not in (None, "") and width not in (None, ""):
             sizes[index] = _edge(record, index, "height"), _edge(record, index, "width")
         name = str(record.get("file_name")).rpartition("/")[2]
+        labels.add(record)
         digest.update(f"{name}\0".encode(errors="replace"))
     digest.update(sizes.data)
-    return Survey(sizes, digest.hexdigest())
+    return Survey(sizes, digest.hexdigest(), f"{labels.checksum:08x}")
 
 
 def fill_in_sizes(dataset: Any, sizes: np.ndarray) -> None:

@@ -4,8 +4,9 @@ import contextlib
 import logging
 import sys
 
-from detectron2.engine import HookBase
+from detectron2.engine import HookBase, PeriodicWriter
 
+from d2dist import d2compat
 from d2dist.checkpoint.periodic import PeriodicCheckpointer
 from d2dist.distributed.step_message import messages
 from d2dist.distributed.together import on_main_rank
@@ -28,6 +29,7 @@ class Preemption(HookBase, contextlib.ExitStack):
     def __init__(self, saver: PeriodicCheckpointer, stopper: Stopper | None = None) -> None:
         super().__init__()
         self.saver = saver
+        self._closed: list[tuple[list, list]] = []  # hooks' lists of writers, and what they held
         self._stopper = stopper or self._listen()
 
     def _listen(self) -> Stopper:
@@ -45,17 +47,36 @@ class Preemption(HookBase, contextlib.ExitStack):
         if iteration + 1 < self.trainer.max_iter and self._stopper.is_due(iteration):
             logger.info(f"Stopping after iteration {iteration}, on {reason()}.")
             self.saver.save()
+            self._close_writers()
             on_main_rank(self._stopper.settle_job)
             raise Stopped
 
     def after_train(self) -> None:
+        while self._closed:
+            writers, former = self._closed.pop()
+            writers.extend(former)
         if sys.exc_info()[0] is None:  # otherwise a second TERM must not cut the exit short
             self.close()
 
     def while_no_step_runs(self) -> contextlib.AbstractContextManager:
         """A long stretch that a stop signal may cut short. Every rank must call this."""
-        if not self.saver.has_unsaved_steps:
-            return self._stopper.at_any_moment()
-        # Taken now, since the ranks cannot talk then, and an evaluation may swap weights.
-        contents = self.saver.checkpointer.snapshot(copy_weights=True)
-        return self._stopper.at_any_moment(lambda: self.saver.write(contents))
+        # Prepared now, since the ranks cannot talk then, and an evaluation may swap weights.
+        save = self.saver.saving_later()
+
+        def save_and_close() -> None:
+            save()
+            self._close_writers()
+
+        return self._stopper.at_any_moment(save_and_close)
+
+    def _close_writers(self) -> None:
+        """Now, since SLURM may kill the job as soon as it is requeued."""
+        for hook in d2compat.hooks_of(self.trainer):
+            if isinstance(hook, PeriodicWriter):
+                try:
+                    hook.after_train()
+                except Exception as error:  # no reason to lose the requeue
+                    logger.warning(f"A writer could not be closed: {error}")
+                writers = d2compat.writers_of(hook)
+                self._closed.append((writers, writers.copy()))
+                writers.clear()  # or the end of training would write to closed files

@@ -11,6 +11,7 @@ from detectron2.utils import comm
 from detectron2.utils.events import JSONWriter
 
 from d2dist import d2compat
+from d2dist.checkpoint.changes import config_values
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.errors import require_even_split
 from d2dist.loader.build import build_train_loader
@@ -27,11 +28,13 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
 
     Attributes:
         allow_changes: resume even if the dataset, seed, batch size or window has changed.
+        apply_new_lr: a resume uses a changed `BASE_LR`, and not the checkpoint's.
         micro_batch_size: the images in one pass, or "auto".
         trainer_class: runs each step.
     """
 
     allow_changes = False
+    apply_new_lr = False
     micro_batch_size: int | str = "auto"
     trainer_class = Trainer
 
@@ -64,6 +67,8 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
             trainer=weakref.proxy(self),
             allow_changes=self.allow_changes,
         )
+        self.checkpointer.config = config_values(self.cfg)
+        self.checkpointer.apply_new_lr = self.apply_new_lr
         kept, writers = [], []
         for hook in super().build_hooks():
             if isinstance(hook, engine.PreciseBN):  # its loader is never split

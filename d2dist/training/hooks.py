@@ -4,6 +4,7 @@ import contextlib
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +16,11 @@ from detectron2.utils.events import CommonMetricPrinter, EventWriter, Tensorboar
 from d2dist import rng
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.checkpoint.periodic import PeriodicCheckpointer
+from d2dist.checkpoint.storage import cannot_write
 from d2dist.distributed import world
+from d2dist.errors import CheckpointError, is_disk_full
 from d2dist.preemption.hook import Preemption
+from d2dist.preemption.stalls import Stalls, data_has_failed
 from d2dist.preemption.stopper import Stopper
 from d2dist.training.metrics import MetricsFile
 from d2dist.training.useful_share import UsefulShare
@@ -54,15 +58,48 @@ def training_hooks(
     if comm.is_main_process():
         metrics = MetricsFile(checkpointer)
         # Before a save, so that a kill after it loses no line, and again after an evaluation.
-        early = PeriodicWriter([metrics], log_period)
+        early = _Writers([metrics], log_period, checkpointer.folder.path)
         if writers is None:
             writers = [CommonMetricPrinter(max_iter), TensorboardXWriter(checkpointer.save_dir)]
-            hooks.callback(writers[-1].close)
-        late = PeriodicWriter([*writers, metrics], log_period)
+            hooks.callback(_close_quietly, writers[-1])
+        late = _Writers([metrics, *writers], log_period, checkpointer.folder.path)
     evaluation = EvalHook(eval_period, evaluate, preemption)
     jit = None if optimize_jit else _PlainTorchScript(always=optimize_jit is not None)
-    hooks.extend([jit, UsefulShare(log_period), early, saver, evaluation, late, preemption])
+    hooks.extend([jit, UsefulShare(log_period), early, saver, evaluation, late])
+    hooks.extend([Stalls(saver), preemption])
     return hooks
+
+
+class _Writers(PeriodicWriter):
+    """With one clear error on a full disk, which never takes the place of an earlier error."""
+
+    def __init__(self, writers: list[EventWriter], period: int, folder: Path) -> None:
+        super().__init__(writers, period)
+        self._folder = folder
+
+    def after_step(self) -> None:
+        self._run(super().after_step)
+
+    def after_train(self) -> None:
+        has_failed = sys.exc_info()[0] is not None
+        try:
+            self._run(super().after_train)
+        except CheckpointError:
+            if not has_failed:
+                raise
+
+    def _run(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            raise cannot_write(self._folder, error) from None
+
+
+def _close_quietly(writer: EventWriter) -> None:
+    with contextlib.suppress(OSError):
+        writer.close()
 
 
 class EvalHook(HookBase):
@@ -85,7 +122,7 @@ class EvalHook(HookBase):
             self._run(last)
 
     def after_step(self) -> None:
-        if self._is_due(self.trainer.iter):
+        if self._is_due(self.trainer.iter) and not data_has_failed(self.trainer.iter):
             self._run(self.trainer.iter)
 
     def after_train(self) -> None:

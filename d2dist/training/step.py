@@ -1,14 +1,16 @@
 """The train step of `d2dist train`, of `DefaultTrainer` and of users' own scripts."""
 
 import contextlib
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from detectron2.engine import SimpleTrainer
+from detectron2.utils import comm
 
 from d2dist import compat, d2compat
+from d2dist.errors import NonFiniteLoss, first_few
+from d2dist.loader.lookahead import Lookahead
 from d2dist.loader.micro_batches import MicroBatches
 from d2dist.training.splitting import Splitter
 
@@ -25,9 +27,13 @@ class Trainer(SimpleTrainer):
         precision: under `amp`, `torch.float16` or `torch.bfloat16`.
         micro_batch_size: the images in one pass. With m, a step computes what detectron2 does on
             total_batch_size / m GPUs. "auto" splits a planned loader's steps where that is faster.
+
+    Attributes:
+        before_next_step: called with the batches at the end of a step. d2dist's hooks set it.
     """
 
     precision = torch.float16
+    before_next_step: Callable[[Lookahead], None] | None = None
 
     def __init__(
         self,
@@ -49,11 +55,15 @@ class Trainer(SimpleTrainer):
         if not self.model.training:
             raise RuntimeError("The model was left in eval mode. Call model.train() after its use.")
         self._splitter.settle(self.model, self.data_loader)
-        start = time.perf_counter()
-        batch = self._splitter.split(next(d2compat.batches_of(self)))
-        data_time = time.perf_counter() - start
-        d2compat.end_backward(self, self.backward(batch), data_time)
+        if not isinstance(batches := d2compat.batches_of(self), Lookahead):
+            d2compat.replace_batches(self, batches := Lookahead(batches))
+        batch = self._splitter.split(next(batches))
+        losses = {name: loss.detach().cpu() for name, loss in self.backward(batch).items()}
+        self._require_finite(losses, batch)
+        d2compat.end_backward(self, losses, batches.waited)
         self.update()
+        if self.before_next_step:
+            self.before_next_step(batches)
 
     def compute_losses(self, batch: Any) -> Losses:
         """The forward pass. The sum of these is minimised."""
@@ -88,6 +98,22 @@ class Trainer(SimpleTrainer):
         super().load_state_dict(state_dict)
         if state_dict.get("grad_scaler"):
             self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
+
+    def _require_finite(self, losses: Losses, batch: Any) -> None:
+        """On each rank, since the main one would see only the mean, and be blamed for it."""
+        bad = [f"{name} is {loss.item()}" for name, loss in losses.items() if not loss.isfinite()]
+        if not bad:
+            return
+        samples = [s for s in batch if isinstance(s, Mapping)] if isinstance(batch, list) else []
+        names = [str(each.get("file_name", each.get("image_id", "unnamed"))) for each in samples]
+        images = f" Its images: {first_few(names, 64)}." if names else ""
+        advice = "Check their annotations, or lower the learning rate."
+        if not all(each.isfinite().all() for each in self.model.parameters()):
+            advice = "The weights were not finite either, so look at the step before."
+        raise NonFiniteLoss(
+            f"Loss became infinite or NaN at iteration={self.iter} on rank {comm.get_rank()}: "
+            f"{', '.join(bad)}.{images} {advice}"
+        )
 
     def _autocast(self) -> contextlib.AbstractContextManager:
         return (

@@ -67,12 +67,13 @@ def test_a_version_1_checkpoint_opens_with_all_its_state(tmp_path):
     assert (torch.randint(1000, ()).item(), np.random.randint(1000)) == (834, 880)
 
 
-def test_the_stored_keys_are_those_of_version_1_and_the_loaders_split(tmp_path):
+def test_the_stored_keys_are_those_of_version_1_and_those_of_version_2(tmp_path):
     save(tmp_path)
     new, old = (torch.load(each / "model_0000004.pth") for each in (tmp_path, VERSION_1))
     assert new.keys() == old.keys()
-    assert new["d2dist"].keys() == old["d2dist"].keys()
-    assert new["d2dist"]["loader"].keys() == old["d2dist"]["loader"].keys() | {"split", "oriented"}
+    assert new["d2dist"].keys() == old["d2dist"].keys() | {"config", "annotations"}
+    added = {"split", "oriented", "step", "drawn_seeds"}
+    assert new["d2dist"]["loader"].keys() == old["d2dist"]["loader"].keys() | added
     assert new["d2dist"]["ranks"][0].keys() >= old["d2dist"]["ranks"][0].keys()
 
 
@@ -222,7 +223,7 @@ def test_an_array_element_that_0_1_0_stopped_still_resumes(tmp_path, monkeypatch
 
 
 def test_a_node_that_cannot_see_the_file_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("d2dist.checkpoint.run_folder._APPEARS_WITHIN_S", 0)
+    monkeypatch.setattr("d2dist.checkpoint.storage._APPEARS_WITHIN_S", 0)
 
     def check(rank):
         (tmp_path / str(rank)).mkdir()
@@ -265,7 +266,9 @@ def test_a_queued_job_survives_a_resume_by_another_but_not_a_new_experiment(tmp_
     start("2", "0", True).save("model_best")
     assert start("1", "1", False).start_iter == 1
     assert (tmp_path / "last_checkpoint").read_text() == "model_0000000.pth"
-    assert start("3", "0", False).start_iter == 0
+    third = start("3", "0", False)
+    assert third.start_iter == 0
+    third.save("model_0000000")
     with pytest.raises(D2DistError, match="Another experiment has started"):
         start("1", "2", False)
 

@@ -133,10 +133,11 @@ def test_a_requeued_job_resumes_only_its_own_checkpoints(run, uninterrupted):
     attempt(2, **{"step 11": [0, "SIGUSR1"]}).fails("scontrol cannot be run", "--resume")
     attempt(3).succeeds()
     assert run.steps() == [*range(8), *range(5, 20)]
-    assert run.checkpoints() == ["model_0000007", "model_0000015", "model_0000019", "model_final"]
-    assert (run.folder / "metrics.json.1").read_text() == (
-        uninterrupted.folder / "metrics.json"
-    ).read_text()
+    assert run.checkpoints() == ["model_0000019", "model_final"]
+    for name in ("metrics.json", "config.yaml", *(f"{n}.pth" for n in uninterrupted.checkpoints())):
+        moved = run.folder / "previous-1" / name
+        assert moved.read_bytes() == (uninterrupted.folder / name).read_bytes()
+    assert not (run.folder / "previous-2").exists()
     run.assert_ends_like(uninterrupted)
 
 

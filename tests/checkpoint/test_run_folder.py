@@ -37,7 +37,7 @@ def test_a_newer_manifest_is_refused(tmp_path):
 
 def test_a_line_of_metrics_that_a_kill_cut_short_is_dropped(tmp_path):
     (path := tmp_path / "metrics.json").write_text('{"iteration": 1, "total_loss": 2}\n{"iterat')
-    checkpointer = types.SimpleNamespace(folder=RunFolder(tmp_path), continues=True, start_iter=2)
+    checkpointer = types.SimpleNamespace(folder=RunFolder(tmp_path), has_begun=True, start_iter=2)
     with EventStorage(2) as storage:
         storage.put_scalar("total_loss", 1)
         MetricsFile(checkpointer).write()

@@ -1,0 +1,81 @@
+"""A copy of a checkpoint's contents, which stays as it is while training goes on."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+
+class Snapshots:
+    """Takes copies into host memory that it keeps, since fresh pages cost more than the copy.
+
+    So each copy overwrites the one before.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: list[torch.Tensor] = []
+
+    def reserve(self, sizes: Iterable[int]) -> None:
+        """Have the memory ready for storages of these sizes, in bytes."""
+        self._buffers = [torch.empty(size, dtype=torch.uint8) for size in sizes]
+        for each in self._buffers:
+            each.numpy().fill(0)  # with NumPy, which starts no threads
+
+    def take(self, contents: Any) -> Any:
+        free, self._buffers, spare = defaultdict(list), [], self._buffers
+        while spare:
+            free[len(spare[-1])].append(spare.pop())
+        buffers = {}
+        for key, storage in storages_in(contents).items():
+            fitting = free[storage.nbytes()]
+            buffers[key] = (
+                fitting.pop() if fitting else torch.empty(len(storage), dtype=torch.uint8)
+            )
+            buffers[key].untyped_storage().copy_(storage)
+        self._buffers = list(buffers.values())
+        # Views stay views, so tied weights are written once, as torch.save would write them.
+        copies = {
+            id(each): torch.empty(0, dtype=each.dtype).set_(
+                buffers[_key(each)].untyped_storage(),
+                each.storage_offset(),
+                each.shape,
+                each.stride(),
+            )
+            for each in _plain_tensors(contents)
+        }
+        return copy.deepcopy(contents, copies)
+
+
+def storages_in(contents: Any) -> dict[tuple, torch.UntypedStorage]:
+    return {_key(each): each.untyped_storage() for each in _plain_tensors(contents)}
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two checkpoints' contents are equal. In doubt they are not."""
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(is_same(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(is_same, one, other))
+    if _is_plain(one) and _is_plain(other):
+        return one.dtype == other.dtype and torch.equal(one.cpu(), other.cpu())
+    return isinstance(one, str | bytes | int | float | None) and repr(one) == repr(other)
+
+
+def _plain_tensors(contents: Any) -> Iterator[torch.Tensor]:
+    if _is_plain(contents):
+        yield contents
+    elif isinstance(contents, Mapping | list | tuple):
+        for each in contents.values() if isinstance(contents, Mapping) else contents:
+            yield from _plain_tensors(each)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is a tensor that its storage, shape and strides describe in full."""
+    is_dense = type(value) is torch.Tensor and value.layout == torch.strided
+    return is_dense and not (value.is_quantized or value.is_meta or value.is_conj())
+
+
+def _key(tensor: torch.Tensor) -> tuple:
+    return tensor.device, tensor.untyped_storage().data_ptr(), tensor.dtype

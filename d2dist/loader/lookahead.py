@@ -1,0 +1,82 @@
+"""Iterators whose next batch can be loaded before it is taken."""
+
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+
+class Lookahead(Iterator):
+    """`batches`, with a `peek`.
+
+    Attributes:
+        waited: the seconds that it took to load the latest batch.
+        error: raised in place of the next batch, so that a step can first end in good order.
+    """
+
+    def __init__(self, batches: Iterator) -> None:
+        self._batches = batches
+        self._held: list[Any] = []
+        self.waited = 0.0
+        self.error: BaseException | None = None
+
+    def peek(self) -> None:
+        """Load the next batch now."""
+        if not self._held:
+            start = time.perf_counter()
+            self._held.append(self._load())
+            self.waited = time.perf_counter() - start
+
+    def __next__(self) -> Any:
+        if self.error is not None:
+            error, self.error = self.error, None
+            raise error
+        self.peek()
+        return self._held.pop()
+
+    def _load(self) -> Any:
+        return next(self._batches)
+
+
+class PlannedBatches(Lookahead):
+    """A planned loader's iterator, which counts the batches that are taken from it.
+
+    Args:
+        load_from: gives the batches from a step on.
+        first_step: asked when the first batch is.
+        on_taken: told the step of the next batch.
+    """
+
+    def __init__(
+        self,
+        load_from: Callable[[int], Generator],
+        first_step: Callable[[], int],
+        on_taken: Callable[[int], None],
+    ) -> None:
+        super().__init__(iter(()))
+        self._load_from, self._first_step, self._on_taken = load_from, first_step, on_taken
+        self._open: Generator | None = None
+        self._taken = 0
+
+    @property
+    def next_step(self) -> int | None:
+        """None until a batch has been taken."""
+        return self._first_step() + self._taken if self._taken else None
+
+    def __next__(self) -> Any:
+        batch = super().__next__()
+        self._taken += 1
+        self._on_taken(self._first_step() + self._taken)
+        return batch
+
+    def close(self) -> None:
+        """End the workers. A further batch would be the loader's first."""
+        if self._open is not None:
+            self._open.close()
+        self._open, self._held, self._taken, self.error = None, [], 0, None
+
+    def _load(self) -> Any:
+        # Put back only on success: a generator that has raised is finished.
+        batches, self._open = self._open or self._load_from(self._first_step() + self._taken), None
+        batch = next(batches)
+        self._open = batches
+        return batch

@@ -1,0 +1,87 @@
+"""Gives a requeued job the config values that it started with, even if the file was edited."""
+
+import json
+import logging
+import os
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+
+from d2dist.checkpoint.changes import UNSET, Change, Values, config_values, differences
+from d2dist.checkpoint.run_folder import RunFolder
+from d2dist.checkpoint.storage import retrying
+from d2dist.distributed.together import on_main_rank
+
+logger = logging.getLogger(__name__)
+
+_NAME = "d2dist_config.json"
+_VERSION = 1
+
+
+def keep_starting_values(cfg: DictConfig) -> dict[str, bytes]:
+    """Undo the edits in `cfg`. Returns the file in which this job is to keep its values."""
+    folder = RunFolder(cfg.train.output_dir)
+    if folder.job is None:
+        return {}
+    if (values := on_main_rank(lambda: _stored(folder))) is None:
+        values = config_values(cfg)
+    else:
+        _restore(cfg, differences(values, config_values(cfg)))
+    record = {"version": _VERSION, "job": folder.job.name, "values": values}
+    return {_NAME: json.dumps(record, indent=1).encode()}
+
+
+def _stored(folder: RunFolder) -> Values | None:
+    if folder.job is None or not folder.job.restarts:
+        return None
+    try:
+        record = json.loads(retrying(folder.path, (folder.path / _NAME).read_bytes))
+        if (record["version"], record["job"]) == (_VERSION, folder.job.name):
+            return record["values"]
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    logger.warning(
+        f"This job was requeued, but {folder.path} does not hold the values that it started with. "
+        f"It uses the config as it is now, train.output_dir included."
+    )
+    return None
+
+
+def _restore(cfg: DictConfig, changes: list[Change]) -> None:
+    # Below a call of something else, or in a list of another length, a key has a new meaning.
+    rebuilt = [
+        each.key.removesuffix("._target_") + "."
+        for each in changes
+        if each.key.endswith("._target_") or _has_items(each.old) or _has_items(each.new)
+    ]
+    kept, lost = [], []
+    for change in changes:
+        if change.key.startswith(("d2dist.launch.", *rebuilt)) or not _can_be_set(change):
+            lost.append(change)
+            continue
+        if change.old == UNSET:
+            parent, _, name = change.key.rpartition(".")
+            OmegaConf.select(cfg, parent).pop(name, None)
+        else:
+            OmegaConf.update(cfg, change.key, change.old, merge=False)
+        kept.append(change)
+    edited = "The config has changed since this job started"
+    if kept:
+        logger.warning(f"{edited}. The job keeps the values that it started with:{_listed(kept)}")
+    if lost:
+        logger.warning(f"{edited}. These changes cannot be undone, and apply:{_listed(lost)}")
+
+
+def _has_items(value: object) -> bool:
+    return isinstance(value, dict) and "items" in value
+
+
+def _can_be_set(change: Change) -> bool:
+    """Objects cannot be stored, and a path may have been that of the last attempt's node."""
+    is_gone = isinstance(change.old, str) and os.path.isabs(change.old)
+    is_gone = is_gone and not Path(change.old).exists()
+    return (change.old == UNSET or not isinstance(change.old, dict)) and not is_gone
+
+
+def _listed(changes: list[Change]) -> str:
+    return "".join(f"\n  {each}" for each in changes)
