@@ -91,3 +91,10 @@ def datasets(tmp_path_factory):
 @pytest.fixture
 def run(tmp_path, datasets):
     return Run(tmp_path / "run", datasets)
+
+
+@pytest.fixture(scope="session")
+def uninterrupted(tmp_path_factory, datasets):
+    run = Run(tmp_path_factory.mktemp("uninterrupted") / "run", datasets)
+    run.start().succeeds()
+    return run

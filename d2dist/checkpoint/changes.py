@@ -24,10 +24,10 @@ _NO_EFFECT_ON_TRAINING = re.compile(
     r"^dataloader\.(?!train\.)|^d2dist\.(launch|preemption|resume|split_guard)"
     r"|^train\.(checkpointer|ddp\.(?!fp16))|(^|[._])(test|eval)([._]|$)"
     r"|(^|[._])(workers|prefetch_factor|pin_memory|period|device|cudnn_benchmark)$"
-    r"|(^|[._])(dir|folder|root|path|files?|checkpoint)$|^model\.weights$"
     r"|load_once_per_node$",
     re.IGNORECASE,
 )
+_NAMES_A_PATH = re.compile(r"(?i)(^|[._])(dir|folder|root|path|file|checkpoint|weights)$")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Change:
     @property
     def affects_training(self) -> bool:
         """Paths, workers, periods and what only an evaluation reads do not."""
-        is_path = all(isinstance(each, str) and "/" in each for each in (self.old, self.new))
+        texts = [each for each in (self.old, self.new) if isinstance(each, str)]
+        is_path = (texts and _NAMES_A_PATH.search(self.key)) or sum("/" in t for t in texts) == 2
         return not (is_path or _NO_EFFECT_ON_TRAINING.search(self.key))
 
     @property

@@ -90,7 +90,7 @@ class PeriodicCheckpointer(HookBase):
                 self.write(contents)
 
         on_main_rank(write_if_new)
-        self._saved_at = self.trainer.iter
+        self._note_saved()
 
     def write(self, contents: dict[str, Any]) -> None:
         self._write(self.name, contents)
@@ -106,6 +106,9 @@ class PeriodicCheckpointer(HookBase):
         if comm.is_main_process():
             self._writer.start(partial(self._write, self.name, contents))
             self._written = contents
+        self._note_saved()
+
+    def _note_saved(self) -> None:
         self._saved_at = self.trainer.iter
         self.checkpointer.advise_to_resume()
 

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import logging
+import os
 import sys
 import threading
 import time
@@ -84,7 +85,21 @@ def quiet_about_a_full_disk() -> Iterator[None]:
         patched(logging.Handler, handleError=on_log_error),
         patched(threading, excepthook=on_thread_error),
     ):
-        yield
+        try:
+            yield
+        finally:
+            _drop_unwritable_log_lines()
+
+
+def _drop_unwritable_log_lines() -> None:
+    """Or closing the log, at Python's exit, would have the last word."""
+    for handler in logging.getLogger("detectron2").handlers:
+        try:
+            handler.flush()
+        except (OSError, ValueError) as error:
+            if is_disk_full(error) and isinstance(handler, logging.StreamHandler):
+                with open(os.devnull, "wb") as null:
+                    os.dup2(null.fileno(), handler.stream.fileno())
 
 
 def printing_on_main_rank(is_main: bool) -> contextlib.AbstractContextManager:

@@ -8,7 +8,6 @@ import time
 import pytest
 import torch
 
-from tests.runs import Run
 from tests.soak import soak
 from tests.support import ROOT
 
@@ -61,13 +60,6 @@ def test_micro_batches_resume_exactly_on_ranks_that_do_not_divide_the_batch(run)
     }
     (uninterrupted := run.beside("uninterrupted")).start(*words).succeeds()
     run.assert_ends_like(uninterrupted)
-
-
-@pytest.fixture(scope="module")
-def uninterrupted(tmp_path_factory, datasets):
-    run = Run(tmp_path_factory.mktemp("uninterrupted") / "run", datasets)
-    run.start().succeeds()
-    return run
 
 
 def test_workers_survive_term_and_other_rank_counts_get_the_same_batches(run, uninterrupted):

@@ -19,6 +19,13 @@ def test_a_wrong_call_is_no_network_fault(text, state):
     assert report_of(RuntimeError(text)).state == state
 
 
+@pytest.mark.parametrize("text", ["Connection reset by peer", "NCCL timeout in gloo/transport/tcp"])
+def test_what_a_user_raises_is_no_network_fault(text):
+    with pytest.raises(RuntimeError) as caught:
+        raise RuntimeError(text)
+    assert report_of(caught.value).state == "raised"
+
+
 def test_a_rank_that_is_a_collective_ahead_is_not_called_stuck():
     reports = {
         0: Report("running", "loss.cpu()", collectives=8),

@@ -1,11 +1,12 @@
 """A config that knows nothing of d2dist, whose steps take milliseconds.
 
 Its model uses every global generator, has per-rank state, and writes what it sees to $TRACE.
-$SCRIPT maps a place ("step 7", "dataset", "evaluation") to [rank, action], where an action is a
-signal's name or seconds to sleep.
+$SCRIPT maps a place ("step 7", "sample 9", "dataset", "evaluation") to [rank, action]. The rank may
+be "all". An action is a signal's name, seconds to sleep, or one in `act` or `Toy.forward`.
 """
 
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -45,12 +46,28 @@ def trace(event, **fields):
 
 def act(place):
     rank, action = _script.get(place, (-1, None))
-    if rank == comm.get_rank():
-        trace(place)
-        if isinstance(action, str):
-            os.kill(os.getpid(), signal.Signals[action])
-        else:
-            time.sleep(action)
+    if rank not in (comm.get_rank(), "all"):
+        return None
+    trace(place)
+    if not isinstance(action, str):
+        time.sleep(action)
+    elif action.startswith("SIG"):
+        os.kill(os.getpid(), signal.Signals[action])
+    elif action == "raise":
+        raise RuntimeError("object store: Connection reset by peer")
+    elif action == "kill a worker":
+        multiprocessing.active_children()[0].kill()
+        time.sleep(0.5)
+    return action
+
+
+class ActingMapper(DatasetMapper):
+    calls = 0  # in this process
+
+    def __call__(self, record):
+        self.calls += 1
+        act(f"sample {self.calls}")
+        return super().__call__(record)
 
 
 def _load():
@@ -89,11 +106,15 @@ class Toy(nn.Module):
             pid=os.getpid(),
             slurm_cpus=int(os.environ.get("SLURM_CPUS_ON_NODE", 0)),
         )
-        act(f"step {iteration}")
+        action = act(f"step {iteration}")
         time.sleep(self.step_s)
         counts = torch.tensor([len(each["instances"]) for each in batch])
         self.normalizer = 0.9 * self.normalizer + 0.1 * np.mean(counts.tolist())
         guesses = guesses / self.normalizer
+        if action == "NaN loss":
+            guesses = guesses * torch.nan
+        elif action == "NaN gradient":
+            guesses = guesses + (self.head[0].weight * 0).sum().sqrt()
         return {"loss": (guesses - counts - np.random.rand() - random.random()).square().mean()}
 
 
@@ -124,7 +145,7 @@ step_lr = L(torch.optim.lr_scheduler.StepLR)(step_size=3, gamma=0.7)
 dataloader = OmegaConf.create()
 dataloader.train = L(build_detection_train_loader)(
     dataset=L(get_detection_dataset_dicts)(names="tiny"),
-    mapper=L(DatasetMapper)(
+    mapper=L(ActingMapper if any("sample" in place for place in _script) else DatasetMapper)(
         is_train=True,
         augmentations=[
             L(T.ResizeShortestEdge)(short_edge_length=(24, 32, 40), sample_style="choice"),

@@ -1,0 +1,253 @@
+"""What happens when a config, the data or the script differs between a stop and a resume."""
+
+import copy
+import functools
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from detectron2.config import LazyCall as L
+from detectron2.config import get_cfg
+from detectron2.data import samplers
+from detectron2.engine import LRScheduler, SimpleTrainer, defaults
+from fvcore.common.param_scheduler import LinearParamScheduler
+from omegaconf import OmegaConf
+
+import d2dist
+from d2dist import config_values, d2compat
+from d2dist.checkpoint.changes import Change, differences
+from d2dist.loader.sizes import survey
+from d2dist.training.requeued_config import keep_starting_values
+from tests.support import TINY, on_ranks
+
+RECORDS = [{"id": n, "height": 10 + n, "width": 40 - n} for n in range(12)]
+
+
+class Model(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.seen, self.passes = [], 0
+
+    def forward(self, batch):
+        self.seen.append([each["id"] for each in batch])
+        self.passes += 1
+        return self.weight.sum()
+
+
+def train(folder, steps, *, lr=0.1, kind=SimpleTrainer, schedule=None, records=RECORDS, **own):
+    """A script of one's own. `own` are the loader's `sampler` and the checkpointer's attributes."""
+    model, sampler = Model(), own.pop("sampler", None)
+    loader = d2dist.build_train_loader(records, mapper=None, total_batch_size=2, sampler=sampler)
+    trainer = kind(model, loader, optimizer := torch.optim.SGD(model.parameters(), lr))
+    checkpointer = d2dist.Checkpointer(model, str(folder), trainer=trainer)
+    vars(checkpointer).update(own)
+    scheduler = schedule(optimizer) if schedule else LinearParamScheduler(1, 1)
+    trainer.register_hooks(
+        [LRScheduler(scheduler=scheduler), d2dist.PeriodicCheckpointer(checkpointer, 99)]
+    )
+    checkpointer.resume_or_load("")
+    trainer.train(checkpointer.start_iter, steps)
+    return trainer
+
+
+def lazy_config():
+    mapper = L(functools.partial)(
+        sizes=(24, 32), steps=[L(int)(x=1)], norm=functools.partial(max, key=min)
+    )
+    return OmegaConf.create(
+        {
+            "model": L(Model)(width=3, weights=np.arange(500), same="${.width}", later="???"),
+            "dataloader": {"train": {"mapper": mapper, "scratch": "/nowhere/1"}},
+            "train": {"output_dir": "", "max_iter": 9},
+            "helper": 1,
+        },
+        flags={"allow_objects": True},
+    )
+
+
+def test_values_are_resolved_storable_and_the_same_in_another_process():
+    values = config_values(lazy_config())
+    assert json.loads(json.dumps(values)) == values
+    assert (values["model.same"], values["dataloader.train.mapper.sizes"]) == (3, [24, 32])
+    assert "helper" not in values
+    assert "0x" not in str(values)
+    (other := lazy_config()).model.weights = np.arange(500) % 499
+    assert [each.key for each in differences(values, config_values(other))] == ["model.weights"]
+    (yacs := get_cfg()).SOLVER.STEPS = (1,)
+    (change,) = differences(config_values(get_cfg()), config_values(yacs))
+    assert str(change) == "SOLVER.STEPS was [30000] and is now [1]"
+
+
+def test_paths_workers_periods_and_evaluation_do_not_affect_training():
+    harmless = [
+        *("train.output_dir", "train.init_checkpoint", "train.eval_period", "train.log_period"),
+        *("train.checkpointer.max_to_keep", "dataloader.train.num_workers", "dataloader.test.x"),
+        *("model.roi_heads.box_predictor.test_score_thresh", "d2dist.resume.allow_changes"),
+        *("OUTPUT_DIR", "MODEL.WEIGHTS", "DATASETS.TEST", "SOLVER.CHECKPOINT_PERIOD", "TEST.X"),
+    ]
+    others = [
+        *("optimizer.lr", "train.seed", "train.max_iter", "train.amp.enabled", "SOLVER.BASE_LR"),
+        *("model.backbone.drop_path", "model.use_act_checkpoint", "model.weights"),
+        *("dataloader.train.dataset.names", "d2dist.step.micro_batch_size"),
+    ]
+    found = [key for key in harmless + others if Change(key, 1, 2).affects_training]
+    paths = ["train.output_dir", "train.init_checkpoint", "OUTPUT_DIR", "MODEL.WEIGHTS"]
+    assert [key for key in found if key not in paths] == others
+    assert not any(Change(key, "a", "").affects_training for key in paths)
+    assert not Change("model.vocabulary", "/a/b", "/c/b").affects_training
+
+
+def test_a_requeued_job_keeps_what_can_be_kept(tmp_path, monkeypatch, caplog):
+    def start(job, restarts, **edits):
+        for name, value in {
+            "PATH": "",
+            "SLURM_JOB_ID": job,
+            "SLURM_RESTART_COUNT": restarts,
+        }.items():
+            monkeypatch.setenv(name, value)
+        cfg = lazy_config()
+        for key, value in {"train.output_dir": str(tmp_path), **edits}.items():
+            OmegaConf.update(cfg, key, value, merge=False)
+        for name, contents in keep_starting_values(cfg).items():
+            (tmp_path / name).write_bytes(contents)
+        return config_values(cfg)
+
+    first = start("1", "0")
+    kept = {"model.width": 4, "model.new": 1, "dataloader.train.mapper.sizes": [8]}
+    assert start("1", "1", **kept) == first
+    assert "keeps the values that it started with:\n  model.width was 3 and is now 4" in caplog.text
+    lost = {"dataloader.train.mapper.steps.0": L(float)(x=2), "dataloader.train.scratch": "/new"}
+    changes = differences(first, start("1", "2", **kept, **lost))
+    assert [each.key.rpartition(".")[2] for each in changes] == ["x", "_target_", "scratch"]
+    assert "cannot be undone" in caplog.text
+    assert start("2", "0", **kept)["model.width"] == start("2", "1")["model.width"] == 4
+
+
+def test_the_digest_of_annotations_follows_their_values_alone():
+    def digest(**fields):
+        objects = [{"category_id": 1, "bbox": [1.0, 2, 3, 4], "other": object(), **fields}]
+        return survey([{"height": 9, "width": 9, "annotations": objects}]).annotations
+
+    edits = [{}, {"category_id": 2}, {"bbox": [1.0, 2, 3, 5]}, {"segmentation": [[1.5]]}]
+    edits += [{"bbox": torch.ones(4)}, {"bbox": np.zeros(4)}]
+    assert len({digest(**each) for each in edits}) == len(edits)
+    assert [digest(**each) for each in edits] == [digest(**each) for each in copy.deepcopy(edits)]
+
+
+def test_new_annotations_warn_and_with_no_step_left_are_refused(tmp_path, caplog):
+    def labelled(number):
+        return [{**each, "annotations": [{"category_id": number}]} for each in RECORDS]
+
+    train(tmp_path, 2, records=labelled(0))
+    with pytest.raises(d2dist.D2DistError, match=r"no step to train.*annotations"):
+        train(tmp_path, 2, records=labelled(1))
+    caplog.clear()
+    assert train(tmp_path, 3, records=labelled(1)).start_iter == 2
+    assert "the annotations' digest was" in caplog.text
+    with pytest.raises(d2dist.D2DistError, match=r"max_iter is 2, .* already trained for 3"):
+        train(tmp_path, 2, records=labelled(1))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "factor"),
+    [
+        (None, 1),
+        (functools.partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5), 1 / 16),
+        (
+            functools.partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda n: 1 / (n + 1)),
+            0.2,
+        ),
+    ],
+)
+def test_a_new_learning_rate_is_ignored_aloud_or_applied(tmp_path, caplog, schedule, factor):
+    def rate(steps, **options):
+        return train(tmp_path, steps, schedule=schedule, **options).optimizer.param_groups[0]["lr"]
+
+    rate(1)
+    rate(2)
+    assert "learning rate" not in caplog.text
+    rate(3, lr=0.4)
+    assert "0.4 is ignored, and the checkpoint's 0.1 stays" in caplog.text
+    with pytest.raises(d2dist.D2DistError, match=r"the learning rate was 0\.1 and is now 0\.4"):
+        rate(3, lr=0.4)
+    assert rate(4, lr=0.4, apply_new_lr=True) == pytest.approx(0.4 * factor)
+
+
+def test_a_trainer_that_takes_two_batches_a_step_resumes_at_the_next(tmp_path):
+    class Twice(SimpleTrainer):
+        def run_step(self):
+            super().run_step(), super().run_step()
+            next(iter(self.data_loader))  # as a hook that shows a batch would
+
+    first, second = (train(tmp_path, steps, kind=Twice) for steps in (2, 4))
+    second.data_loader.load_state_dict(first.data_loader.state_dict() | {"step": 0})
+    wanted = [[each["id"] for each in batch] for batch in itertools.islice(second.data_loader, 8)]
+    assert first.model.seen + second.model.seen == wanted
+
+
+class OwnSampler(samplers.TrainingSampler):
+    pass
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        lambda **seed: samplers.RepeatFactorTrainingSampler(torch.ones(12), **seed),
+        lambda: samplers.RandomSubsetTrainingSampler(12, 0.5),
+        lambda: OwnSampler(12),
+    ],
+    ids=["repeat factors", "subset", "own"],
+)
+def test_a_seed_that_a_sampler_drew_is_recalled(tmp_path, sampler):
+    with d2compat.noting_drawn_seeds():
+        train(tmp_path / "a", 2, sampler=sampler())
+        shutil.copytree(tmp_path / "a", tmp_path / "b")
+        at_once = train(tmp_path / "a", 8, sampler=sampler()).model.seen
+        in_two = [train(tmp_path / "b", steps, sampler=sampler()).model.seen for steps in (5, 8)]
+    assert in_two[0] + in_two[1] == at_once
+
+
+def test_a_seed_that_the_user_changed_is_still_refused(tmp_path):
+    with d2compat.noting_drawn_seeds():
+        defaults.seed_all_rng(1)
+        train(tmp_path, 2, sampler=samplers.TrainingSampler(12))
+        defaults.seed_all_rng(2)
+        with pytest.raises(d2dist.D2DistError, match="seed was"):
+            train(tmp_path, 4, sampler=samplers.TrainingSampler(12))
+
+
+def test_new_ranks_start_from_the_main_ranks_counters(tmp_path):
+    on_ranks(1, lambda _: train(tmp_path, 3).iter)
+    assert on_ranks(2, lambda _: train(tmp_path, 4).model.passes) == [4, 4]
+
+
+def test_a_finished_run_under_another_config(run, uninterrupted):
+    def files():
+        return {each.name: each.read_bytes() for each in run.folder.iterdir()}
+
+    shutil.copytree(uninterrupted.folder, run.folder)
+    before = files()
+    run.start("--resume", "optimizer.lr=0.5").fails("no step to train", "optimizer.lr was 0.002")
+    run.start("--resume", "train.max_iter=19").fails("already trained for 20")
+    assert files() == before
+    harmless = ("dataloader.train.num_workers=0", "train.eval_period=3", "train.seed=-1")
+    assert "num_workers was 2 and is now 0" in run.start("--resume", *harmless).succeeds().output
+    run.start("--resume", "optimizer.lr=0.5", "d2dist.resume.allow_changes=true").succeeds()
+    assert (run.steps(), files()["config.yaml"]) == ([], before["config.yaml"])
+
+
+@pytest.mark.long
+def test_a_file_that_is_edited_while_its_job_waits(run, uninterrupted, tmp_path):
+    def attempt(restarts, **acts):
+        env = {"SLURM_JOB_ID": 9, "SLURM_RESTART_COUNT": restarts, "PATH": ""}
+        return run.start(config=tmp_path / "config.py", env=env, **acts)
+
+    (tmp_path / "config.py").write_text(text := TINY.read_text())
+    assert attempt(0, **{"step 4": [0, "SIGUSR1"]}).wait().status == 75
+    edited = text.replace("(24, 32, 40)", "(48,)").replace("max_iter=20", "max_iter=3")
+    (tmp_path / "config.py").write_text(edited)
+    assert "keeps the values that it started with" in attempt(1).succeeds().output
+    run.assert_ends_like(uninterrupted)

@@ -1,0 +1,89 @@
+"""When the data or a step fails or hangs, the run says where, and keeps what it can."""
+
+import signal
+
+import pytest
+
+from tests.runs import Run
+
+PLAIN = ("train.eval_period=0", "train.checkpointer.period=99", "train.max_iter=16")
+TWO = ("--num-gpus=2", *PLAIN)
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(tmp_path_factory, datasets):
+    run = Run(tmp_path_factory.mktemp("two") / "run", datasets)
+    run.start(*TWO).succeeds()
+    return run
+
+
+def steps_of_rank_1(run):
+    return [each["iteration"] for each in run.trace() if each["rank"] == 1]
+
+
+def assert_no_step_is_lost(run, reference):
+    """A rank whose data is sound begins one step more."""
+    last = steps_of_rank_1(run)[-1]
+    assert run.checkpoints() == [f"model_{last:07d}"]
+    run.start("--resume", *TWO).succeeds()
+    assert steps_of_rank_1(run) == list(range(16))
+    run.assert_ends_like(reference)
+
+
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.long), 2])
+def test_a_mappers_error_on_one_rank(run, on_two_ranks, workers):
+    command = run.start(
+        *TWO, f"dataloader.train.num_workers={workers}", **{"sample 20": [1, "raise"]}
+    )
+    command.fails("error: rank 1 (", "raised RuntimeError", "in act", "with --resume")
+    assert "could not reach" not in command.output
+    assert_no_step_is_lost(run, on_two_ranks)
+
+
+@pytest.mark.long
+def test_a_worker_that_is_killed_in_the_middle_of_a_step(run, on_two_ranks):
+    run.start(*TWO, **{"step 5": [1, "kill a worker"]}).fails("error: rank 1 (", "is killed")
+    assert steps_of_rank_1(run)[-1] == 5
+    assert_no_step_is_lost(run, on_two_ranks)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("rank", "workers"), [("all", 2), (1, 0)])
+def test_data_that_hangs_times_out(run, on_two_ranks, rank, workers):
+    words = (*TWO, f"dataloader.train.num_workers={workers}", "d2dist.launch.timeout_s=8")
+    command = run.start(*words, **{"sample 20": [rank, 999]})
+    assert command.fails("The loader is stuck", "in act").status == 1
+    command.leaves_nothing()
+    assert_no_step_is_lost(run, on_two_ranks)
+
+
+@pytest.mark.long
+def test_a_stop_signal_while_the_data_hangs(run, on_two_ranks):
+    command = run.start(*TWO, **{"sample 20": ["all", 999]})
+    command.until(lambda: 11 in steps_of_rank_1(run))  # each of two workers maps six steps
+    command.kill(signal.SIGTERM)
+    assert command.wait(25).status == 75, command.output
+    assert_no_step_is_lost(run, on_two_ranks)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_step_that_hangs_on_all_ranks_keeps_the_last_checkpoint(run, ranks):
+    words = (f"--num-gpus={ranks}", "d2dist.launch.timeout_s=5")
+    command = run.start(*words, **{"step 8": ["all", 999]})
+    assert command.fails("is stuck", "in act", "with --resume").status == 1
+    assert run.checkpoints() == ["model_0000007"]
+
+
+def test_a_loss_that_is_not_finite_names_its_rank_and_images(run):
+    command = run.start(*TWO, **{"step 2": [1, "NaN loss"]}).fails("error: rank 1 (", "loss is nan")
+    step = next(each for each in run.trace() if (each["rank"], each["iteration"]) == (1, 2))
+    message = command.output.rpartition("d2dist: error")[2]
+    assert message.count(".jpg") == len(step["samples"])
+    assert all(f"{number:06d}.jpg" in message for number, _ in step["samples"])
+
+
+def test_weights_that_are_not_finite_evict_nothing(run):
+    words = ("train.checkpointer.max_to_keep=1", "train.max_iter=16")
+    run.start(*words, **{"step 15": [0, "NaN gradient"]}).fails("is not saved", "head.0.weight")
+    assert run.checkpoints() == ["model_0000007"]
