@@ -5,6 +5,7 @@ tests/test_d2compat.py fails when upstream changes any of them.
 """
 
 import contextlib
+import functools
 import inspect
 import logging
 import sys
@@ -52,6 +53,24 @@ def batches_in_use(trainer: Any) -> Iterator | None:
 def replace_batches(trainer: Any, batches: Iterator) -> None:
     is_lazy = hasattr(trainer, "_data_loader_iter_obj")
     setattr(trainer, "_data_loader_iter_obj" if is_lazy else "_data_loader_iter", batches)
+
+
+@contextlib.contextmanager
+def wrapping(owner: Any, name: str, wrapper: Callable) -> Iterator[None]:
+    """Have one object's method call `wrapper(that method, ...)`."""
+    own = vars(owner).get(name)
+    setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+    try:
+        yield
+    finally:
+        delattr(owner, name) if own is None else setattr(owner, name, own)
+
+
+def adding_to_data_time(stepper: Any, seconds: Callable[[], float]) -> AbstractContextManager:
+    def write(method: Callable, loss_dict: Any, data_time: float, *args: Any, **kwargs: Any) -> Any:
+        return method(loss_dict, data_time + seconds(), *args, **kwargs)
+
+    return wrapping(stepper, "_write_metrics", write)
 
 
 def setup_without_saving(cfg: Any, args: Any) -> dict[str, bytes]:

@@ -21,13 +21,14 @@ _LAZY_ROOTS = ("model", "optimizer", "lr_multiplier", "dataloader", "train", "d2
 # An object's address, and the random name under which detectron2 loads a config file.
 _VARIES = re.compile(r" at 0x[0-9a-f]+|detectron2\._cfg_loader\w*\.(\w[\w-]*\.py\.)?")
 _NO_EFFECT_ON_TRAINING = re.compile(
-    r"^dataloader\.(?!train\.)|^d2dist\.(launch|preemption|resume|split_guard)"
-    r"|^train\.(checkpointer|ddp\.(?!fp16))|(^|[._])(test|eval)([._]|$)"
-    r"|(^|[._])(workers|prefetch_factor|pin_memory|period|device|cudnn_benchmark)$"
-    r"|load_once_per_node$",
-    re.IGNORECASE,
+    r"(?i)^dataloader\.(?!train\.)|^d2dist\.(launch|preemption|resume|split_guard)"
+    r"|^train\.(checkpointer|ddp\.(?!fp16))|(^|[._])test([._]|$)|eval_only$|load_once_per_node$"
+    r"|(^|[._])(workers|prefetch_factor|pin_memory|device|cudnn_benchmark)$"
+    r"|(^|\.)(eval|log|vis|checkpoint)_period$"
 )
-_NAMES_A_PATH = re.compile(r"(?i)(^|[._])(dir|folder|root|path|file|checkpoint|weights)$")
+_NAMES_A_PATH = re.compile(r"(?i)(^|[._])(dir|folder|root|path|file)$")
+_IS_A_PATH = re.compile(r"\.{0,2}/|.*://|.*/.*\.[a-z]+$")  # unlike a name such as "timm/resnet50"
+_INITIAL_WEIGHTS = "train.init_checkpoint", "MODEL.WEIGHTS"
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,18 @@ class Change:
     def affects_training(self) -> bool:
         """Paths, workers, periods and what only an evaluation reads do not."""
         texts = [each for each in (self.old, self.new) if isinstance(each, str)]
-        is_path = (texts and _NAMES_A_PATH.search(self.key)) or sum("/" in t for t in texts) == 2
+        if self.key in _INITIAL_WEIGHTS:  # they may have moved, or be left out on a resume
+            return bool(self.new in texts and self.new) and _name(self.old) != _name(self.new)
+        is_path = texts and (_NAMES_A_PATH.search(self.key) or all(map(_IS_A_PATH.match, texts)))
         return not (is_path or _NO_EFFECT_ON_TRAINING.search(self.key))
 
     @property
     def is_in_optimizer(self) -> bool:
-        return bool(re.match(r"optimizer\.|SOLVER\.(BASE_LR|MOMENTUM|WEIGHT_DECAY)", self.key))
+        return bool(
+            re.match(
+                r"optimizer\.|lr_multiplier\.|SOLVER\.(BASE_LR|MOMENTUM|WEIGHT_DECAY)", self.key
+            )
+        )
 
     def __str__(self) -> str:
         return f"{self.key} was {_shown(self.old)} and is now {_shown(self.new)}"
@@ -82,6 +89,10 @@ def require_steps(checkpoint: Path, done: int, max_iter: int, changes: list[Chan
             f"{first_few(found, 8, '; ')}. Choose another train.output_dir for a new experiment, "
             f"or set d2dist.resume.allow_changes=true to evaluate that checkpoint."
         )
+
+
+def _name(path: Any) -> str:
+    return str(path).rpartition("/")[2]
 
 
 def _is_equal(one: Any, other: Any) -> bool:

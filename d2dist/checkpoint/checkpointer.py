@@ -19,9 +19,9 @@ from d2dist.checkpoint.format import RunState, SavedRank, plain, warn_if_unloada
 from d2dist.checkpoint.previous import relocated
 from d2dist.checkpoint.rank_state import RankState
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
-from d2dist.checkpoint.run_folder import RunFolder
+from d2dist.checkpoint.run_folder import RunFolder, changing
 from d2dist.checkpoint.snapshot import Snapshots
-from d2dist.checkpoint.storage import retrying, write_atomically
+from d2dist.checkpoint.storage import reading, retrying, write_atomically
 from d2dist.distributed.together import on_main_rank
 from d2dist.errors import CheckpointError, first_few
 from d2dist.launcher import lifecycle
@@ -77,6 +77,7 @@ class Checkpointer(DetectionCheckpointer):
         self._train_seed = train_seed
         self.writer = BackgroundWriter()
         self._point: ResumePoint | None = None
+        self._will_begin = False  # as a run, and not as a script that converts a file
         self._changes: list[Change] = []
         self.has_begun = False
         self._never_finite = set(self._non_finite(self.model.state_dict()))
@@ -90,7 +91,8 @@ class Checkpointer(DetectionCheckpointer):
 
     def continue_from(self, point: ResumePoint | None, initial_weights: str) -> dict[str, Any]:
         if point is None:
-            rest = self.load(relocated(initial_weights, self.folder.path), checkpointables=[])
+            weights = relocated(initial_weights, self.folder.path)
+            rest = reading(weights, lambda: self.load(weights, checkpointables=[]))
         else:
             rates = learning_rate.base_rates(self._optimizer)
             rest = retrying(point.path, lambda: self.load(str(point.path)))
@@ -99,7 +101,7 @@ class Checkpointer(DetectionCheckpointer):
             self._restore(state, point)
             self._compare(state, rates)
         self.continues = point is not None or on_main_rank(self.folder.is_requeued_here)
-        self._point, self.has_begun = point, False
+        self._point, self._will_begin, self.has_begun = point, True, False
         self._never_finite = set(self._non_finite(self.model.state_dict()))
         return rest
 
@@ -113,12 +115,11 @@ class Checkpointer(DetectionCheckpointer):
             counted = [] if self._allow_changes else self._changes
             require_steps(self._point.path, self.start_iter, self._trainer.max_iter, counted)
             self.advise_to_resume()
-        elif (
-            self._point is None and self._trainer.start_iter
-        ):  # the script has loaded a file itself
-            self.start_iter, self.continues = self._trainer.start_iter, True
+        elif not (self._will_begin or self.has_begun):  # `resume_or_load` was not called
+            self.start_iter = self._trainer.start_iter
+            self.continues, self._will_begin = self.start_iter > 0, self.start_iter == 0
         on_main_rank(self._take_folder)
-        self.has_begun = True
+        self._will_begin, self.has_begun = False, True
 
     def advise_to_resume(self) -> None:
         lifecycle.advice = (
@@ -149,25 +150,27 @@ class Checkpointer(DetectionCheckpointer):
 
     def write(self, name: str, contents: dict[str, Any]) -> None:
         self.writer.wait()
-        self._take_folder()
         path = self.folder.path / f"{name}.pth"
         # A side file, such as BestCheckpointer's, must not become the point to resume from.
         is_in_series = re.search(r"_(\d+|final)$", name)
         if is_in_series or retrying(path, path.exists):
             self._require_finite(contents["model"], path)
         logger.info(f"Saving checkpoint to {path}")
-        if is_in_series:
-            self.folder.add(path.name, lambda file: torch.save(contents, file))
-        else:
-            write_atomically(path, lambda file: torch.save(contents, file))
+        with changing:
+            if is_in_series:
+                self._take_folder()
+                self.folder.add(path.name, lambda file: torch.save(contents, file))
+            else:
+                retrying(path, lambda: path.parent.mkdir(parents=True, exist_ok=True))
+                write_atomically(path, lambda file: torch.save(contents, file))
         retrying(path, lambda: warn_if_unloadable(path))
 
     def _take_folder(self) -> None:
-        if not self.has_begun:
+        if self._will_begin:
             self.folder.claim()
             resumed_from = self._point.path.name if self._point else None
             self.folder.begin(resumed_from, self.files, is_fresh=not self.continues)
-            self.has_begun = True
+            self._will_begin, self.has_begun = False, True
 
     def _require_finite(self, weights: Mapping[str, Any], path: Path) -> None:
         if names := [name for name in self._non_finite(weights) if name not in self._never_finite]:
@@ -206,14 +209,19 @@ class Checkpointer(DetectionCheckpointer):
     def _compare(self, state: RunState | None, rates: list[float]) -> None:
         """Say what differs from the saved run."""
         saved = state.config if state else None
-        self._changes = differences(saved, self.config) if saved and self.config else []
+        # The main rank's, since a value may depend on the rank.
+        self._changes = on_main_rank(
+            lambda: differences(saved, self.config) if saved and self.config else []
+        )
         old, new = state and state.annotations, self._loader and self._loader.annotations
         if old and new and old != new:
             self._changes.append(Change("the annotations' digest", old, new))
         if self._changes:
             lines = "".join(f"\n  {each}" for each in self._changes)
             if any(each.is_in_optimizer for each in self._changes):
-                lines += "\nThe optimizer's settings, though, come from the checkpoint."
+                lines += (
+                    "\nThe settings of the optimizer, and of torch's schedulers, are not changed."
+                )
             logger.warning(f"This run differs from the one that it resumes:{lines}")
         if (change := learning_rate.change_from(self._optimizer, rates)) is None:
             return

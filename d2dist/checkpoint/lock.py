@@ -1,7 +1,6 @@
 """Keeps a second live run out of an output folder. The lock goes however its process ends."""
 
 import contextlib
-import errno
 import fcntl
 import logging
 import os
@@ -62,12 +61,18 @@ def _open(path: Path) -> IO[str]:
 
 def _lock(file: IO[str]) -> str | None:
     """Who else holds the lock, if anyone does."""
-    try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forks do not keep it
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
+
+    def attempt() -> str | None:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forks do not keep it
+        except (BlockingIOError, PermissionError):
             file.seek(0)
             return file.read()
+        return None
+
+    try:
+        return retrying(Path(file.name), attempt)
+    except OSError as error:
         logger.warning(
             f"{file.name} cannot be locked ({error}). A second run could use its folder."
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 from detectron2.engine import HookBase
 from detectron2.utils import comm
+from torch import nn
 
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.checkpoint.snapshot import Snapshots, is_same, storages_in
@@ -47,6 +48,12 @@ class PeriodicCheckpointer(HookBase):
     def has_unsaved_steps(self) -> bool:
         return self._stepped and self._saved_at != self.trainer.iter
 
+    @property
+    def _is_overridden(self) -> bool:
+        """A subclass may do more with each file, such as upload it."""
+        own, base = type(self), PeriodicCheckpointer
+        return own.save is not base.save or own.write is not base.write
+
     def before_train(self) -> None:
         self._stepped = False
         messages.reset()
@@ -69,7 +76,7 @@ class PeriodicCheckpointer(HookBase):
         self._stepped = True
         done, is_last = self.trainer.iter + 1, self.trainer.iter + 1 >= self.trainer.max_iter
         if done % self._period == 0:
-            self.save() if is_last else self._save_in_background()
+            self.save() if is_last or self._is_overridden else self._save_in_background()
         elif self.trainer.iter == self.trainer.start_iter and not is_last:
             self._reserve_memory()
         if is_last:
@@ -121,7 +128,9 @@ class PeriodicCheckpointer(HookBase):
         """After the first step, which has made the optimizer's state."""
         if comm.is_main_process() and self._period < self.trainer.max_iter:
             parts = [self.checkpointer.model, *self.checkpointer.checkpointables.values()]
-            sizes = map(len, storages_in([each.state_dict() for each in parts]).values())
+            state = [each.state_dict() for each in parts if isinstance(each, nn.Module)]
+            optimizer = getattr(self.trainer, "optimizer", None)
+            sizes = map(len, storages_in([state, getattr(optimizer, "state", {})]).values())
             self._writer.start(partial(self._snapshots.reserve, list(sizes)))
 
     def _write(self, name: str, contents: dict[str, Any]) -> None:

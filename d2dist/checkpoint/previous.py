@@ -1,7 +1,9 @@
 """`previous-N/`, where an earlier experiment's files go before a run would overwrite them."""
 
+import functools
 import logging
 import os
+import shutil
 import socket
 from collections.abc import Iterable
 from pathlib import Path
@@ -37,6 +39,19 @@ def move(files: Iterable[Path], destination: Path) -> None:
     writing(destination, lambda: destination.mkdir(exist_ok=True))
     for file in files:
         writing(destination, lambda: file.rename(destination / file.name))  # noqa: B023
+
+
+def keep_side_files(folder: Path, destination: Path) -> None:
+    """Any other `.pth` may be a hook's, to be overwritten, or an input, which has to stay."""
+
+    def keep(file: Path) -> None:
+        try:
+            os.link(file, destination / file.name)
+        except OSError:  # a filesystem without hard links
+            shutil.copy2(file, destination)
+
+    for file in filter(Path.is_file, matching(folder, ["*.pth"])):
+        writing(destination, functools.partial(keep, file))
 
 
 def relocated(weights: str, folder: Path) -> str:

@@ -1,11 +1,11 @@
 """The output folder, and which of its checkpoints are this experiment's."""
 
 import contextlib
-import copy
 import functools
 import json
 import logging
 import os
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 MANIFEST_VERSION = 1
 _MANIFEST = "d2dist_run.json"
 _POINTER = "last_checkpoint"
+
+changing = threading.RLock()  # a background write, and another checkpointer's in the same folder
 
 
 @dataclass
@@ -54,19 +56,17 @@ class RunFolder:
             )
         self.path = Path(path)
         self.job = Job.from_env(os.environ)
-        self._own: Manifest | None = None  # as last stored. Only the lock's holder changes it
 
     def claim(self, check: Callable[[], Any] = lambda: None) -> Any:
         """Refuse a folder that a live run writes to. If `check` raises, nothing has changed."""
         lock.acquire(self.path, self.job)
         result = check()
-        lock.sign(self.path, self.job)
-        remove_drafts(self.path)
+        with changing:
+            lock.sign(self.path, self.job)
+            remove_drafts(self.path)
         return result
 
     def manifest(self) -> Manifest:
-        if self._own is not None:
-            return copy.deepcopy(self._own)
         try:
             stored = json.loads(retrying(self.path / _MANIFEST, (self.path / _MANIFEST).read_bytes))
             if stored["version"] <= MANIFEST_VERSION:
@@ -125,6 +125,7 @@ class RunFolder:
         """Make the folder this job's, with `files` in it."""
         if is_fresh and self.is_used():
             previous.move(previous.files_of_a_run(self.path, also=files), self._previous)
+            previous.keep_side_files(self.path, self._previous)
             logger.warning(f"The earlier run's files are now in {self._previous}.")
         for name, contents in files.items():
             write_atomically(self.path / name, contents)
@@ -157,14 +158,15 @@ class RunFolder:
 
     def prune(self, prefix: str, keep: int) -> None:
         """Remove all but this experiment's newest `keep` numbered checkpoints."""
-        manifest = self.manifest()
-        names = manifest.checkpoints
-        numbered = [name for name in names if name.removeprefix(f"{prefix}_")[:-4].isdecimal()]
-        for name in numbered[:-keep]:
-            retrying(self.path, functools.partial((self.path / name).unlink, missing_ok=True))
-            names.remove(name)
-        if numbered[:-keep]:
-            self._store(manifest)
+        with changing:
+            manifest = self.manifest()
+            names = manifest.checkpoints
+            numbered = [name for name in names if name.removeprefix(f"{prefix}_")[:-4].isdecimal()]
+            for name in numbered[:-keep]:
+                retrying(self.path, functools.partial((self.path / name).unlink, missing_ok=True))
+                names.remove(name)
+            if numbered[:-keep]:
+                self._store(manifest)
 
     @functools.cached_property
     def _previous(self) -> Path:
@@ -188,4 +190,3 @@ class RunFolder:
     def _store(self, manifest: Manifest) -> None:
         stored = {key: value for key, value in asdict(manifest).items() if key != "is_guessed"}
         write_atomically(self.path / _MANIFEST, json.dumps(stored, indent=1).encode())
-        self._own = Manifest(**stored)

@@ -54,6 +54,11 @@ def retrying(path: Path, work: Callable[[], T]) -> T:
         time.sleep(pause := min(2 * pause + 0.1, 2))
 
 
+def reading(weights: str, load: Callable[[], T]) -> T:
+    """With retries, unless `weights` is a URL, whose errors are not the filesystem's."""
+    return load() if "://" in weights else retrying(Path(weights), load)
+
+
 def appears(is_there: Callable[[], bool]) -> bool:
     """Wait briefly for a file that another node wrote."""
     deadline = time.monotonic() + _APPEARS_WITHIN_S

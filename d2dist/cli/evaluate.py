@@ -14,8 +14,8 @@ from torch import nn
 
 from d2dist import d2compat
 from d2dist.checkpoint.resume_point import newest_checkpoint
-from d2dist.checkpoint.storage import write_atomically
-from d2dist.cli.parts import build_model, initial_weights, moving_average
+from d2dist.checkpoint.storage import reading, write_atomically
+from d2dist.cli.parts import build_model, existing, moving_average
 from d2dist.distributed import world
 from d2dist.errors import ConfigError
 from d2dist.loader.catalog import dataset_errors_explained
@@ -48,7 +48,7 @@ def evaluate_only(cfg: DictConfig, args: argparse.Namespace) -> None:
     if OmegaConf.select(cfg, "train.model_ema.use_ema_weights_for_eval_only"):
         average = moving_average(cfg, model)
     saved = {"ema_state": average} if average else {}
-    DetectionCheckpointer(model, **saved).load(weights)
+    reading(weights, lambda: DetectionCheckpointer(model, **saved).load(weights))
     with world.evaluating():
         results = evaluate(cfg, average.model if average and average.was_loaded else model)
     if comm.is_main_process():
@@ -73,4 +73,4 @@ def _weights(cfg: DictConfig, args: argparse.Namespace) -> str:
             "No weights are loaded. Add --resume to evaluate the newest checkpoint, or give "
             "train.init_checkpoint=FILE."
         )
-    return initial_weights(cfg)
+    return existing(initial or "")

@@ -6,7 +6,6 @@ from detectron2.config import instantiate
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
-from d2dist.checkpoint.previous import relocated
 from d2dist.errors import ConfigError
 from d2dist.training.moving_average import MovingAverage
 
@@ -22,8 +21,8 @@ def moving_average(cfg: DictConfig, model: nn.Module) -> MovingAverage | None:
     return MovingAverage(model, keys.get("decay", 0.999), keys.get("device"))
 
 
-def initial_weights(cfg: DictConfig) -> str:
-    path = relocated(cfg.train.get("init_checkpoint") or "", Path(cfg.train.output_dir or ""))
+def existing(path: str) -> str:
+    """`path`, which is the value of train.init_checkpoint."""
     if path and "://" not in path and not Path(path.partition("?")[0]).is_file():
         raise ConfigError(
             f"train.init_checkpoint={path} does not exist. Correct it, or start from random "

@@ -20,10 +20,11 @@ from d2dist import d2compat
 from d2dist.batching.micro_batches import require_workable
 from d2dist.checkpoint.changes import config_values, differences, require_steps
 from d2dist.checkpoint.checkpointer import Checkpointer
+from d2dist.checkpoint.previous import relocated
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
 from d2dist.cli.evaluate import evaluate, evaluate_only
 from d2dist.cli.launching import launch_by_config
-from d2dist.cli.parts import build_model, initial_weights, moving_average
+from d2dist.cli.parts import build_model, existing, moving_average
 from d2dist.distributed import identity
 from d2dist.errors import DataError, require_even_split, require_int
 from d2dist.launcher import devices
@@ -72,7 +73,7 @@ def _load(args: argparse.Namespace, launched_with: Preview) -> tuple[DictConfig,
     d2compat.silence_iopath()
     cfg = load_config(args.config_file, args.opts)
     overrides.require_keys(cfg, "model", "dataloader", "train.device", "train.output_dir")
-    files = {} if args.eval_only else keep_starting_values(cfg)
+    files = {} if args.eval_only else keep_starting_values(cfg, [args.config_file, *args.opts])
     settings = read_settings(cfg)
     if preview(cfg).settings.launch != launched_with.settings.launch:
         logger.warning(
@@ -143,7 +144,8 @@ def _prepare(
     )
     scheduler = LRScheduler(scheduler=_build_scheduler(cfg, optimizer))
     trainer.register_hooks([IterationTimer(), average and average.hook, scheduler, *own_hooks])
-    checkpointer.continue_from(point, "" if point else initial_weights(cfg))
+    initial = "" if point else cfg.train.get("init_checkpoint") or ""
+    checkpointer.continue_from(point, existing(relocated(initial, checkpointer.folder.path)))
     return trainer, checkpointer
 
 

@@ -1,6 +1,5 @@
 """Iterators whose next batch can be loaded before it is taken."""
 
-import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -9,28 +8,27 @@ class Lookahead(Iterator):
     """`batches`, with a `peek`.
 
     Attributes:
-        waited: the seconds that it took to load the latest batch.
+        was_used: whether a batch has been taken.
         error: raised in place of the next batch, so that a step can first end in good order.
     """
 
     def __init__(self, batches: Iterator) -> None:
         self._batches = batches
         self._held: list[Any] = []
-        self.waited = 0.0
+        self.was_used = False
         self.error: BaseException | None = None
 
     def peek(self) -> None:
         """Load the next batch now."""
         if not self._held:
-            start = time.perf_counter()
             self._held.append(self._load())
-            self.waited = time.perf_counter() - start
 
     def __next__(self) -> Any:
         if self.error is not None:
             error, self.error = self.error, None
             raise error
         self.peek()
+        self.was_used = True
         return self._held.pop()
 
     def _load(self) -> Any:

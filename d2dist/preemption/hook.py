@@ -69,6 +69,10 @@ class Preemption(HookBase, contextlib.ExitStack):
 
         return self._stopper.at_any_moment(save_and_close)
 
+    def stop_without_saving(self) -> None:
+        """From another thread of the main rank, while the first step hangs."""
+        self._stopper.stop_now(lambda: None)
+
     def _close_writers(self) -> None:
         """Now, since SLURM may kill the job as soon as it is requeued."""
         for hook in d2compat.hooks_of(self.trainer):

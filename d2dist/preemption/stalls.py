@@ -8,26 +8,27 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, cast
 
 from detectron2.data.common import AspectRatioGroupedDataset
-from detectron2.engine import HookBase
+from detectron2.engine import HookBase, SimpleTrainer
 from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
 from d2dist import d2compat, processes, signals
-from d2dist.checkpoint.periodic import PeriodicCheckpointer
 from d2dist.distributed.step_message import messages
 from d2dist.errors import DataError, show_error
 from d2dist.launcher import lifecycle
 from d2dist.launcher.stacks import main_thread_report
 from d2dist.loader.lookahead import Lookahead
-from d2dist.loader.planned import PlannedLoader
+from d2dist.preemption.hook import Preemption
 
 logger = logging.getLogger(__name__)
 
 _TICK_S = 0.25
 _AFTER_A_STOP_SIGNAL_S = 2
+_FIRST_STEP_AFTER_A_STOP_SIGNAL_S = 10
 _DATA_SHARE = 0.9  # of the timeout, so that the ranks that wait for this one have not timed out
 _AFTER_THE_TIMEOUT_S = 3  # a collective's own timeout says more, so it goes first
 
@@ -45,8 +46,11 @@ class Stalls(HookBase):
     next forward pass. So all can save, and the resume is exact.
     """
 
-    def __init__(self, saver: PeriodicCheckpointer) -> None:
-        self._saver = saver
+    def __init__(self, preemption: Preemption) -> None:
+        self._preemption = preemption
+        self._ahead_s: float | None = (
+            None  # the wait for the next batch, until a step has logged it
+        )
         self._undo = contextlib.ExitStack()
         self._waited = 0.0  # for the step or the batch, in ticks, so a suspended job counts none
         self._loading = False
@@ -61,9 +65,9 @@ class Stalls(HookBase):
         self._timeout_s = lifecycle.limits.timeout_s
         self._handle(processes.SHOW_STACK, self._interrupt)
         self._stepper = d2compat.stepper_of(self.trainer)
-        if hasattr(self._stepper, "before_next_step"):
-            self._stepper.before_next_step = self._load_ahead
-            self._undo.callback(delattr, self._stepper, "before_next_step")
+        if isinstance(self._stepper, SimpleTrainer):
+            self._undo.enter_context(d2compat.wrapping(self.trainer, "run_step", self._run_step))
+            self._undo.enter_context(d2compat.adding_to_data_time(self._stepper, self._take_wait))
         done = threading.Event()
         self._undo.callback(processes.in_background(lambda: self._watch(done)).join)
         self._undo.callback(done.set)
@@ -72,9 +76,10 @@ class Stalls(HookBase):
         self._waited = 0.0
 
     def after_step(self) -> None:
-        if data_has_failed(self.trainer.iter):
+        stops = messages.end_step(self.trainer.iter)["stop_signal"].any()  # and so saves
+        if data_has_failed(self.trainer.iter) and not stops:
             logger.error(f"A rank's data has failed. Saving iteration {self.trainer.iter}.")
-            self._saver.save()
+            self._preemption.saver.save()
 
     def after_train(self) -> None:
         self._undo.close()
@@ -82,12 +87,30 @@ class Stalls(HookBase):
     def _handle(self, number: int, handler: Any) -> None:
         self._undo.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
 
+    def _run_step(self, run_step: Callable[[], None]) -> None:
+        batches = d2compat.batches_in_use(self._stepper)
+        if batches is not None and not isinstance(batches, Lookahead) and self._can_look_ahead():
+            d2compat.replace_batches(self._stepper, Lookahead(batches))
+        self._ahead_s = self._ahead_s or 0.0
+        run_step()
+        batches = d2compat.batches_in_use(self._stepper)
+        # A `run_step` that loads or logs in a way of its own is left to it.
+        is_usual = isinstance(batches, Lookahead) and batches.was_used and self._ahead_s is None
+        if is_usual and self.trainer.iter + 1 < self.trainer.max_iter:
+            start = time.perf_counter()
+            self._load_ahead(cast(Lookahead, batches))
+            self._ahead_s = time.perf_counter() - start
+
+    def _take_wait(self) -> float:
+        seconds, self._ahead_s = self._ahead_s or 0.0, None
+        return seconds
+
+    def _can_look_ahead(self) -> bool:
+        """Any other loader may call a collective, which a rank that has failed would not join."""
+        is_stock = isinstance(self._stepper.data_loader, DataLoader | AspectRatioGroupedDataset)
+        return is_stock or comm.get_world_size() == 1
+
     def _load_ahead(self, batches: Lookahead) -> None:
-        # Any other loader may call a collective, which a rank that has failed would not join.
-        is_silent = (PlannedLoader, DataLoader, AspectRatioGroupedDataset)
-        is_safe = comm.get_world_size() == 1 or isinstance(self._stepper.data_loader, is_silent)
-        if not is_safe or self.trainer.iter + 1 >= self.trainer.max_iter:
-            return
         self._defer_deaths_of_workers()
         try:
             self._peek(batches)
@@ -98,7 +121,8 @@ class Stalls(HookBase):
                 batches.error = self._timeout_error(interruption)
         except Exception as error:
             batches.error = error
-        messages.outgoing["data_failed"] = batches.error is not None
+        # A hook may yet replace data that has ended.
+        messages.outgoing["data_failed"] = not isinstance(batches.error, StopIteration | None)
 
     def _peek(self, batches: Lookahead) -> None:
         self._waited, self._loading = 0.0, True
@@ -147,13 +171,20 @@ class Stalls(HookBase):
         return self._loading and self._waited >= limit
 
     def _watch(self, done: threading.Event) -> None:
-        main = threading.main_thread().ident or 0
+        main, since_signal = threading.main_thread().ident or 0, 0.0
         while not done.wait(_TICK_S) and _latest is self:
             self._waited += _TICK_S
             if self._is_tired_of_loading():
                 signal.pthread_kill(main, processes.SHOW_STACK)
+            since_signal += _TICK_S * bool(signals.received())
+            if since_signal > _FIRST_STEP_AFTER_A_STOP_SIGNAL_S and self._is_in_first_step(main):
+                self._preemption.stop_without_saving()  # its batch is not loaded ahead
             if self._waited > self._timeout_s + _AFTER_THE_TIMEOUT_S and _is_in_a_step(main):
                 self._give_up()
+
+    def _is_in_first_step(self, thread: int) -> bool:
+        is_first = self.trainer.iter == self.trainer.start_iter
+        return is_first and comm.is_main_process() and _is_in_a_step(thread)
 
     def _give_up(self) -> NoReturn:
         report = main_thread_report()
@@ -178,4 +209,4 @@ def data_has_failed(iteration: int) -> bool:
 def _is_in_a_step(thread: int) -> bool:
     """Hooks may take as long as they like: one may be evaluating."""
     frames = traceback.walk_stack(sys._current_frames()[thread])
-    return any(frame.f_code.co_name == "run_step" for frame, _ in frames)
+    return any(frame.f_code.co_name in ("run_step", "_run_step") for frame, _ in frames)

@@ -82,9 +82,10 @@ class Stopper(contextlib.ExitStack):
         while not self.closed.wait(_TICK_S):
             with self._lock:
                 if signals.received() and self._save is not None:
-                    self._stop_now(self._save)
+                    self.stop_now(self._save)
 
-    def _stop_now(self, save: Callable[[], None]) -> None:
+    def stop_now(self, save: Callable[[], None]) -> None:
+        """On the main rank: save, settle the job, and end all ranks wherever they are."""
         status, watchdog = 1, lifecycle.watchdog
         try:
             logger.info(f"Stopping on {reason()}.")

@@ -66,7 +66,7 @@ def training_hooks(
     evaluation = EvalHook(eval_period, evaluate, preemption)
     jit = None if optimize_jit else _PlainTorchScript(always=optimize_jit is not None)
     hooks.extend([jit, UsefulShare(log_period), early, saver, evaluation, late])
-    hooks.extend([Stalls(saver), preemption])
+    hooks.extend([Stalls(preemption), preemption])
     return hooks
 
 

@@ -3,8 +3,10 @@
 import json
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
+from detectron2.utils import comm
 from omegaconf import DictConfig, OmegaConf
 
 from d2dist.checkpoint.changes import UNSET, Change, Values, config_values, differences
@@ -18,31 +20,36 @@ _NAME = "d2dist_config.json"
 _VERSION = 1
 
 
-def keep_starting_values(cfg: DictConfig) -> dict[str, bytes]:
-    """Undo the edits in `cfg`. Returns the file in which this job is to keep its values."""
-    folder = RunFolder(cfg.train.output_dir)
+def keep_starting_values(cfg: DictConfig, command: Sequence[str]) -> dict[str, bytes]:
+    """Undo the edits in `cfg`. Returns the file in which this job is to keep its values.
+
+    Args:
+        command: the config file and the overrides, since one job may run several.
+    """
+    folder, now = RunFolder(cfg.train.output_dir), config_values(cfg)
     if folder.job is None:
         return {}
-    if (values := on_main_rank(lambda: _stored(folder))) is None:
-        values = config_values(cfg)
-    else:
-        _restore(cfg, differences(values, config_values(cfg)))
-    record = {"version": _VERSION, "job": folder.job.name, "values": values}
-    return {_NAME: json.dumps(record, indent=1).encode()}
+    # Values may follow from the number of ranks, and differ from rank to rank.
+    ranks = comm.get_world_size()
+    run = {"version": _VERSION, "job": folder.job.name, "command": [*command], "ranks": ranks}
+    changes = on_main_rank(lambda: differences(_stored(folder, run) or now, now))
+    _restore(cfg, [each for each in changes if now.get(each.key, UNSET) == each.new])
+    values = {k: v for k, v in (now | {c.key: c.old for c in changes}).items() if v != UNSET}
+    return {_NAME: json.dumps({**run, "values": values}, indent=1).encode()}
 
 
-def _stored(folder: RunFolder) -> Values | None:
+def _stored(folder: RunFolder, run: dict) -> Values | None:
     if folder.job is None or not folder.job.restarts:
         return None
     try:
         record = json.loads(retrying(folder.path, (folder.path / _NAME).read_bytes))
-        if (record["version"], record["job"]) == (_VERSION, folder.job.name):
+        if all(record[key] == value for key, value in run.items()):
             return record["values"]
     except (OSError, ValueError, KeyError, TypeError):
         pass
     logger.warning(
-        f"This job was requeued, but {folder.path} does not hold the values that it started with. "
-        f"It uses the config as it is now, train.output_dir included."
+        f"This job was requeued, but {folder.path} does not hold the values that this command "
+        f"started with on as many ranks. It uses the config as it is now, its output_dir included."
     )
     return None
 
@@ -55,7 +62,7 @@ def _restore(cfg: DictConfig, changes: list[Change]) -> None:
         if each.key.endswith("._target_") or _has_items(each.old) or _has_items(each.new)
     ]
     kept, lost = [], []
-    for change in changes:
+    for change in sorted(changes, key=lambda each: each.old != UNSET):  # new keys go first
         if change.key.startswith(("d2dist.launch.", *rebuilt)) or not _can_be_set(change):
             lost.append(change)
             continue

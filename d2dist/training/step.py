@@ -1,7 +1,8 @@
 """The train step of `d2dist train`, of `DefaultTrainer` and of users' own scripts."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from detectron2.utils import comm
 
 from d2dist import compat, d2compat
 from d2dist.errors import NonFiniteLoss, first_few
-from d2dist.loader.lookahead import Lookahead
 from d2dist.loader.micro_batches import MicroBatches
 from d2dist.training.splitting import Splitter
 
@@ -27,13 +27,9 @@ class Trainer(SimpleTrainer):
         precision: under `amp`, `torch.float16` or `torch.bfloat16`.
         micro_batch_size: the images in one pass. With m, a step computes what detectron2 does on
             total_batch_size / m GPUs. "auto" splits a planned loader's steps where that is faster.
-
-    Attributes:
-        before_next_step: called with the batches at the end of a step. d2dist's hooks set it.
     """
 
     precision = torch.float16
-    before_next_step: Callable[[Lookahead], None] | None = None
 
     def __init__(
         self,
@@ -55,15 +51,13 @@ class Trainer(SimpleTrainer):
         if not self.model.training:
             raise RuntimeError("The model was left in eval mode. Call model.train() after its use.")
         self._splitter.settle(self.model, self.data_loader)
-        if not isinstance(batches := d2compat.batches_of(self), Lookahead):
-            d2compat.replace_batches(self, batches := Lookahead(batches))
-        batch = self._splitter.split(next(batches))
+        start = time.perf_counter()
+        batch = self._splitter.split(next(d2compat.batches_of(self)))
+        data_time = time.perf_counter() - start
         losses = {name: loss.detach().cpu() for name, loss in self.backward(batch).items()}
         self._require_finite(losses, batch)
-        d2compat.end_backward(self, losses, batches.waited)
+        d2compat.end_backward(self, losses, data_time)
         self.update()
-        if self.before_next_step:
-            self.before_next_step(batches)
 
     def compute_losses(self, batch: Any) -> Losses:
         """The forward pass. The sum of these is minimised."""

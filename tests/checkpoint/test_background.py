@@ -133,3 +133,20 @@ def test_another_error_waits_for_the_write(tmp_path):
         return found
 
     assert on_ranks(1, check) == [{"model_0000001": -2}]
+
+
+def test_a_subclass_that_uploads_still_sees_each_file(tmp_path):
+    uploaded = []
+
+    class Uploading(d2dist.PeriodicCheckpointer):
+        def save(self):
+            super().save()
+            uploaded.append(weights(tmp_path)[self.name])
+
+    model = Descending()
+    trainer = d2dist.Trainer(model, range(99), torch.optim.SGD(model.parameters(), 1))
+    trainer.register_hooks(
+        [Uploading(d2dist.Checkpointer(model, str(tmp_path), trainer=trainer), 2)]
+    )
+    trainer.train(0, 6)
+    assert uploaded == [-2, -4, -6]

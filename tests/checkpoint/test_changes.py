@@ -61,7 +61,7 @@ def lazy_config():
         {
             "model": L(Model)(width=3, weights=np.arange(500), same="${.width}", later="???"),
             "dataloader": {"train": {"mapper": mapper, "scratch": "/nowhere/1"}},
-            "train": {"output_dir": "", "max_iter": 9},
+            "train": {"output_dir": "", "max_iter": 9, "a": None, "b": {"c": 1}},
             "helper": 1,
         },
         flags={"allow_objects": True},
@@ -81,27 +81,35 @@ def test_values_are_resolved_storable_and_the_same_in_another_process():
     assert str(change) == "SOLVER.STEPS was [30000] and is now [1]"
 
 
-def test_paths_workers_periods_and_evaluation_do_not_affect_training():
-    harmless = [
-        *("train.output_dir", "train.init_checkpoint", "train.eval_period", "train.log_period"),
-        *("train.checkpointer.max_to_keep", "dataloader.train.num_workers", "dataloader.test.x"),
-        *("model.roi_heads.box_predictor.test_score_thresh", "d2dist.resume.allow_changes"),
-        *("OUTPUT_DIR", "MODEL.WEIGHTS", "DATASETS.TEST", "SOLVER.CHECKPOINT_PERIOD", "TEST.X"),
-    ]
-    others = [
-        *("optimizer.lr", "train.seed", "train.max_iter", "train.amp.enabled", "SOLVER.BASE_LR"),
-        *("model.backbone.drop_path", "model.use_act_checkpoint", "model.weights"),
-        *("dataloader.train.dataset.names", "d2dist.step.micro_batch_size"),
-    ]
-    found = [key for key in harmless + others if Change(key, 1, 2).affects_training]
-    paths = ["train.output_dir", "train.init_checkpoint", "OUTPUT_DIR", "MODEL.WEIGHTS"]
-    assert [key for key in found if key not in paths] == others
-    assert not any(Change(key, "a", "").affects_training for key in paths)
-    assert not Change("model.vocabulary", "/a/b", "/c/b").affects_training
+@pytest.mark.parametrize(
+    ("key", "old", "new", "affects_training"),
+    [
+        ("train.output_dir", "a", "b", False),
+        ("OUTPUT_DIR", "a", "b", False),
+        ("model.vocabulary", "/a/b", "data/b.json", False),
+        ("train.init_checkpoint", "a/r50.pkl", "b/r50.pkl", False),
+        ("MODEL.WEIGHTS", "r50.pkl", "", False),
+        ("train.init_checkpoint", "", "r50.pkl", True),
+        ("model.backbone.name", "timm/resnet50", "timm/resnet101", True),
+        ("model.class_weights", "uniform", "balanced", True),
+        *((key, 1, 2, False) for key in ("train.eval_period", "train.checkpointer.max_to_keep")),
+        *((key, 1, 2, False) for key in ("dataloader.train.num_workers", "dataloader.test.x")),
+        *((key, 1, 2, False) for key in ("model.head.test_score_thresh", "DATASETS.TEST")),
+        *(
+            (key, 1, 2, False)
+            for key in ("d2dist.resume.allow_changes", "SOLVER.CHECKPOINT_PERIOD")
+        ),
+        *((key, 1, 2, True) for key in ("optimizer.lr", "train.seed", "SOLVER.BASE_LR")),
+        *((key, 1, 2, True) for key in ("model.drop_path", "model.norm_eval", "model.ema_period")),
+        *((key, 1, 2, True) for key in ("train.max_iter", "d2dist.step.micro_batch_size")),
+    ],
+)
+def test_what_affects_training(key, old, new, affects_training):
+    assert Change(key, old, new).affects_training is affects_training
 
 
 def test_a_requeued_job_keeps_what_can_be_kept(tmp_path, monkeypatch, caplog):
-    def start(job, restarts, **edits):
+    def start(job, restarts, command=("a.py",), **edits):
         for name, value in {
             "PATH": "",
             "SLURM_JOB_ID": job,
@@ -111,12 +119,18 @@ def test_a_requeued_job_keeps_what_can_be_kept(tmp_path, monkeypatch, caplog):
         cfg = lazy_config()
         for key, value in {"train.output_dir": str(tmp_path), **edits}.items():
             OmegaConf.update(cfg, key, value, merge=False)
-        for name, contents in keep_starting_values(cfg).items():
+        for name, contents in keep_starting_values(cfg, command).items():
             (tmp_path / name).write_bytes(contents)
         return config_values(cfg)
 
     first = start("1", "0")
-    kept = {"model.width": 4, "model.new": 1, "dataloader.train.mapper.sizes": [8]}
+    kept = {
+        "model.width": 4,
+        "model.new": 1,
+        "train.a": {"c": 1},
+        "train.b": None,
+        "dataloader.train.mapper.sizes": [8],
+    }
     assert start("1", "1", **kept) == first
     assert "keeps the values that it started with:\n  model.width was 3 and is now 4" in caplog.text
     lost = {"dataloader.train.mapper.steps.0": L(float)(x=2), "dataloader.train.scratch": "/new"}
@@ -124,6 +138,25 @@ def test_a_requeued_job_keeps_what_can_be_kept(tmp_path, monkeypatch, caplog):
     assert [each.key.rpartition(".")[2] for each in changes] == ["x", "_target_", "scratch"]
     assert "cannot be undone" in caplog.text
     assert start("2", "0", **kept)["model.width"] == start("2", "1")["model.width"] == 4
+    assert start("2", "1", ["a.py", "model.width=3"])["model.width"] == 3  # the job's next command
+
+
+def test_a_value_that_depends_on_the_rank_is_no_change(tmp_path, monkeypatch):
+    def check(rank):
+        for restarts in "01":
+            for name, value in {
+                "PATH": "",
+                "SLURM_JOB_ID": "1",
+                "SLURM_RESTART_COUNT": restarts,
+            }.items():
+                monkeypatch.setenv(name, value)
+            cfg = lazy_config()
+            cfg.train.output_dir, cfg.model.width = str(tmp_path), rank
+            files = keep_starting_values(cfg, [])
+            train(tmp_path, 2, config=config_values(cfg), files=files)
+        return cfg.model.width
+
+    assert on_ranks(2, check) == [0, 1]
 
 
 def test_the_digest_of_annotations_follows_their_values_alone():

@@ -16,6 +16,27 @@ def test_a_script_that_only_loads_moves_nothing(tmp_path, caplog):
     assert "--resume" in caplog.text
 
 
+def test_a_script_that_exports_a_file_moves_nothing(tmp_path):
+    save(tmp_path)
+    checkpointer, *_ = build(tmp_path)
+    checkpointer.load(str(tmp_path / "model_0000004.pth"))
+    checkpointer.save("exported")
+    checkpointer.save("teacher_0000004")
+    assert not list(tmp_path.glob("previous-*"))
+
+
+def test_an_earlier_runs_side_file_is_kept(tmp_path):
+    for number in (1, 2):
+        checkpointer, *_ = build(tmp_path)
+        checkpointer.resume_or_load("", resume=False)
+        checkpointer.save("model_0000000")
+        checkpointer.save("best_bbox", run=number)
+    runs = [
+        torch.load(each / "best_bbox.pth")["run"] for each in (tmp_path / "previous-1", tmp_path)
+    ]
+    assert runs == [1, 2]
+
+
 def test_initial_weights_are_loaded_before_they_move_and_are_found_after(tmp_path):
     weight = save(tmp_path).model.weight
     for number in (1, 2):

@@ -1,10 +1,17 @@
 """When the data or a step fails or hangs, the run says where, and keeps what it can."""
 
 import signal
+import time
 
 import pytest
+import torch
+from detectron2.engine import CallbackHook, SimpleTrainer
 
+import d2dist
+from d2dist import d2compat
+from tests.checkpoint.test_background import Descending, weights
 from tests.runs import Run
+from tests.support import on_ranks
 
 PLAIN = ("train.eval_period=0", "train.checkpointer.period=99", "train.max_iter=16")
 TWO = ("--num-gpus=2", *PLAIN)
@@ -73,6 +80,52 @@ def test_a_step_that_hangs_on_all_ranks_keeps_the_last_checkpoint(run, ranks):
     command = run.start(*words, **{"step 8": ["all", 999]})
     assert command.fails("is stuck", "in act", "with --resume").status == 1
     assert run.checkpoints() == ["model_0000007"]
+
+
+@pytest.mark.long
+def test_a_stop_signal_while_the_first_batch_hangs(run):
+    command = run.start(*TWO, **{"sample 2": ["all", 999]})
+    command.until(lambda: run.trace("sample 2"))
+    command.kill(signal.SIGTERM)
+    assert command.wait(30).status == 75, command.output
+
+
+def stock_trainer(folder, loader, evaluate=dict, *hooks):
+    model = Descending()
+    trainer = SimpleTrainer(model, loader, torch.optim.SGD(model.parameters(), 1))
+    checkpointer = d2dist.Checkpointer(model, str(folder), trainer=trainer)
+    own = d2dist.training_hooks(
+        checkpointer, evaluate, max_iter=6, eval_period=2, period=9, writers=[]
+    )
+    trainer.register_hooks([*hooks, *own])
+    return trainer
+
+
+def test_a_stock_trainer_saves_too_and_logs_its_wait(tmp_path):
+    def check(_):
+        trainer = stock_trainer(tmp_path, (time.sleep(0.1) or 1 / n for n in (3, 2, 1, 0)))
+        with pytest.raises(ZeroDivisionError):
+            trainer.train(0, 6)
+        assert "run_step" not in vars(trainer)
+        return [seconds >= 0.1 for seconds, _ in trainer.storage.history("data_time").values()]
+
+    assert on_ranks(1, check) == [[True] * 3]
+    assert weights(tmp_path) == {"model_0000002": -3}
+
+
+def test_data_that_a_hook_renews_has_not_failed(tmp_path):
+    def renew(trainer):
+        if trainer.iter % 2:
+            d2compat.replace_batches(trainer, iter(range(2)))
+
+    def check(_):
+        evaluated, hook = [], CallbackHook(after_step=renew)
+        trainer = stock_trainer(tmp_path, range(2), lambda: evaluated.append(trainer.iter), hook)
+        trainer.train(0, 6)
+        return evaluated
+
+    assert on_ranks(1, check) == [[1, 3, 6]]
+    assert weights(tmp_path) == {"model_final": -6}
 
 
 def test_a_loss_that_is_not_finite_names_its_rank_and_images(run):
