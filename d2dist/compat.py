@@ -162,6 +162,17 @@ def broadcast_buffers_allowed() -> Iterator[None]:
         yield
 
 
+def can_skip_reduction(model: Any) -> bool:
+    """Whether DDP's `no_sync` gives the right gradients for this model.
+
+    A static graph forbids it. Before 2.4, `find_unused_parameters` overlooks what was used under
+    it, and leaves those gradients unreduced (pytorch/pytorch#69031).
+    """
+    if not hasattr(model, "no_sync") or getattr(model, "static_graph", False):
+        return False
+    return TORCH >= (2, 4) or not getattr(model, "find_unused_parameters", False)
+
+
 def gpu_uuid(index: int) -> str | None:
     """torch has it from 2.5 on. The driver always does, and numbers the GPUs in the same way."""
     if found := getattr(torch.cuda.get_device_properties(index), "uuid", None):

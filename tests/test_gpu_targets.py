@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from d2dist.compat import TORCH
 from tests.support import PYTHON, ROOT, Command
 
 pytestmark = pytest.mark.long
@@ -21,9 +22,11 @@ def test_without_a_gpu_they_say_so():
 
 
 def test_the_checks():
-    assert "OK (skipped=1)" in make("test-gpu", "--cpu").wait(400).succeeds().output
+    skipped = 2 if TORCH < (2, 3) else 1
+    assert f"OK (skipped={skipped})" in make("test-gpu", "--cpu").wait(400).succeeds().output
 
 
+@pytest.mark.skipif(TORCH < (2, 3), reason="channels_last can crash it on the CPU")
 def test_the_benchmark(tmp_path):
     make("bench-gpu", f"--cpu --output {tmp_path}/bench.json").succeeds()
     report = json.loads((tmp_path / "bench.json").read_text())

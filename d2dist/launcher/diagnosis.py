@@ -54,17 +54,24 @@ def is_network_error(error: BaseException) -> bool:
     """Whether a backend or the store could not reach another rank, or gave up waiting for it."""
     if not isinstance(error, RuntimeError):
         return False
-    origin, text = error.__traceback__, str(error)
+    origin = error.__traceback__
     while origin and origin.tb_next:
         origin = origin.tb_next
-    if origin and not _COMMUNICATES.search(origin.tb_frame.f_code.co_filename):
-        # A user's code can still meet a backend's error, in `.backward()`, `.wait()` or `.item()`.
-        # That comes from C++, though, and never from a `raise` statement.
-        if dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] == "RAISE_VARARGS":
-            return False
-    elif _ANY_SOCKETS_ERROR.search(text):
-        return True
-    return type(error).__name__ in _NETWORK_ERROR_TYPES or bool(_BACKEND_ERROR.search(text))
+    if origin is None or _COMMUNICATES.search(origin.tb_frame.f_code.co_filename):
+        return describes_network(error)
+    # A user's code can still meet a backend's error, in `.backward()`, `.wait()` or `.item()`.
+    # That comes from C++, though, and never from a `raise` statement.
+    raised = dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
+    return not raised and _names_backend(error)
+
+
+def describes_network(error: RuntimeError) -> bool:
+    """The same, for an error that is known to come from a backend or the store."""
+    return _names_backend(error) or bool(_ANY_SOCKETS_ERROR.search(str(error)))
+
+
+def _names_backend(error: RuntimeError) -> bool:
+    return type(error).__name__ in _NETWORK_ERROR_TYPES or bool(_BACKEND_ERROR.search(str(error)))
 
 
 def report_of(error: BaseException) -> Report:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from d2dist import compat, processes
 from d2dist.distributed.world import World
 from d2dist.errors import LaunchError
-from d2dist.launcher.diagnosis import GroupError, is_network_error
+from d2dist.launcher.diagnosis import GroupError, describes_network
 from d2dist.settings import LaunchSettings
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ def _connecting(advice: str, limit_s: float, give_up: Callable[[str], None]) -> 
                 "NCCL found two ranks on one GPU. It counts MIG slices of one card as one GPU too. "
                 "Give each rank a card of its own, or set d2dist.launch.backend=gloo."
             ) from error
-        if is_network_error(error):
+        if describes_network(error):
             raise GroupError(f"{advice} The error was: {error}") from error
         raise
     finally:

@@ -115,9 +115,9 @@ class Trainer(SimpleTrainer):
         )
 
     def _reducing(self, now: bool) -> contextlib.AbstractContextManager:
-        """DDP reduces in the last pass alone, unless it has a static graph, which forbids that."""
-        can_wait = hasattr(self.model, "no_sync") and not getattr(self.model, "static_graph", False)
-        return self.model.no_sync() if can_wait and not now else contextlib.nullcontext()
+        """DDP reduces in the last pass alone, where it can."""
+        skip = not now and compat.can_skip_reduction(self.model)
+        return self.model.no_sync() if skip else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _gradients_aside(self, keep: bool) -> Iterator[None]:

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from d2dist.compat import TORCH
 from tests.support import PROGRAMS, PYTHON, ROOT, TRAIN_NET, Command, Script
 
 
@@ -47,9 +48,10 @@ def test_mask_rcnn_stops_and_resumes_exactly_across_two_nodes(cluster, run):
     [
         pytest.param({"NORM": "FrozenBN"}, [], marks=pytest.mark.smoke),
         ({"MODEL": "retinanet", "NORM": "naiveSyncBN"}, ["d2dist.step.micro_batch_size=1"]),
-        (
+        pytest.param(
             {"NORM": "FrozenBN"},
             ["train.amp.enabled=true", "train.amp.dtype=bfloat16"],
+            marks=pytest.mark.skipif(TORCH < (2, 3), reason="its NMS has no autocast on the CPU"),
         ),
     ],
     ids=["Mask R-CNN", "RetinaNet with SyncBN", "Mask R-CNN in bfloat16"],

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from d2dist.compat import TORCH
 from d2dist.synthetic import draw_dataset
 from tests import support
 from tests.runs import Run
@@ -51,6 +52,7 @@ class OnOneGpu(unittest.TestCase):
         self.assertIn("segm/AP", self.training.metrics()[-1])
         self.assertEqual("grad_scaler" in self.training.checkpoint()["trainer"], not args.cpu)
 
+    @unittest.skipIf(args.cpu and TORCH < (2, 3), "its NMS has no autocast on the CPU")
     def test_one_rank_trains_in_bfloat16(self):
         self.start(self.training, "train.amp.enabled=true", "train.amp.dtype=bfloat16").succeeds()
         self.assertNotIn("grad_scaler", self.training.checkpoint()["trainer"])
