@@ -18,6 +18,7 @@ from detectron2 import engine
 from detectron2.checkpoint import DetectionCheckpointer
 
 import d2dist
+from d2dist.d2compat import silence_iopath
 
 STEP_S, PERIOD, SAVES = 0.02, 400, 3
 
@@ -32,6 +33,7 @@ def peak_megabytes() -> float:
 
 
 def measure(ours: bool, parent: str | None) -> tuple[list[float], float]:
+    silence_iopath()
     model = torch.nn.ParameterList(torch.randn(1_250_000) for _ in range(200))
     trainer, before, stamps = Sleeping(), peak_megabytes(), []
     with tempfile.TemporaryDirectory(dir=parent) as folder:

@@ -91,4 +91,4 @@ def _can_be_set(change: Change) -> bool:
 
 
 def _listed(changes: list[Change]) -> str:
-    return "".join(f"\n  {each}" for each in changes)
+    return "".join(f"\n  {each}" for each in sorted(changes, key=str))

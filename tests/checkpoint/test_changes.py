@@ -132,7 +132,8 @@ def test_a_requeued_job_keeps_what_can_be_kept(tmp_path, monkeypatch, caplog):
         "dataloader.train.mapper.sizes": [8],
     }
     assert start("1", "1", **kept) == first
-    assert "keeps the values that it started with:\n  model.width was 3 and is now 4" in caplog.text
+    assert "keeps the values that it started with:\n  dataloader.train.mapper.sizes" in caplog.text
+    assert "\n  model.width was 3 and is now 4" in caplog.text
     lost = {"dataloader.train.mapper.steps.0": L(float)(x=2), "dataloader.train.scratch": "/new"}
     changes = differences(first, start("1", "2", **kept, **lost))
     assert [each.key.rpartition(".")[2] for each in changes] == ["x", "_target_", "scratch"]
