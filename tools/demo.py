@@ -10,12 +10,13 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 RANKS = 2
+SPLIT = "d2dist.step.micro_batch_size=2"  # `auto` leaves a model with BatchNorm unsplit
 
 
 def main() -> int:
     start = time.monotonic()
     train = [sys.executable, str(ROOT / "tools" / "train_net.py"), "--config-file", "demo"]
-    if status := subprocess.run([*train, "--num-gpus", str(RANKS)]).returncode:
+    if status := subprocess.run([*train, "--num-gpus", str(RANKS), SPLIT]).returncode:
         return status
 
     import d2dist.compat  # noqa: F401  # before detectron2
