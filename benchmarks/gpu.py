@@ -218,9 +218,8 @@ def main(args: argparse.Namespace) -> int:
 
         def measure(name: str = name, model: str = model, amp: bool = precision == "amp") -> dict:
             passes = Passes(models[model], amp, work.device)
-            for (
-                shapes
-            ) in work.warm_up:  # CUDA starts, and TorchScript compiles for its first shapes
+            # CUDA starts, and TorchScript compiles for its first shapes.
+            for shapes in work.warm_up:
                 passes.warm(shapes, 2)
             return MEASUREMENTS[name](passes, work)
 

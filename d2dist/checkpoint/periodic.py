@@ -76,7 +76,10 @@ class PeriodicCheckpointer(HookBase):
         self._stepped = True
         done, is_last = self.trainer.iter + 1, self.trainer.iter + 1 >= self.trainer.max_iter
         if done % self._period == 0:
-            self.save() if is_last or self._is_overridden else self._save_in_background()
+            if is_last or self._is_overridden:
+                self.save()
+            else:
+                self._save_in_background()
         elif self.trainer.iter == self.trainer.start_iter and not is_last:
             self._reserve_memory()
         if is_last:

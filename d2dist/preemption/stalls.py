@@ -48,9 +48,8 @@ class Stalls(HookBase):
 
     def __init__(self, preemption: Preemption) -> None:
         self._preemption = preemption
-        self._ahead_s: float | None = (
-            None  # the wait for the next batch, until a step has logged it
-        )
+        # The wait for the next batch, until a step has logged it.
+        self._ahead_s: float | None = None
         self._undo = contextlib.ExitStack()
         self._waited = 0.0  # for the step or the batch, in ticks, so a suspended job counts none
         self._loading = False
