@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import pickle
 import time
 import tracemalloc
 from collections.abc import Callable, Iterable
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from detectron2.data import build_detection_train_loader
+from detectron2.data.datasets import load_coco_json
 from torch import nn
 from workloads import SIZES_HELP, WIDE, PixelFreeMapper, as_dicts, read_sizes
 
@@ -29,6 +31,12 @@ class Sizes:
         return self._dicts[index % len(self._dicts)]
 
 
+def annotated(annotations: str, length: int) -> list[dict]:
+    """Separate copies of a COCO file's dicts, as if the file held `length` images."""
+    pickles = itertools.cycle(map(pickle.dumps, load_coco_json(annotations, "")))
+    return [pickle.loads(each) for each in itertools.islice(pickles, length)]
+
+
 def first_batch(build: Callable[[], Iterable]) -> float:
     start = time.perf_counter()
     next(iter(build()))
@@ -47,7 +55,9 @@ def delays(steps: Iterable, step_seconds: float = 0.01) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", help=SIZES_HELP)
-    dicts, mapper = as_dicts(read_sizes(parser.parse_args().sizes)), PixelFreeMapper(WIDE)
+    parser.add_argument("--annotations", help="a COCO file, to time a start with annotations too")
+    args = parser.parse_args()
+    dicts, mapper = as_dicts(read_sizes(args.sizes)), PixelFreeMapper(WIDE)
 
     def planned(dataset: Any = dicts, ranks: int = 8, **options: Any) -> Any:
         loader: Any = build_train_loader(
@@ -62,15 +72,19 @@ def main() -> None:
         loader.split_into(choose_for(None, nn.Identity(), loader, on_gpu=False).size)
         return loader
 
-    stock = first_batch(
-        lambda: build_detection_train_loader(
-            dicts, mapper=mapper, total_batch_size=2, num_workers=2
+    def race(dataset: list[dict], start_step: int = 0) -> str:
+        stock = first_batch(
+            lambda: build_detection_train_loader(
+                dataset, mapper=mapper, total_batch_size=2, num_workers=2
+            )
         )
-    )
-    print(f"first batch, 8 x 2: stock {stock:.2f} s")
-    for step in (0, 1_000_000):
-        seconds = first_batch(lambda: planned(num_workers=2, start_step=step))  # noqa: B023
-        print(f"first batch, 8 x 2, from step {step}: d2dist {seconds:.2f} s")
+        ours = first_batch(lambda: planned(dataset, num_workers=2, start_step=start_step))
+        return f"stock {stock:.2f} s, d2dist {ours:.2f} s"
+
+    print("first batch, 8 x 2:", race(dicts))
+    print("the same, with d2dist at step 1,000,000:", race(dicts, 1_000_000))
+    if args.annotations:
+        print("the same, with annotations:", race(annotated(args.annotations, len(dicts))))
 
     for ranks in (8, 64):
         waits = 1000 * delays(itertools.islice(planned(ranks=ranks).plan(), 2100))
