@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import functools
 import os
 import re
 import sys
@@ -59,12 +58,13 @@ class Heartbeat:
         self._patience_s = max(_SHORTEST_SILENCE_S, 0.9 * timeout_s)
         self._collectives: int | None = None
         self._since = time.monotonic()
-        _disarm_before_forks()
+        self._beating_pid: int | None = None
+        # A forked child would wait at its exit for the timer's thread, which it does not have.
+        os.register_at_fork(before=self._cancel_timer, after_in_parent=self._restart_timer)
 
     def beat(self) -> None:
-        # If C code holds the GIL, beats stop. This timer needs no GIL to print the stacks.
-        with contextlib.suppress(OSError, RuntimeError, ValueError):
-            faulthandler.dump_traceback_later(self._patience_s, file=2)
+        self._beating_pid = os.getpid()
+        self._restart_timer()
         count = compat.collectives_started()
         if count is None or count != self._collectives:
             self._collectives, self._since = count, time.monotonic()
@@ -83,10 +83,15 @@ class Heartbeat:
         )
 
     def stop(self) -> None:
-        faulthandler.cancel_dump_traceback_later()
+        self._cancel_timer()
+        self._beating_pid = None
 
+    def _restart_timer(self) -> None:
+        """If C code holds the GIL, beats stop. This timer needs no GIL to print the stacks."""
+        if self._beating_pid == os.getpid():
+            with contextlib.suppress(OSError, RuntimeError, ValueError):
+                faulthandler.dump_traceback_later(self._patience_s, file=2)
 
-@functools.cache
-def _disarm_before_forks() -> None:
-    """A child would wait at its exit for the timer's thread, which it does not have."""
-    os.register_at_fork(before=faulthandler.cancel_dump_traceback_later)
+    def _cancel_timer(self) -> None:
+        if self._beating_pid == os.getpid():
+            faulthandler.cancel_dump_traceback_later()

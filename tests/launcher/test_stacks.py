@@ -1,3 +1,4 @@
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic, sleep
@@ -33,6 +34,23 @@ def test_a_rank_that_fell_behind_shows_its_own_stack(monkeypatch):
         heartbeat.stop()
 
     on_ranks(1, check)
+
+
+def test_stacks_are_printed_when_beats_stop_just_after_a_fork(monkeypatch, capfd):
+    monkeypatch.setattr(stacks, "_SHORTEST_SILENCE_S", 0.2)
+    heartbeat = stacks.Heartbeat(timeout_s=0)
+
+    def printed_after_a_fork():
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+        sleep(0.6)
+        return capfd.readouterr().err
+
+    heartbeat.beat()
+    assert "in printed_after_a_fork" in printed_after_a_fork()
+    heartbeat.stop()
+    assert "Timeout" not in printed_after_a_fork()
 
 
 def test_under_nccl_a_rank_whose_gpu_never_drains_is_waiting(monkeypatch):
