@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import io
 import logging
 import os
 import sys
@@ -110,7 +111,12 @@ def printing_on_main_rank(is_main: bool) -> contextlib.AbstractContextManager:
         if options.get("file") not in (None, sys.stdout, sys.stderr):  # a file's content is data
             real_print(*values, **options)
         elif is_main or force:
-            real_print(time.strftime("[%H:%M:%S]"), end=" ", file=options.get("file"))
-            real_print(*values, **options)
+            # In one write, or unbuffered ranks would mix their lines.
+            line = io.StringIO()
+            real_print(*values, **options | {"file": line})
+            text = f"{time.strftime('[%H:%M:%S]')} {line.getvalue()}"
+            (stream := options.get("file") or sys.stdout).write(text)
+            if options.get("flush"):
+                stream.flush()
 
     return patched(builtins, print=quiet_print)
