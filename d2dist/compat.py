@@ -48,8 +48,10 @@ def patched(owner: Any, **attributes: Any) -> Iterator[None]:
         yield
 
 
-def collectives_raising(error: type[BaseException]) -> contextlib.AbstractContextManager:
-    """Have torch's collectives raise, around a user's code that only some ranks run.
+def collectives_raising(
+    error: type[BaseException], *also: str
+) -> contextlib.AbstractContextManager:
+    """Have torch's collectives, and `also` these, raise around code that only some ranks run.
 
     Such a call would wait for the other ranks for ever. torch has no hook that could refuse it,
     and a timeout would leave the group unusable, so the functions themselves are replaced.
@@ -58,7 +60,7 @@ def collectives_raising(error: type[BaseException]) -> contextlib.AbstractContex
     def refuse(*_: Any, **__: Any) -> None:
         raise error
 
-    return patched(dist, **dict.fromkeys(filter(_COLLECTIVE.match, dir(dist)), refuse))
+    return patched(dist, **dict.fromkeys([*filter(_COLLECTIVE.match, dir(dist)), *also], refuse))
 
 
 def grad_scaler(device: str, enabled: bool) -> Any:

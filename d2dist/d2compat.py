@@ -167,6 +167,13 @@ def indices_dealt_at_once(worker_dataset: Any) -> int | None:
     return getattr(worker_dataset, "shard_chunk_size", 1)
 
 
+def source_of_mapped_stream(dataset: Any) -> str | None:
+    """The attribute that holds its source, if it is what `MapDataset` makes of a stream."""
+    from detectron2.data import common
+
+    return "_dataset" if type(dataset) is common._MapIterableDataset else None
+
+
 def stock_loader_options(options: dict[str, Any]) -> dict[str, Any]:
     """Those of `options` that the stock builder takes. 0.6 has no `pin_memory`, for one."""
     from detectron2.data import build_detection_train_loader

@@ -5,11 +5,13 @@ import difflib
 import errno
 import numbers
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 _COMES_WITH_DETECTRON2 = {"detectron2", "torch", "torchvision", "fvcore", "omegaconf", "numpy"}
+_CLOSE = 0.66
 
 
 class D2DistError(Exception):
@@ -82,9 +84,20 @@ def is_disk_full(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def nearest(word: object, choices: Iterable[str]) -> str:
-    """The one of `choices` (at least one) that `word` was most likely meant to be."""
-    return difflib.get_close_matches(str(word), list(choices), n=1, cutoff=0)[0]
+def did_you_mean(word: object, choices: Iterable[str], shown: str = "{!r}") -> str:
+    """A sentence, after a space, that suggests one of `choices`. Empty if none is really close."""
+    likeness = {each: _likeness(str(word), each) for each in choices}
+    best = max(likeness, key=likeness.__getitem__, default=None)
+    return f" Did you mean {shown.format(best)}?" if best and likeness[best] >= _CLOSE else ""
+
+
+def _likeness(typed: str, real: str) -> float:
+    """Of the words in which two names differ, so that a long common part counts for nothing."""
+    first, second = (re.split(r"[._/]", each.lower()) for each in (typed, real))
+    for end in (0, -1):
+        while len(first) > 1 < len(second) and first[end] == second[end]:
+            del first[end], second[end]
+    return difflib.SequenceMatcher(None, "".join(first), "".join(second)).ratio()
 
 
 def first_few(items: Sequence, most: int = 4, separator: str = ", ") -> str:
@@ -100,7 +113,7 @@ def require_choice(name: str, value: Any, choices: Iterable[str]) -> str:
     choices = list(choices)
     if value not in choices:
         raise ConfigError(
-            f"{name}={value!r} is not valid. Did you mean {nearest(value, choices)!r}? "
+            f"{name}={value!r} is not valid.{did_you_mean(value, choices)} "
             f"The choices are {', '.join(choices)}."
         )
     return value

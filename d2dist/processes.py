@@ -97,8 +97,12 @@ def show_stacks_of_children() -> None:
 
 
 def _guard_this_child(ended: threading.Event) -> None:
-    if ended.is_set():
-        return
+    if not ended.is_set():
+        end_with_parent()
+
+
+def end_with_parent() -> None:
+    """In a forked child."""
     parent = os.getppid()
     faulthandler.register(SHOW_STACK, file=2, all_threads=False)
     # Blocked rather than handled, because a DataLoader worker installs a handler of its own.

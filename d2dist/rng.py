@@ -28,6 +28,10 @@ def seed_all(seed: int) -> None:
     torch.default_generator.manual_seed(seed >> 32)
 
 
+def one_draw_each() -> tuple[float, ...]:
+    return np.random.rand(), random.random(), torch.rand(1, device="cpu").item()
+
+
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
     """Leave the CPU generators as they were, so that loading data never changes a model's draws."""

@@ -8,7 +8,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from d2dist.cluster import launchers
-from d2dist.errors import ConfigError, nearest, require_auto_or_int, require_choice, require_int
+from d2dist.errors import (
+    ConfigError,
+    did_you_mean,
+    require_auto_or_int,
+    require_choice,
+    require_int,
+)
 
 BACKENDS = ("auto", "nccl", "gloo")
 GROUPINGS = ("shape", "length", "stock")
@@ -62,6 +68,11 @@ class SamplerSettings:
 
 
 @dataclass(frozen=True)
+class DataSettings:
+    max_bad_samples: int = _key(0, require_int, low=0)
+
+
+@dataclass(frozen=True)
 class StepSettings:
     micro_batch_size: int | str = _key("auto", require_auto_or_int)
 
@@ -85,6 +96,7 @@ class ResumeSettings:
 class Settings:
     launch: LaunchSettings = LaunchSettings()
     sampler: SamplerSettings = SamplerSettings()
+    data: DataSettings = DataSettings()
     step: StepSettings = StepSettings()
     preemption: PreemptionSettings = PreemptionSettings()
     resume: ResumeSettings = ResumeSettings()
@@ -129,5 +141,5 @@ def _unknown(name: str, value: Any) -> ConfigError:
         name = f"{name}.{key}"
     keys = [key for key, _ in all_keys()]
     misplaced = [key for key in keys if key.rpartition(".")[2] == name.rpartition(".")[2]]
-    meant = nearest(name, misplaced or keys)
-    return ConfigError(f"{name} is not a key of d2dist. Did you mean {meant}?")
+    hint = f" Did you mean {misplaced[0]}?" if misplaced else did_you_mean(name, keys, "{}")
+    return ConfigError(f"{name} is not a key of d2dist.{hint or ' docs/config.md lists them.'}")

@@ -17,6 +17,8 @@ pytest.register_assert_rewrite("tests.runs", "tests.support")
 from tests import support  # noqa: E402
 from tests.runs import Run  # noqa: E402
 
+# Importing albumentations and starting wandb would each call a server.
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 torch.set_num_threads(1)  # a process that has used OpenMP's threads cannot fork safely
 # A forked child crashes if it collects a process group that an earlier test left as garbage.
 os.register_at_fork(before=gc.freeze, after_in_parent=gc.unfreeze)

@@ -17,11 +17,13 @@ class Split:
         size: the images in one pass. None is one pass a rank.
         sliced: that pass is the rank's slice of the sorted step. It suits a window, and release
             0.1.0 knew no other way.
+        in_order: the step is not sorted, and its draws are dealt in turn, as stock deals them.
     """
 
     size: int | None
     ranks: int
     sliced: bool = False
+    in_order: bool = False
 
     def arrange(self, keys: np.ndarray, grouping: Grouping) -> np.ndarray:
         """The rows of a sorted step's `keys`, as (ranks, passes, images in a pass).
@@ -33,6 +35,11 @@ class Split:
         size = self.size or require_even_split(len(keys), self.ranks)
         if self.sliced and self.size is None:
             return np.arange(len(keys)).reshape(-1, 1, size)
+        if self.in_order and self.size is None:
+            return np.arange(len(keys)).reshape(size, 1, -1).T
+        if self.in_order:
+            cuts = np.arange(len(keys)).reshape(-1, size)
+            return cuts[deal([0.0] * len(cuts), self.ranks)]
         cuts = grouping.cuts(keys, size)
         costs = grouping.cost(keys[cuts])
         best = np.argmin(costs.sum(axis=1) if self.size else costs.max(axis=1))

@@ -43,10 +43,13 @@ class Batch:
 
 @dataclass(frozen=True)
 class Planner:
+    """With `sorts` off and no window, a step's draws stay in the order in which they came."""
+
     order: Order
     grouping: Grouping
     window_steps: int
     seed: int
+    sorts: bool = True
 
     def batches(self, start_step: int = 0) -> Iterator[Batch]:
         """The sorted batches of `start_step` and all later steps. Earlier windows cost nothing."""
@@ -59,7 +62,8 @@ class Planner:
             for start in range(skipped * size, len(window.indices), size):
                 draws = window.indices[start : start + size], window.seeds[start : start + size]
                 keys = self.grouping.sort_keys(*draws)
-                yield Batch(*draws, keys)[self.grouping.sort(keys, size)]
+                batch = Batch(*draws, keys)
+                yield batch[self.grouping.sort(keys, size)] if self.sorts else batch
 
     def _regrouped(self, start_step: int) -> Iterator[Batch]:
         windows = self.order.windows(start_step, self.window_steps)

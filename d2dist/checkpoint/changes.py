@@ -21,8 +21,8 @@ _LAZY_ROOTS = ("model", "optimizer", "lr_multiplier", "dataloader", "train", "d2
 # An object's address, and the random name under which detectron2 loads a config file.
 _VARIES = re.compile(r" at 0x[0-9a-f]+|detectron2\._cfg_loader\w*\.(\w[\w-]*\.py\.)?")
 _NO_EFFECT_ON_TRAINING = re.compile(
-    r"(?i)^dataloader\.(?!train\.)|^d2dist\.(launch|preemption|resume|split_guard)"
-    r"|^train\.(checkpointer|ddp\.(?!fp16))|(^|[._])test([._]|$)|eval_only$|load_once_per_node$"
+    r"(?i)^dataloader\.(?!train\.)|^d2dist\.(data|launch|preemption|resume|split_guard)"
+    r"|^train\.(checkpointer|ddp\.(?!fp16))|(^|[._])test([._]|$)|eval_only$|load_once_per_node$|max_bad_samples$"
     r"|(^|[._])(workers|prefetch_factor|pin_memory|device|cudnn_benchmark)$"
     r"|(^|\.)(eval|log|vis|checkpoint)_period$"
 )

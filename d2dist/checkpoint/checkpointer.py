@@ -27,6 +27,7 @@ from d2dist.errors import CheckpointError, first_few
 from d2dist.launcher import lifecycle
 from d2dist.loader.lookahead import PlannedBatches
 from d2dist.loader.planned import PlannedLoader
+from d2dist.loader.unplanned import batches_after
 
 logger = logging.getLogger(__name__)
 
@@ -255,7 +256,13 @@ class Checkpointer(DetectionCheckpointer):
 
     def _restore_loader(self, saved: dict[str, Any], point: ResumePoint) -> None:
         if self._loader is None:
-            logger.warning("This loader is not planned, so its data order starts again.")
+            if (loader := getattr(self._trainer, "data_loader", None)) is not None:
+                logger.warning(
+                    f"This loader is not planned, so it skips {self.start_iter} batches. The "
+                    f"resume is not exact."
+                )
+                stepper = d2compat.stepper_of(self._trainer)
+                d2compat.replace_batches(stepper, batches_after(loader, self.start_iter))
             return
         try:
             state = {"step": self.start_iter} | saved

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 CHECKPOINTS = (f"*_{'[0-9]' * 7}.pth", "*_final.pth")
 _RESULTS = (*CHECKPOINTS, "model_best.pth", "metrics.json")
 _BESIDE_THEM = (
-    *("last_checkpoint", "events.out.tfevents.*"),
+    *("last_checkpoint", "events.out.tfevents.*", "bad_samples.jsonl"),
     *("inference", "coco_instances_results.json", "instances_predictions.pth"),
 )
 

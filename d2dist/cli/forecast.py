@@ -110,7 +110,8 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
         reason += f" Cutting its batches to {given} is not forecast." * (given is not None)
     schedules = [stock, *schedules] if stock else schedules
     obstacle = splitting.reason_not_to_split(model, loader)
-    load = Steps(loader.load_sample, Planner(loader.planner.order, shapes, 1, 0), loader.collate_fn)
+    planner = Planner(loader.planner.order, shapes, 1, 0)
+    load = Steps(loader.load_sample, planner, loader.collate_fn, settings.data.max_bad_samples)
     keys = {
         "sampler.group_by": settings.sampler.group_by,
         "sampler.window_steps": loader.window_steps,
@@ -140,6 +141,7 @@ def _build_loader(cfg: DictConfig, ranks: int, padding: Padding) -> tuple[Planne
                 size_divisibility=padding.divisibility,
                 square_size=padding.square,
                 rank=0,
+                max_bad_samples=read_settings(cfg).data.max_bad_samples,
                 world_size=ranks,
                 aspect_ratio_grouping=node.get("aspect_ratio_grouping", True),
                 collate_fn=instantiate(node.get("collate_fn")),

@@ -15,6 +15,7 @@ from omegaconf import DictConfig
 from d2dist.cli.forecast import Forecast, Schedule
 from d2dist.errors import ConfigError
 from d2dist.launcher import devices
+from d2dist.loader.bad_samples import BadSamples
 from d2dist.loader.mapping import Steps
 from d2dist.loader.micro_batches import MicroBatches
 from d2dist.training import overrides
@@ -65,7 +66,8 @@ def _time_step(trainer: Trainer, schedule: Schedule, turn: int, load: Steps) -> 
     costs = loads.max(axis=1)
     step = np.argsort(np.abs(costs - costs.mean()), kind="stable")[turn]
     draws = schedule.draws[step][int(loads[step].argmax())]
-    parts, _ = load[draws.passes()]
+    parts, report = load[draws.passes()]
+    BadSamples(load.max_bad_samples).add(report.bad)
     on_gpu = any(each.is_cuda for each in trainer.model.parameters())
     start = perf_counter()
     try:

@@ -1,6 +1,7 @@
 """Train or evaluate a LazyConfig. It takes every flag of detectron2's lazyconfig_train_net.py."""
 
 import argparse
+import contextlib
 import inspect
 import logging
 import secrets
@@ -30,7 +31,9 @@ from d2dist.errors import DataError, require_even_split, require_int
 from d2dist.launcher import devices
 from d2dist.loader.build import build_train_loader, warn_of_few_cpus
 from d2dist.loader.catalog import dataset_errors_explained
+from d2dist.loader.inspection import Unplannable, warn_of_missing_paths
 from d2dist.loader.shapes import padding_of
+from d2dist.loader.unplanned import NamingMapper
 from d2dist.preemption.stopper import Stopper
 from d2dist.settings import Settings, read_settings
 from d2dist.training import overrides
@@ -187,12 +190,18 @@ def _build_loader(cfg: DictConfig, settings: Settings) -> Any:
     node = cfg.dataloader.train
     if isinstance(workers := node.get("num_workers"), int):  # whichever loader it is
         warn_of_few_cpus(workers)
+    if settings.data.max_bad_samples and not overrides.calls(node, build_train_loader):
+        logger.warning("d2dist.data.max_bad_samples has no effect, since batches are not planned.")
     with dataset_errors_explained():
         if not overrides.calls(node, build_detection_train_loader):
             return instantiate(node)
         given = {key: instantiate(value) for key, value in node.items() if key != "_target_"}
         if isinstance(given.get("dataset"), IterableDataset):  # still stock's, behind the guard
             return build_train_loader(**given, split_guard=settings.split_guard)
+        if given.get("mapper") is not None:
+            given["mapper"] = NamingMapper(given["mapper"])
+        with contextlib.suppress(Unplannable):
+            warn_of_missing_paths(given["dataset"])
         return build_detection_train_loader(**given)
 
 

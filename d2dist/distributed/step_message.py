@@ -12,7 +12,10 @@ import torch.distributed as dist
 from d2dist import signals
 from d2dist.distributed import identity, world
 
-_NAMES = "stop_signal", "data_failed", "save_failed", "stream_ended", "real_pixels", "padded_pixels"
+_NAMES = (
+    *("stop_signal", "data_failed", "save_failed", "stream_ended"),
+    *("plan", "bad_samples", "real_pixels", "padded_pixels"),
+)
 FIELDS = np.dtype([(name, np.int64) for name in _NAMES])
 
 

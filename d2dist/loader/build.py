@@ -1,48 +1,57 @@
 """`build_train_loader`: from the stock builder's arguments to a plan."""
 
 import functools
+import inspect
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from detectron2.data import build_detection_train_loader
 from detectron2.utils import comm
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
-from d2dist import d2compat, rng
+from d2dist import d2compat
 from d2dist.batching.cost import Padding
-from d2dist.batching.grouping import ByLength, ByShape
+from d2dist.batching.grouping import ByLength, ByShape, Grouping
 from d2dist.batching.micro_batches import require_workable
 from d2dist.compat import keep_forking_workers
 from d2dist.distributed import identity
 from d2dist.distributed.together import on_all_ranks
 from d2dist.errors import ConfigError, DataError, require_choice, require_even_split, require_int
-from d2dist.loader import sizes
+from d2dist.loader import inspection
+from d2dist.loader.bad_samples import BadSamples
+from d2dist.loader.inspection import Unplannable
 from d2dist.loader.mapping import SeededMapper
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.sampling import Sampling, interpret
 from d2dist.loader.shapes import agreed_predictor, aspect_ratios, find_predictor
-from d2dist.loader.shared_dataset import Records, load_once_per_node, pack
-from d2dist.loader.sizes import Survey, describes_images
+from d2dist.loader.sizes import read_lengths
+from d2dist.loader.unplanned import NamingMapper
 from d2dist.settings import GROUPINGS
 from d2dist.streams.loader import StreamLoader
 
 logger = logging.getLogger(__name__)
 
 LARGE_WINDOW = 2000
-_FALLBACK = "so d2dist falls back to the stock loader."
-_DATALOADER_OPTIONS = {
-    *("pin_memory", "pin_memory_device", "prefetch_factor", "persistent_workers", "drop_last"),
-    *("timeout", "worker_init_fn", "multiprocessing_context"),
-}
+_FALLBACK = (
+    "So d2dist falls back to the stock loader, which pads more and does not resume exactly. It "
+    "plans a dataset of fixed dicts, the same on all ranks, that each give a height and a width."
+)
+_SET_BY_THE_PLAN = {"batch_size", "batch_sampler", "shuffle"}
 
 
 class _Ranks(NamedTuple):
     rank: int
     world_size: int
     alone: bool  # this process only acts as that rank, and must not communicate
+
+    def all_do(self, work: Callable[[], Any]) -> Any:
+        """This rank's result of `work`, or the error of any rank's."""
+        own = functools.cache(work)
+        if not self.alone:
+            on_all_ranks(lambda: own() is None)
+        return own()
 
 
 def build_train_loader(
@@ -74,8 +83,7 @@ def build_train_loader(
     and any other trainer gets one flat list. Every rank must call this.
 
     Args:
-        sampler: one of detectron2's keeps its meaning. Any other is taken as this rank's own
-            order.
+        sampler: one of detectron2's keeps its meaning. Any other gives this rank's own steps.
         seed: by default the sampler's, or else one that the main rank draws.
         start_step: the first step to give. Earlier ones are not loaded.
         group_by: "shape" after augmentation, "length", or "stock" for detectron2's own loader.
@@ -86,7 +94,8 @@ def build_train_loader(
         split_guard: refuse an `IterableDataset` whose items repeat across ranks or workers.
         rank, world_size: act as this rank, with no communication. By default, the process group's.
         aspect_ratio_grouping: false never groups by orientation.
-        loader_options: for torch's `DataLoader`, such as `pin_memory`.
+        loader_options: for torch's `DataLoader`, such as `pin_memory`, and `max_bad_samples`:
+            how many unreadable samples may be replaced.
     """
     require_choice("group_by", group_by, GROUPINGS)
     require_int("start_step", start_step, 0)
@@ -95,14 +104,17 @@ def build_train_loader(
     ranks = _find_ranks(rank, world_size)
     if per_rank := loader_options.pop("single_gpu_batch_size", None):  # the main branch's
         total_batch_size = per_rank * ranks.world_size
+    max_bad = require_int("max_bad_samples", loader_options.pop("max_bad_samples", 0), 0)
     total = require_int("total_batch_size", total_batch_size, 1)
     require_workable(None, total, ranks.world_size)
 
     def stock(dataset: Any) -> Iterable:
         require_even_split(total, ranks.world_size)
+        if max_bad:
+            logger.warning("max_bad_samples has no effect, since the batches are not planned.")
         return build_detection_train_loader(
             dataset,
-            mapper=mapper,
+            mapper=None if mapper is None else NamingMapper(mapper),
             sampler=sampler,
             total_batch_size=total,
             num_workers=num_workers,
@@ -114,19 +126,29 @@ def build_train_loader(
     if isinstance(dataset, IterableDataset):
         logger.info("The dataset is a stream, so its batches are not planned.")
         return StreamLoader(dataset, stock, num_workers, split_guard)
-    if not _can_plan(dataset, group_by, length):
+    _check(dataset, group_by, length)
+    if group_by == "stock":
         return stock(dataset)
 
-    dataset, survey = _survey(dataset, ranks, read_headers=group_by == "shape")
-    load_sample = SeededMapper(dataset, mapper, survey.sizes)
-    if group_by == "shape" and not survey.sizes.all():
-        logger.warning(f"Some samples have neither a size nor a file_name, {_FALLBACK}")
+    by_shape, together = group_by == "shape", not ranks.alone and ranks.world_size > 1
+    grouping: Grouping
+    try:
+        ranks.all_do(lambda: inspection.require_plain_records(dataset, needs_sizes=by_shape))
+        records, survey = inspection.survey(dataset, together=together, read_headers=by_shape)
+        load_sample = SeededMapper(records, mapper, survey.sizes)
+        if by_shape:
+            ranks.all_do(lambda: inspection.warn_of_missing_paths(records))
+            sizes = ranks.all_do(
+                lambda: inspection.planning_sizes(records, survey, mapper, may_be_bad=max_bad > 0)
+            )
+            padding = Padding(size_divisibility, square_size)
+            grouping = _by_shape(mapper, sizes, load_sample, padding, ranks)
+        else:
+            lengths = functools.partial(read_lengths, records, length or "")
+            grouping = ByLength(ranks.all_do(lambda: inspection.read(records, lengths)))
+    except Unplannable as reason:
+        logger.warning(f"{reason} {_FALLBACK}")
         return stock(dataset)
-    grouping = (
-        ByLength(sizes.read_lengths(dataset, length))
-        if group_by == "length" and length is not None
-        else _by_shape(mapper, load_sample, Padding(size_divisibility, square_size), ranks)
-    )
     sampling = interpret(sampler, len(dataset), total, ranks.rank, ranks.world_size)
     is_drawn = seed is None and sampling.seed in (None, *sampling.drawn_seeds.values())
     seed = sampling.seed if seed is None else seed
@@ -147,7 +169,9 @@ def build_train_loader(
         window_was_given=window_steps is not None,
         stock_orients=aspect_ratio_grouping,
         start_step=start_step,
+        rank=ranks.rank,
         alone=ranks.alone,
+        bad_samples=BadSamples(max_bad),
         collate_fn=collate_fn,
         loader_options=_torch_options(num_workers, loader_options),
     )
@@ -179,7 +203,7 @@ def _find_ranks(rank: int | None, world_size: int | None) -> _Ranks:
     return _Ranks(own, size, alone=(rank, world_size) != (None, None))
 
 
-def _can_plan(dataset: Any, group_by: str, length: Any) -> bool:
+def _check(dataset: Any, group_by: str, length: Any) -> None:
     if not len(dataset):
         raise DataError("The training dataset is empty. Check its annotation file and filters.")
     if group_by == "length" and length is None:
@@ -187,46 +211,13 @@ def _can_plan(dataset: Any, group_by: str, length: Any) -> bool:
             "group_by=length needs d2dist.sampler.length: a key of the dataset dicts, or a "
             "function of a dict."
         )
-    if group_by == "shape" and not (isinstance(dataset, list) or describes_images(dataset[0])):
-        logger.warning(f"This dataset has no sizes apart from its images, {_FALLBACK}")
-        return False
-    return group_by != "stock"
 
 
-def _survey(dataset: Any, ranks: _Ranks, *, read_headers: bool) -> tuple[Any, Survey]:
-    """The dataset in a form that workers do not copy, and its sizes, checked across ranks."""
-    together = not ranks.alone and ranks.world_size > 1
-    if isinstance(dataset, list) and not together:
-        dataset = pack(dataset, read_headers=read_headers)
-
-    @functools.cache
-    def look() -> Survey:
-        return dataset.survey if isinstance(dataset, Records) else sizes.survey(dataset)
-
-    if together:
-        views = on_all_ranks(lambda: str(look()))
-        if odd := next((rank for rank, view in enumerate(views) if view != views[0]), None):
-            raise DataError(
-                f"Ranks see different datasets: rank 0 has {views[0]}, and rank {odd} has "
-                f"{views[odd]}. They would repeat some samples and miss others. Build the list in "
-                f"one order everywhere (sort os.listdir), or set d2dist.sampler.group_by=stock."
-            )
-    if isinstance(dataset, list):
-        shared = load_once_per_node(lambda: dataset, read_headers=read_headers)
-        return shared, shared.survey
-    found = look()
-    if read_headers and not found.sizes.all():
-        found = replace(found, sizes=found.sizes.copy())
-        sizes.fill_in_sizes(dataset, found.sizes)
-    return dataset, found
-
-
-def _by_shape(mapper: Any, load_sample: SeededMapper, padding: Padding, ranks: _Ranks) -> ByShape:
-    find = find_predictor if ranks.alone else agreed_predictor
-    with rng.preserved():
-        predictor = find(mapper, load_sample.sizes, load_sample)
-    padding = padding if predictor else Padding(1)
-    return ByShape(load_sample.sizes, predictor or aspect_ratios, padding)
+def _by_shape(
+    mapper: Any, sizes: np.ndarray, load_sample: SeededMapper, padding: Padding, ranks: _Ranks
+) -> ByShape:
+    predictor = (find_predictor if ranks.alone else agreed_predictor)(mapper, sizes, load_sample)
+    return ByShape(sizes, predictor or aspect_ratios, padding if predictor else Padding(1))
 
 
 def _draw_seed(ranks: _Ranks) -> int:
@@ -246,11 +237,14 @@ def _choose_window(given: int | None, group_by: str, sampling: Sampling) -> int:
 
 
 def _torch_options(num_workers: int, options: dict[str, Any]) -> dict[str, Any]:
-    for name in options.keys() - _DATALOADER_OPTIONS:
+    for name in options.keys() - (
+        inspect.signature(DataLoader).parameters.keys() - _SET_BY_THE_PLAN
+    ):
         raise ConfigError(
             f"build_train_loader has no argument {name!r}. Remove it from dataloader.train, or "
             f"keep that config's own loader."
         )
-    # No batch is ever partial, and torch refuses options for workers when there are none.
-    idle = {"drop_last"} | (set() if num_workers else {"prefetch_factor", "persistent_workers"})
+    idle = {"drop_last", "generator", "in_order"}  # the plan has whole batches, in its own order
+    if not num_workers:  # torch would refuse these
+        idle |= {"prefetch_factor", "persistent_workers"}
     return {"num_workers": num_workers} | {k: v for k, v in options.items() if k not in idle}

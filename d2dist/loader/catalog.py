@@ -1,12 +1,17 @@
 """Turns the usual mistakes with detectron2's dataset catalog into short errors."""
 
 import contextlib
+import io
+import json
+import os
+import traceback
 from collections.abc import Iterator
 from typing import Any
+from xml.etree.ElementTree import ParseError
 
 from detectron2.data import DatasetCatalog
 
-from d2dist.errors import ConfigError, DataError, nearest
+from d2dist.errors import ConfigError, DataError, did_you_mean
 
 
 def require_registered(names: Any) -> None:
@@ -16,8 +21,8 @@ def require_registered(names: Any) -> None:
     for name in names:
         if name not in DatasetCatalog:
             raise ConfigError(
-                f"The dataset {name!r} is not registered. Did you mean "
-                f"{nearest(name, DatasetCatalog.list())!r}? Otherwise register it in the config, "
+                f"The dataset {name!r} is not registered."
+                f"{did_you_mean(name, DatasetCatalog.list())} Register it in the config, "
                 f"with register_coco_instances or DatasetCatalog.register."
             )
 
@@ -31,9 +36,31 @@ def dataset_errors_explained() -> Iterator[None]:
             f"The dataset needs {error.filename or error}, which is missing. For a built-in "
             f"dataset, set DETECTRON2_DATASETS to the folder that holds it."
         ) from None
+    except (json.JSONDecodeError, UnicodeDecodeError, ParseError) as error:
+        if (name := _file_being_read(error)) is None:
+            raise
+        raise DataError(
+            f"The annotation file {name} does not parse: {error}. Repair it there, or export it "
+            f"again, as UTF-8."
+        ) from None
     except AssertionError as error:
         if not any(sign in str(error) for sign in ("is empty", "No valid data")):
             raise
         raise DataError(
             f"{error} Check its annotation file: training needs an image with an object in it."
         ) from None
+
+
+def _file_being_read(error: Exception) -> str | None:
+    """A parser's error does not name its file, but the frames that called the parser hold it."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        values = list(frame.f_locals.values())
+        names = [getattr(each, "name", None) for each in values if isinstance(each, io.IOBase)]
+        for name in (*names, *reversed(values)):
+            if (
+                isinstance(name, str | os.PathLike)
+                and len(str(name)) < 999
+                and os.path.isfile(name)
+            ):
+                return str(name)
+    return None

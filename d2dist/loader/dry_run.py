@@ -1,7 +1,8 @@
 """Runs augmentations for their random draws and their output shape, with no pixels."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ from detectron2.data import transforms as T
 from omegaconf import ListConfig, OmegaConf
 
 from d2dist import rng
+from d2dist.forking import ForkFailed, in_a_fork
 
 Shape = tuple[int, int]
 
 _PIXEL = np.full(1, 128, np.uint8)
 _PROBE_SHAPES = [(37, 53), (640, 427), (211, 1601), (1601, 211)] * 4
 _THUMBNAIL = (8, 8)
+PROBE_TIMEOUT_S = 300
 
 _SHAPE_KEEPERS = (
     T.RandomFlip,
@@ -77,8 +80,7 @@ class DryRun:
     """
 
     def __init__(self, augmentations: Iterable[Any]) -> None:
-        with rng.preserved():
-            self._steps = [_lighten(each) for each in T.AugmentationList(augmentations).augs]
+        self._steps = [each for each in lightened(augmentations) if not each.is_idle]
         while self._steps and self._steps[-1].keeps_shape:
             self._steps.pop()
         self.numpy_only = all(step.numpy_only for step in self._steps)
@@ -90,17 +92,44 @@ class DryRun:
         return aug_input.shape
 
 
+@dataclass(eq=False, repr=False)
 class _Step(T.Augmentation):
-    """One augmentation, made cheap. One that keeps the shape runs on a thumbnail, for its draws."""
+    """One augmentation, made cheap. One that keeps the shape runs on a thumbnail, for its draws.
 
-    def __init__(self, inner: Any, keeps_shape: bool, numpy_only: bool) -> None:
-        self.inner, self.keeps_shape, self.numpy_only = inner, keeps_shape, numpy_only
+    Attributes:
+        is_idle: it keeps the shape and takes no draws, so it need not run at all.
+    """
+
+    inner: Any
+    keeps_shape: bool
+    numpy_only: bool
+    is_idle: bool = False
 
     def __call__(self, aug_input: _ShapeOnlyInput) -> T.Transform:
+        if self.is_idle:
+            return T.NoOpTransform()
         return self.inner(_ShapeOnlyInput(*_THUMBNAIL) if self.keeps_shape else aug_input)
 
 
+def lightened(augmentations: Iterable[Any]) -> list[_Step]:
+    """They can be joined into any number of `DryRun`s, which then have nothing to probe."""
+    return [_lighten(each) for each in T.AugmentationList(augmentations).augs]
+
+
+def with_every_branch(augmentations: Iterable[_Step]) -> Iterator["DryRun"]:
+    """Each augmentation that is not detectron2's own alone, however seldom it is applied."""
+    for step in augmentations:
+        if type(step.inner) is T.AugmentationList:
+            yield from with_every_branch(step.inner.augs)
+        elif type(step.inner) is T.RandomApply:
+            yield from with_every_branch([step.inner.aug])
+        elif not step.numpy_only:
+            yield DryRun([step])
+
+
 def _lighten(original: Any) -> _Step:
+    if isinstance(original, _Step):
+        return original
     twin = copy.copy(original)
     kind = type(twin)
     if kind is T.AugmentationList:
@@ -112,25 +141,30 @@ def _lighten(original: Any) -> _Step:
         for name, value in vars(original).items():
             if isinstance(value, ListConfig):  # reading one takes longer than all the rest
                 setattr(twin, name, OmegaConf.to_container(value, resolve=True))
-        own = kind.__module__ == T.RandomFlip.__module__
-        return _Step(twin, kind in _SHAPE_KEEPERS if own else _only_recolours(twin), own)
+        if kind.__module__ == T.RandomFlip.__module__:
+            return _Step(twin, kind in _SHAPE_KEEPERS, numpy_only=True)
+        try:
+            recolours, draws = in_a_fork(lambda: _probe(twin), PROBE_TIMEOUT_S)
+        except ForkFailed:  # it needs more than a shape, or a larger one
+            recolours, draws = False, True
+        return _Step(twin, recolours, numpy_only=False, is_idle=recolours and not draws)
     return _Step(twin, all(p.keeps_shape for p in parts), all(p.numpy_only for p in parts))
 
 
-def _only_recolours(augmentation: Any) -> bool:
-    """Whether an unknown augmentation acts, yet never moves a pixel or changes a shape."""
-    acted = False
+def _probe(augmentation: Any) -> tuple[bool, bool]:
+    """Whether it acts, yet never moves a pixel, and whether it draws from a global generator."""
+    acted = draws = False
     for seed, (height, width) in enumerate(_PROBE_SHAPES):
         rng.seed_all(seed)
+        with rng.preserved():
+            first_draws = rng.one_draw_each()
         aug_input = _ShapeOnlyInput(height, width)
         corners = np.array([[0.0, 0.0], [width, height]])
-        try:
-            transform = augmentation(aug_input)
-            augmentation(_ShapeOnlyInput(*_THUMBNAIL))
-            moved = not np.array_equal(transform.apply_coords(corners.copy()), corners)
-        except Exception:  # it needs more than a shape, or a larger one
-            return False
+        transform = augmentation(aug_input)
+        augmentation(_ShapeOnlyInput(*_THUMBNAIL))
+        moved = not np.array_equal(transform.apply_coords(corners.copy()), corners)
         if moved or aug_input.shape != (height, width):
-            return False
+            return False, True
         acted |= not isinstance(transform, T.NoOpTransform)
-    return acted
+        draws |= rng.one_draw_each() != first_draws
+    return acted, draws

@@ -39,9 +39,12 @@ class PlannedBatches(Lookahead):
     """A planned loader's iterator, which counts the batches that are taken from it.
 
     Args:
-        load_from: gives the batches from a step on.
+        load_from: gives the batches from a step on, each with a digest of its step's plan.
         first_step: asked when the first batch is.
         on_taken: told the step of the next batch.
+
+    Attributes:
+        digest: of the plans of all the batches taken, which is the same on all ranks.
     """
 
     def __init__(
@@ -53,7 +56,7 @@ class PlannedBatches(Lookahead):
         super().__init__(iter(()))
         self._load_from, self._first_step, self._on_taken = load_from, first_step, on_taken
         self._open: Generator | None = None
-        self._taken = 0
+        self._taken = self.digest = 0
 
     @property
     def next_step(self) -> int | None:
@@ -61,7 +64,8 @@ class PlannedBatches(Lookahead):
         return self._first_step() + self._taken if self._taken else None
 
     def __next__(self) -> Any:
-        batch = super().__next__()
+        batch, digest = super().__next__()
+        self.digest = hash((self.digest, digest))
         self._taken += 1
         self._on_taken(self._first_step() + self._taken)
         return batch

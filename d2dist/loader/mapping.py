@@ -1,8 +1,9 @@
 """What a loader worker does: it maps the draws of one rank's step, each under its own seed."""
 
 import itertools
+import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,56 +13,112 @@ from torch.utils.data import Dataset
 from d2dist import rng
 from d2dist.batching.planner import Draw, Planner
 from d2dist.errors import DataError
+from d2dist.loader.bad_samples import BadSample, name_of, problem_behind
+from d2dist.loader.libraries import OwnGenerators
 from d2dist.loader.shapes import image_shape
+from d2dist.loader.sizes import with_plain_size
+
+logger = logging.getLogger(__name__)
 
 _MOST_SUBSTITUTES = 1000
+
+
+class Unreadable(Exception):
+    """Its arguments are the sample's name and its problem."""
 
 
 class SeededMapper:
     """Maps the sample at an index, with all the mapper's randomness fixed by a seed."""
 
     def __init__(self, dataset: Any, mapper: Callable | None, sizes: np.ndarray) -> None:
-        self._dataset = dataset
-        self._mapper = mapper and PicklableWrapper(mapper)
-        self.sizes = sizes
+        self._dataset, self._sizes = dataset, sizes
+        # In one wrapper, so that a spawned worker seeds the objects that its mapper holds.
+        self._map = PicklableWrapper(_Seeding(mapper))
 
     def __call__(self, index: int, seed: int) -> Any:
         """This reseeds the global generators. Call it under `rng.preserved`."""
         rng.seed_all(seed)
-        record = self._dataset[index]
-        height, width = self.sizes[index].tolist()
-        if height and isinstance(record, dict):  # the stock mapper refuses "640" for 640
-            record = {**record, "height": height, "width": width}
+        record = None
+        try:
+            record = with_plain_size(self._dataset[index], self._sizes[index].tolist())
+            name = name_of(record, index)  # a mapper may remove it
+            return self._map(record, seed)
+        except Exception as error:
+            name = name_of(None, index) if record is None else name
+            if problem := problem_behind(error, name):
+                raise Unreadable(name, problem) from error
+            logger.error(f"The error below came from loading {name}.")
+            raise
+
+
+class _Seeding:
+    def __init__(self, mapper: Callable | None) -> None:
+        self._mapper, self._generators = mapper, OwnGenerators(mapper)
+
+    def __call__(self, record: Any, seed: int) -> Any:
+        self._generators.seed(seed)
         return record if self._mapper is None else self._mapper(record)
 
 
 @dataclass
+class Report:
+    """What a worker met while it loaded one rank's step.
+
+    Attributes:
+        mismatch: describes a shape that was not the planned one.
+        tried, refused: how many samples the mapper got, and for how many it gave None.
+    """
+
+    mismatch: str | None = None
+    bad: list[BadSample] = field(default_factory=list)
+    tried: int = 0
+    refused: int = 0
+
+
+@dataclass
 class Steps(Dataset):
-    """A batch for each list of draws, and the first shape that was not the planned one."""
+    """A batch for each list of draws, unless too many samples are bad, and a `Report`."""
 
     load_sample: SeededMapper
     planner: Planner
     collate_fn: Callable[[list], Any] | None
+    max_bad_samples: int = 0
+    rank: int = 0
 
-    def __getitem__(self, passes: list[list[Draw]]) -> tuple[list[Any], str | None]:
-        batches, mismatch = [], None
+    def __getitem__(self, passes: list[list[Draw]]) -> tuple[list[Any], Report]:
+        batches, report = [], Report()
         with rng.preserved():
             for draws in passes:
-                samples = []
-                for wanted in draws:
-                    draw, sample = self._first_accepted(wanted)
-                    samples.append(sample)
-                    shape, planned = image_shape(sample), tuple(draw.sort_key)
-                    if shape and shape != planned:
-                        mismatch = f"sample {draw.sample} came as {shape}, not {planned}"
+                samples = [self._first_accepted(each, report) for each in draws]
+                if self._has_failed(report):
+                    break
                 batches.append(self.collate_fn(samples) if self.collate_fn else samples)
-        return batches, mismatch
+        return batches, report
 
-    def _first_accepted(self, wanted: Draw) -> tuple[Draw, Any]:
+    def _has_failed(self, report: Report) -> bool:
+        return len({each.name for each in report.bad}) > self.max_bad_samples
+
+    def _first_accepted(self, wanted: Draw, report: Report) -> Any:
         substitutes = itertools.islice(self.planner.substitutes(wanted), _MOST_SUBSTITUTES)
         for draw in itertools.chain([wanted], substitutes):
-            if (sample := self.load_sample(draw.sample, draw.seed)) is not None:
-                return draw, sample
+            if self._has_failed(report):
+                return None
+            try:
+                sample = self.load_sample(draw.sample, draw.seed)
+            except Unreadable as error:
+                report.bad.append(BadSample(error.args[0], error.args[1], self.rank))
+                continue
+            report.tried += 1
+            if sample is None:
+                report.refused += 1
+                continue
+            if (shape := image_shape(sample)) and shape != (planned := tuple(draw.sort_key)):
+                report.mismatch = f"sample {draw.sample} came as {shape}, not {planned}"
+            return sample
+        if report.bad and not report.refused:
+            raise DataError(
+                f"{report.bad[0]} Nor can it use any other sample. Check the data's paths."
+            )
         raise DataError(
             f"The mapper returned None for sample {wanted.sample}, and for {_MOST_SUBSTITUTES} "
             f"others drawn in its place. Check what makes it skip a sample."

@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import weakref
+import zlib
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -12,17 +14,21 @@ from detectron2.utils.serialize import PicklableWrapper
 from torch.utils.data import DataLoader
 
 from d2dist.batching import orientation
+from d2dist.batching.auto import Estimate
 from d2dist.batching.grouping import ByShape, Grouping
 from d2dist.batching.micro_batches import Split, is_dummy
 from d2dist.batching.planner import Batch, Planner
 from d2dist.errors import CheckpointError, require_even_split, require_int
+from d2dist.loader.bad_samples import BadSamples
 from d2dist.loader.lookahead import PlannedBatches
-from d2dist.loader.mapping import SeededMapper, Steps
+from d2dist.loader.mapping import Report, SeededMapper, Steps
 from d2dist.loader.micro_batches import MicroBatches
 from d2dist.loader.sampling import Sampling
 from d2dist.loader.shapes import HOW_TO_STATE_SHAPES, Predictor
 
 logger = logging.getLogger(__name__)
+
+_REFUSED_SHARE, _OF_AT_LEAST = 0.2, 100
 
 
 @dataclass(eq=False, repr=False)
@@ -36,6 +42,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
         window_was_given: otherwise a saved `window_steps` may take its place too.
         stock_orients: the stock loader would give each batch one orientation.
         start_step: where iteration starts. It is read when the first batch is asked for.
+        rank: this process's, for messages.
         alone: this process only acts as a rank, and must not communicate.
         oriented: how many draws in a row have one orientation, or 0 for a plain random draw.
         saved_split: that of the loaded state, unless that was of other batches.
@@ -52,7 +59,9 @@ class PlannedLoader(contextlib.AbstractContextManager):
     window_was_given: bool
     stock_orients: bool
     start_step: int
+    rank: int
     alone: bool
+    bad_samples: BadSamples
     collate_fn: Callable[[list], Any] | None
     loader_options: Mapping[str, Any]
 
@@ -62,23 +71,42 @@ class PlannedLoader(contextlib.AbstractContextManager):
         self._micro_batch_size: int | None = None
         self._is_settled = False  # a trainer has given that size, or has begun without
         self._next_step: int | None = None  # None until a batch has been taken
+        self._reports = _Reports()
         self._open: weakref.WeakSet[PlannedBatches] = weakref.WeakSet()
 
     @property
     def planner(self) -> Planner:
         order = self.sampling.order_for(self.seed)
-        if self.oriented:
-            order = orientation.OrientedOrder(order, self.load_sample.sizes, self.oriented)
-        return Planner(order, self.grouping, self.window_steps, self.seed)
+        if self.oriented and isinstance(self.grouping, ByShape):
+            order = orientation.OrientedOrder(order, self.grouping.sizes, self.oriented)
+        return Planner(order, self.grouping, self.window_steps, self.seed, not self.split.in_order)
 
     @property
     def split(self) -> Split:
+        size, ranks = self._micro_batch_size, self.sampling.ranks
         sliced = self.window_steps > 1 or bool(self.saved_split and self.saved_split.sliced)
-        return Split(self._micro_batch_size, self.sampling.ranks, sliced)
+        # One pass on one rank pads the same in any order.
+        costs_nothing = not self._is_random and ranks == 1 and size is None
+        return Split(size, ranks, sliced, not sliced and (self.order_matters or costs_nothing))
+
+    @property
+    def order_matters(self) -> bool:
+        """Whether the stock loader would hand the model batches that a sampler has arranged."""
+        return not (self._is_random or self.stock_orients) and self.window_steps == 1
+
+    @property
+    def _is_random(self) -> bool:
+        return self.sampling.shuffles and not self.sampling.is_users
 
     @property
     def knows_shapes(self) -> bool:
         return isinstance(self.grouping, ByShape) and isinstance(self.grouping.predict, Predictor)
+
+    def estimate(self, oriented: int) -> Estimate:
+        grouping = self.grouping
+        if isinstance(grouping, ByShape) and isinstance(grouping.predict, Predictor):
+            grouping = replace(grouping, predict=grouping.predict.aside)
+        return Estimate(self.sampling.order_for(0), grouping, self.sampling.ranks, oriented)
 
     def split_into(self, micro_batch_size: int | None) -> None:
         """Give `MicroBatches` of this size. Only a trainer that runs them as such may ask."""
@@ -91,10 +119,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
 
     def plan(self, first_step: int | None = None) -> Iterator[Batch]:
         """This rank's draws in each step, as (passes, images in a pass). It loads none of them."""
-        split = self.split
-        for step in self.planner.batches(self.start_step if first_step is None else first_step):
-            rows = split.arrange(step.sort_keys, self.grouping)[self.sampling.rank]
-            yield step[rows[~is_dummy(rows)]]
+        return (own for own, _ in self._plan(self.start_step if first_step is None else first_step))
 
     def state_dict(self) -> dict[str, Any]:
         """What decides the batches, and the step of the next one. It is the same on all ranks."""
@@ -105,6 +130,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
             "split": asdict(self.split if self._is_settled else self.saved_split or self.split),
             "seed": self.seed,
             "drawn_seeds": self.sampling.drawn_seeds,
+            "bad_samples": self.bad_samples.state(),
             "step": self.start_step if self._next_step is None else self._next_step,
         }
 
@@ -139,6 +165,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
         if now["window_steps"] != self.window_steps:
             logger.info(f"Keeping the checkpoint's window of {now['window_steps']} steps.")
             self.oriented = 0
+        self.bad_samples.load(state.get("bad_samples", []))
         self.seed, self.window_steps = now["seed"], now["window_steps"]
         self._restart_at(step)
 
@@ -156,7 +183,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
     def _default_orientation(self) -> int:
         """One rank's batch size, where unsplit random steps would pad far more than stock's."""
         size, left = divmod(self.sampling.batch_size, self.sampling.ranks)
-        is_open = self.sampling.shuffles and self.window_steps == 1 and not self.window_was_given
+        is_open = self._is_random and self.window_steps == 1 and not self.window_was_given
         is_needed = self.sampling.ranks <= orientation.MOST_RANKS and size > 1 and not left
         is_possible = self.stock_orients and isinstance(self.grouping, ByShape)
         return size if is_open and is_needed and is_possible else 0
@@ -166,29 +193,40 @@ class PlannedLoader(contextlib.AbstractContextManager):
         for batches in list(self._open):
             batches.close()
 
-    def _load(self, first_step: int) -> Generator[Any, None, None]:
+    def _plan(self, first_step: int) -> Iterator[tuple[Batch, int]]:
+        """With a digest of all ranks' draws, or 0 where each rank has an order of its own."""
+        split = self.split
+        for step in self.planner.batches(first_step):
+            rows = split.arrange(step.sort_keys, self.grouping)
+            own = rows[self.sampling.rank]
+            digest = zlib.crc32(step.seeds[rows].tobytes() + step.indices[rows].tobytes())
+            yield step[own[~is_dummy(own)]], digest * (split.ranks > 1 and not self.alone)
+
+    def _load(self, first_step: int) -> Generator[tuple[Any, int], None, None]:
         self._is_settled = True
         if self._micro_batch_size is None:  # before any worker starts
             require_even_split(self.sampling.batch_size, self.sampling.ranks)
         collate_fn = self.collate_fn and PicklableWrapper(self.collate_fn)
+        digests: deque[int] = deque()
+
+        def draws() -> Iterator[list]:
+            for own, digest in self._plan(first_step):
+                digests.append(digest)
+                yield own.passes()
+
         loader = DataLoader(
-            Steps(self.load_sample, self.planner, collate_fn),
-            sampler=map(Batch.passes, self.plan(first_step)),
+            Steps(self.load_sample, self.planner, collate_fn, self.bad_samples.limit, self.rank),
+            sampler=draws(),
             batch_size=None,
             collate_fn=_unchanged,
             # Without its own, starting the loader would take a draw from the model's generator.
             generator=torch.Generator().manual_seed(self.seed % 2**63),
             **self.loader_options,
         )
-        check_shapes = self.knows_shapes
-        for batches, mismatch in loader:
-            if mismatch and check_shapes:
-                check_shapes = False
-                logger.warning(
-                    f"The mapper's shapes differ from the planned ones: {mismatch}. The images are "
-                    f"right, but there will be more padding. {HOW_TO_STATE_SHAPES}"
-                )
-            yield self._as_step(batches)
+        for step, (batches, report) in enumerate(loader, first_step):
+            self.bad_samples.add(each._replace(step=step) for each in report.bad)
+            self._reports.add(report, check_shapes=self.knows_shapes)
+            yield self._as_step(batches), digests.popleft()
 
     def _as_step(self, batches: list[Any]) -> Any:
         if self._micro_batch_size is None:
@@ -200,6 +238,31 @@ class PlannedLoader(contextlib.AbstractContextManager):
             needs_dummy=len(batches) * ranks < in_all,
             collated=self.collate_fn is not None,
         )
+
+
+class _Reports:
+    """Warns once of each thing that the workers have met."""
+
+    def __init__(self) -> None:
+        self._tried = self._refused = 0
+        self._said_shapes = self._said_refusals = False
+
+    def add(self, report: Report, *, check_shapes: bool) -> None:
+        self._tried, self._refused = self._tried + report.tried, self._refused + report.refused
+        if report.mismatch and check_shapes and not self._said_shapes:
+            self._said_shapes = True
+            logger.warning(
+                f"The mapper's shapes differ from the planned ones: {report.mismatch}. The images "
+                f"are right, but there will be more padding. {HOW_TO_STATE_SHAPES}"
+            )
+        is_many = self._refused > _REFUSED_SHARE * max(self._tried, _OF_AT_LEAST)
+        if is_many and not self._said_refusals:
+            self._said_refusals = True
+            logger.warning(
+                f"The mapper has returned None for {self._refused} of {self._tried} samples. "
+                f"Others take their place, so training sees a part of the data more often, and "
+                f"loads slowly. Check what makes it skip a sample, or filter the dataset instead."
+            )
 
 
 def _unchanged(item: Any) -> Any:

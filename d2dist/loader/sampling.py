@@ -26,6 +26,7 @@ class Sampling:
         rank, ranks: who this is, of how many that share each of its batches.
         description: changes when the order would.
         seed: the sampler's own, if it has one.
+        is_users: the sampler is not one of detectron2's, so its steps may have a meaning.
         drawn_seeds: those that the sampler drew for itself, by attribute.
         reseeded: this sampling, had the sampler drawn other seeds.
     """
@@ -37,6 +38,7 @@ class Sampling:
     description: str
     seed: int | None = None
     shuffles: bool = True
+    is_users: bool = False
     drawn_seeds: dict[str, int] = field(default_factory=dict)
     reseeded: Callable[[dict[str, int]], "Sampling"] | None = None
 
@@ -50,7 +52,7 @@ def interpret(sampler: Any, size: int, total: int, rank: int, world_size: int) -
     """What `sampler`, or none, means for a dataset of `size` and steps of `total` samples."""
     if sampler is not None and d2compat.stock_sampler_arguments(sampler) is None:
         logger.warning(
-            f"d2dist cannot seek in {type(sampler).__qualname__}, so each rank keeps the indices "
+            f"d2dist cannot seek in {type(sampler).__qualname__}, so each rank keeps the steps "
             f"that it gives. Batches then depend on the number of ranks, and a resume replays the "
             f"indices."
         )
@@ -73,7 +75,7 @@ def _interpret(sampler: Any, size: int, total: int, rank: int, world_size: int) 
         batch_size = require_even_split(total, world_size)
         passes = partial(_one_pass, sampler)
         own = partial(SamplerOrder, passes, size, batch_size, rank=rank, world_size=world_size)
-        return Sampling(own, batch_size, 0, 1, f"{name} on {world_size} ranks")
+        return Sampling(own, batch_size, 0, 1, f"{name} on {world_size} ranks", is_users=True)
 
     seed = arguments.pop("seed", None)
     _check(arguments, size)

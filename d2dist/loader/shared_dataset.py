@@ -79,10 +79,11 @@ def load_once_per_node(load: Callable[[], Any], *, read_headers: bool = True) ->
             return None
         before = _metadata()
         try:
-            # A dataset's function may call a collective, but the other ranks are not running it.
-            with collectives_raising(_CollectiveCall) if several else contextlib.nullcontext():
+            # A dataset's function may call a collective, or give each rank samples of its own.
+            alone = collectives_raising(_NeedsAllRanks, "get_rank")
+            with alone if several else contextlib.nullcontext():
                 mine = load()
-        except _CollectiveCall:
+        except _NeedsAllRanks:
             return False
         if not isinstance(mine, list):
             return None
@@ -107,6 +108,8 @@ def load_once_per_node(load: Callable[[], Any], *, read_headers: bool = True) ->
         offers = on_all_ranks(lambda: (here, lead()))
         if any(offer is False for _, offer in offers):  # then all must load, as in stock
             loaded = load()
+            if len(set(on_all_ranks(lambda: isinstance(loaded, list) and str(survey(loaded))))) > 1:
+                return loaded
             return load_once_per_node(lambda: loaded, read_headers=read_headers)
         on_all_ranks(lambda: follow(next(offer for node, offer in offers if node == here)))
     return mine
@@ -123,7 +126,7 @@ def get_shared_dataset_dicts(names: Any, *, read_headers: bool = True, **options
     return load_once_per_node(load, read_headers=read_headers)
 
 
-class _CollectiveCall(BaseException):
+class _NeedsAllRanks(BaseException):
     """Not an `Exception`, so that it passes through the user's own handlers."""
 
 

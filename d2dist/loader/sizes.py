@@ -16,7 +16,7 @@ from detectron2.utils.file_io import PathManager
 from PIL import Image
 from tqdm import tqdm
 
-from d2dist.errors import DataError, nearest
+from d2dist.errors import DataError, did_you_mean
 
 _EXIF_ORIENTATION = 274
 _ON_ITS_SIDE = (5, 6, 7, 8)
@@ -29,7 +29,8 @@ class Survey:
     """What one pass over a dataset found.
 
     Attributes:
-        sizes: (height, width) of each sample; zeros where the dict does not say.
+        sizes: (height, width) of each sample; 0 where that is not known, and -1 where the dict
+            gives what is no size.
         digest: changes when the samples or their order do, but not when their folder moves.
         annotations: changes when their classes, boxes, masks or keypoints do.
     """
@@ -69,7 +70,40 @@ class _Labels(pickle.Pickler):
 def describes_images(record: Any) -> bool:
     """Whether `record` says what an image's size is, without being that image."""
     described = isinstance(record, Mapping) and ("file_name" in record or "height" in record)
-    return described and "image" not in record
+    return described and "image" not in record and not any(map(_is_pixels, record.values()))
+
+
+def _is_pixels(value: Any) -> bool:
+    return isinstance(value, Image.Image) or getattr(value, "ndim", 0) > 2
+
+
+def with_plain_size(record: Any, size: list[int]) -> Any:
+    """The stock mapper refuses "640" for 640, and None for a size that is not known."""
+    if not (isinstance(record, dict) and "height" in record and "width" in record):
+        return record
+    given = _size_in(record)
+    height, width = given if any(given) else size
+    return {**record, "height": height, "width": width} if height > 0 else record
+
+
+def problem_with_size(record: Any, index: int) -> str:
+    """Why a sample's size is not known."""
+    for key in ("height", "width"):
+        if _size_in(record)[0] < 0 and _edge(record[key]) < 0:
+            return (
+                f"The {key} of {_describe(record, index)} is {record[key]!r}, which is not a size "
+                f"in pixels. Correct it, or leave it out to have it read from the file."
+            )
+    if not (isinstance(record, Mapping) and "file_name" in record):
+        return f"Sample {index} has neither a size nor a file_name."
+    try:
+        _size_on_disk(record["file_name"])
+    except Exception as error:
+        return (
+            f"Cannot read the size of {record['file_name']}: {error}. Repair the image, or give "
+            f"its height and width in the dataset."
+        )
+    return f"The dict of {_describe(record, index)} has no height and width."
 
 
 def survey(dataset: Any) -> Survey:
@@ -78,9 +112,7 @@ def survey(dataset: Any) -> Survey:
     for index, record in _records(dataset):
         if not isinstance(record, Mapping):
             continue
-        height, width = record.get("height"), record.get("width")
-        if height not in (None, "") and width not in (None, ""):
-            sizes[index] = _edge(record, index, "height"), _edge(record, index, "width")
+        sizes[index] = _size_in(record)
         name = str(record.get("file_name")).rpartition("/")[2]
         labels.add(record)
         digest.update(f"{name}\0".encode(errors="replace"))
@@ -89,7 +121,7 @@ def survey(dataset: Any) -> Survey:
 
 
 def fill_in_sizes(dataset: Any, sizes: np.ndarray) -> None:
-    """Read the sizes that are missing from the files' headers, unless a sample has no file."""
+    """Read the sizes that are missing from the files' headers, where Pillow can."""
     missing = np.flatnonzero(sizes[:, 0] == 0)
     if not len(missing):
         return
@@ -98,10 +130,9 @@ def fill_in_sizes(dataset: Any, sizes: np.ndarray) -> None:
     with progress, ThreadPoolExecutor(16) as pool:
         for start in range(0, len(missing), _HEADERS_AT_ONCE):
             indices = missing[start : start + _HEADERS_AT_ONCE]
-            records = [dataset[index] for index in indices.tolist()]
-            if not all(isinstance(each, Mapping) and "file_name" in each for each in records):
+            sizes[indices] = list(pool.map(_size_if_any, [dataset[n] for n in indices.tolist()]))
+            if not sizes[indices].any():  # they are keys, or in another format
                 return
-            sizes[indices] = list(pool.map(_size_on_disk, (each["file_name"] for each in records)))
             progress.update(len(indices))
 
 
@@ -115,8 +146,8 @@ def read_lengths(dataset: Any, length: str | Callable[[Any], float]) -> np.ndarr
             value = record[length]
         else:
             raise DataError(
-                f"d2dist.sampler.length={length!r} is not a key of {_describe(record, index)}. "
-                f"Did you mean {nearest(length, [*map(str, record), 'width'])!r}? "
+                f"d2dist.sampler.length={length!r} is not a key of {_describe(record, index)}."
+                f"{did_you_mean(length, map(str, record))} "
                 f"Its keys are {', '.join(map(str, record))}."
             )
         lengths[index] = len(value) if isinstance(value, list | tuple) else _number(value)
@@ -133,14 +164,19 @@ def _records(dataset: Any) -> Iterator[tuple[int, Any]]:
     return ((index, dataset[index]) for index in range(len(dataset)))
 
 
-def _edge(record: Mapping, index: int, key: str) -> int:
-    number = _number(record[key])
-    if not (0 < number < 2**19 and number.is_integer()):
-        raise DataError(
-            f"The {key} of {_describe(record, index)} is {record[key]!r}, which is not a size in "
-            f"pixels. Correct it, or leave it out to have it read from the file."
-        )
-    return int(number)
+def _size_in(record: Any) -> tuple[int, int]:
+    edges = [
+        record.get(key) if isinstance(record, Mapping) else None for key in ("height", "width")
+    ]
+    if any(each is None or (isinstance(each, str) and not each) for each in edges):
+        return 0, 0
+    height, width = map(_edge, edges)
+    return (height, width) if min(height, width) > 0 else (-1, -1)
+
+
+def _edge(value: Any) -> int:
+    number = _number(value)
+    return int(number) if 0 < number < 2**19 and number.is_integer() else -1
 
 
 def _number(value: Any) -> float:
@@ -154,18 +190,19 @@ def _describe(record: Mapping, index: int) -> str:
     return f"sample {index}" + (f" ({record['file_name']})" if "file_name" in record else "")
 
 
+def _size_if_any(record: Any) -> tuple[int, int]:
+    try:
+        return _size_on_disk(record["file_name"])
+    except Exception:  # the mapper may know better
+        return 0, 0
+
+
 def _size_on_disk(file_name: str) -> tuple[int, int]:
     """(height, width) as detectron2's `read_image` will give it, with EXIF rotation applied."""
-    try:
-        with PathManager.open(str(file_name), "rb") as file, Image.open(file) as image:
-            width, height = image.size
-            try:
-                turned = image.getexif().get(_EXIF_ORIENTATION) in _ON_ITS_SIDE
-            except Exception:  # read_image ignores broken EXIF too
-                turned = False
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise DataError(
-            f"Cannot read the size of {file_name}: {error}. Repair the image, or remove it from "
-            f"the dataset."
-        ) from None
+    with PathManager.open(str(file_name), "rb") as file, Image.open(file) as image:
+        width, height = image.size
+        try:
+            turned = image.getexif().get(_EXIF_ORIENTATION) in _ON_ITS_SIDE
+        except Exception:  # read_image ignores broken EXIF too
+            turned = False
     return (width, height) if turned else (height, width)

@@ -22,10 +22,10 @@ class StreamLoader:
         several = identity.get_world_size() > 1 or num_workers > 1
         guard = guard and several and not getattr(stream, "resampled", False)
         self._unchecked = Fingerprinted(stream, num_workers) if guard else None
-        self._loader = build(stream if self._unchecked is None else self._unchecked)
+        self.loader = build(stream if self._unchecked is None else self._unchecked)
 
     def __iter__(self) -> Iterator[Any]:
-        batches = iter(self._loader)
+        batches = iter(self.loader)
         for step in itertools.count():
             batch = next(batches, _END)
             if self._unchecked is not None:

@@ -1,6 +1,7 @@
 """Loads a LazyConfig with its overrides, and reads its launch keys before any rank exists."""
 
 import contextlib
+import itertools
 import logging
 import multiprocessing
 import os
@@ -16,12 +17,30 @@ from detectron2.utils.file_io import PathManager
 from omegaconf import DictConfig, OmegaConf
 
 from d2dist import d2compat, signals
-from d2dist.errors import ConfigError, nearest
+from d2dist.errors import ConfigError, did_you_mean
 from d2dist.settings import SamplerSettings, Settings, read_settings
 
 logger = logging.getLogger(__name__)
 
 _PEEK_AFTER_SIGNAL_S = 2
+_LAZY_KEY_OF = {
+    "SOLVER.MAX_ITER": "train.max_iter",
+    "SOLVER.BASE_LR": "optimizer.lr",
+    "SOLVER.WEIGHT_DECAY": "optimizer.weight_decay",
+    "SOLVER.IMS_PER_BATCH": "dataloader.train.total_batch_size",
+    "SOLVER.CHECKPOINT_PERIOD": "train.checkpointer.period",
+    "SOLVER.AMP.ENABLED": "train.amp.enabled",
+    "DATALOADER.NUM_WORKERS": "dataloader.train.num_workers",
+    "DATASETS.TRAIN": "dataloader.train.dataset.names",
+    "DATASETS.TEST": "dataloader.test.dataset.names",
+    "MODEL.WEIGHTS": "train.init_checkpoint",
+    "MODEL.DEVICE": "train.device",
+    "MODEL.ROI_HEADS.NUM_CLASSES": "model.roi_heads.num_classes",
+    "MODEL.RETINANET.NUM_CLASSES": "model.num_classes",
+    "TEST.EVAL_PERIOD": "train.eval_period",
+    "OUTPUT_DIR": "train.output_dir",
+    "SEED": "train.seed",
+}
 
 
 @dataclass(frozen=True)
@@ -66,9 +85,11 @@ def load_config(path: str, overrides: Sequence[str]) -> DictConfig:
     known = [*map(str, cfg), "d2dist"]
     _override(cfg, overrides)
     for key in cfg.keys() - known:
+        typed = next((o.partition("=")[0] for o in overrides if o.startswith(str(key))), "")
+        hint = f" Did you mean {_LAZY_KEY_OF[typed]}?" if typed in _LAZY_KEY_OF else ""
         logger.warning(
-            f"An override created the top-level key {key!r}, which nothing reads. Did you mean "
-            f"{nearest(key, known)!r}?"
+            f"An override created the top-level key {key!r}, which nothing reads."
+            f"{hint or did_you_mean(key, known)}"
         )
     return cfg
 
@@ -130,9 +151,14 @@ def _is_early(override: str) -> bool:
 
 
 def _override(cfg: Any, overrides: Sequence[str]) -> Any:
-    for override in overrides:
+    for override, following in itertools.zip_longest(overrides, overrides[1:], fillvalue="VALUE"):
         if override.startswith("-"):
             raise ConfigError(f"{override} comes after an override. Put all flags first.")
+        if "=" not in override:
+            raise ConfigError(
+                f"The override {override!r} has no value. Write key=value, unlike with yacs: "
+                f"{_LAZY_KEY_OF.get(override, override.lower())}={following}"
+            )
         try:
             LazyConfig.apply_overrides(cfg, [override])
         except Exception as error:

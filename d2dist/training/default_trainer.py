@@ -29,12 +29,14 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
     Attributes:
         allow_changes: resume even if the dataset, seed, batch size or window has changed.
         apply_new_lr: a resume uses a changed `BASE_LR`, and not the checkpoint's.
+        max_bad_samples: how many unreadable samples may be replaced.
         micro_batch_size: the images in one pass, or "auto".
         trainer_class: runs each step.
     """
 
     allow_changes = False
     apply_new_lr = False
+    max_bad_samples = 0
     micro_batch_size: int | str = "auto"
     trainer_class = Trainer
 
@@ -58,7 +60,8 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
     @classmethod
     def build_train_loader(cls, cfg: Any, **parts: Any) -> Any:
         """The planned loader. An override can pass its own `mapper`, `dataset` or `sampler`."""
-        return build_train_loader(**build_detection_train_loader.from_config(cfg, **parts))
+        arguments = build_detection_train_loader.from_config(cfg, **parts)
+        return build_train_loader(**arguments, max_bad_samples=cls.max_bad_samples)
 
     def build_hooks(self) -> list[Any]:
         self.checkpointer = Checkpointer(

@@ -22,6 +22,7 @@ from d2dist.errors import CheckpointError, is_disk_full
 from d2dist.preemption.hook import Preemption
 from d2dist.preemption.stalls import Stalls, data_has_failed
 from d2dist.preemption.stopper import Stopper
+from d2dist.training.data_checks import DataChecks
 from d2dist.training.metrics import MetricsFile
 from d2dist.training.useful_share import UsefulShare
 
@@ -65,7 +66,9 @@ def training_hooks(
         late = _Writers([metrics, *writers], log_period, checkpointer.folder.path)
     evaluation = EvalHook(eval_period, evaluate, preemption)
     jit = None if optimize_jit else _PlainTorchScript(always=optimize_jit is not None)
-    hooks.extend([jit, UsefulShare(log_period), early, saver, evaluation, late])
+    checks = DataChecks(checkpointer)
+    hooks.extend([jit, checks.sender, UsefulShare(log_period), checks])
+    hooks.extend([early, saver, evaluation, late])
     hooks.extend([Stalls(preemption), preemption])
     return hooks
 

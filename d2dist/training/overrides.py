@@ -12,7 +12,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from d2dist import d2compat
 from d2dist.batching.cost import Padding
-from d2dist.errors import ConfigError, nearest, require_choice
+from d2dist.errors import ConfigError, did_you_mean, require_choice
 from d2dist.loader.build import build_train_loader
 from d2dist.loader.catalog import require_registered
 from d2dist.samplers.endless import LengthGroupedTrainingSampler
@@ -80,8 +80,8 @@ def warn_of_unread_keys(cfg: DictConfig) -> None:
     for key in unread:
         if not interpolated & set(key.split(".")):
             logger.warning(
-                f"Nothing reads train.{key}, so it has no effect. The nearest key that is read is "
-                f"train.{nearest(key, read).rstrip('.')}."
+                f"Nothing reads train.{key}, so it has no effect."
+                + did_you_mean(key, [each.rstrip(".") for each in read], "train.{}")
             )
 
 
@@ -120,6 +120,8 @@ def wire_loader(cfg: DictConfig, settings: Settings) -> None:
     for key in ("group_by", "length", "window_steps"):
         if getattr(wanted, key) != getattr(defaults.sampler, key):
             change(cfg, f"dataloader.train.{key}", f"${{d2dist.sampler.{key}}}")
+    if settings.data.max_bad_samples:
+        change(cfg, "dataloader.train.max_bad_samples", "${d2dist.data.max_bad_samples}")
     if not settings.split_guard:
         change(cfg, "dataloader.train.split_guard", False)
     sampler = node.get("sampler") if isinstance(node.get("sampler"), DictConfig) else {}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from d2dist.batching.auto import FEWEST_PIXELS_ON_A_GPU, Choice, Estimate, choose_size
+from d2dist.batching.auto import FEWEST_PIXELS_ON_A_GPU, Choice, choose_size
 from d2dist.batching.cost import Padding
 from d2dist.batching.grouping import ByShape, serpentine
 from d2dist.batching.micro_batches import require_workable, workable_sizes
@@ -107,7 +107,7 @@ def choose_for(size: int | None, model: nn.Module, loader: PlannedLoader, on_gpu
     if batch_size == ranks:
         return Choice(None, "auto: there is nothing to split")
 
-    estimate = Estimate(loader.sampling.order_for(0), loader.grouping, ranks, loader.oriented)
+    estimate = loader.estimate(loader.oriented)
     why = reason_not_to_split(model, loader)
     if on_gpu and not loader.knows_shapes and is_even:
         why = why or "a pass's pixels are not known, and a small one is slow on a GPU"
@@ -138,6 +138,8 @@ def reason_not_to_split(model: nn.Module, loader: PlannedLoader) -> str | None:
         return "DDP's static_graph would reduce the gradients after every pass"
     if loader.collate_fn is not None:
         return "a collate_fn may need the whole batch"
+    if loader.order_matters:
+        return "the sampler's order is kept, as aspect_ratio_grouping=False asks"
     for name, module in getattr(model, "module", model).named_modules():
         # The base of torch's three BatchNorms, of SyncBatchNorm and of detectron2's own.
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and (
@@ -148,13 +150,13 @@ def reason_not_to_split(model: nn.Module, loader: PlannedLoader) -> str | None:
 
 
 def _warn_if_behind_stock(size: int | None, loader: PlannedLoader) -> None:
-    """For plain random steps in one pass a rank."""
+    """For steps that are not grouped by orientation, in one pass a rank."""
     if loader.stock_orients and loader.knows_shapes and isinstance(loader.grouping, ByShape):
-        estimate = Estimate(loader.sampling.order_for(0), loader.grouping, loader.sampling.ranks, 0)
+        estimate = loader.estimate(oriented=0)
         ours, stock = estimate.share(size), estimate.stock_share(loader.grouping)
         if ours < stock - _NOTICEABLE:
             logger.warning(
-                f"Unsplit, these random steps have a useful share of {ours:.2f}, and stock's have "
+                f"Unsplit, these steps have a useful share of {ours:.2f}, and stock's have "
                 f"{stock:.2f}. `d2dist plan --measure` shows whether a smaller "
                 f"d2dist.step.micro_batch_size, or d2dist.sampler.group_by=stock, is faster."
             )

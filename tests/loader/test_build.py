@@ -262,4 +262,4 @@ def test_a_dataset_that_loads_its_own_images_is_not_read_through():
             return {"image": torch.zeros(3, 4, 4), "height": 4, "width": 4}
 
     next(iter(build_train_loader(dataset := Loading(), mapper=None, total_batch_size=2)))
-    assert dataset.reads == 3
+    assert dataset.reads == 2

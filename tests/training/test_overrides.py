@@ -93,6 +93,31 @@ def test_bad_overrides(override, message):
         read_settings(recipe(override))
 
 
+@pytest.mark.parametrize("key", ["SOLVER.MAX_ITER", "train.max_iter"])
+def test_an_override_in_yacs_style_gets_the_right_spelling(key):
+    with pytest.raises(ValueError, match=r"train\.max_iter=100$"):
+        recipe(key, "100")
+
+
+@pytest.mark.parametrize(
+    ("override", "hint"),
+    [
+        ("SOLVER.BASE_LR=1", "optimizer.lr"),
+        ("trian.max_iter=1", "'train'"),
+        ("train.max_itr=1", "train.max_iter"),
+        ("train.max_epoch=1", "train.max_epochs"),
+        ("train.fast_dev_run=1", None),
+        ("train.save_period=1", None),
+        ("train.max_steps=1", None),
+        ("experiment=1", None),
+    ],
+)
+def test_only_a_key_that_is_really_close_is_suggested(override, hint, caplog):
+    overrides.warn_of_unread_keys(recipe(override))
+    (line,) = caplog.messages
+    assert line.partition("Did you mean ")[2] == (f"{hint}?" if hint else "")
+
+
 def test_none_in_an_override_means_unset():
     assert read_settings(recipe("d2dist.launch.port=None")).launch.port is None
 

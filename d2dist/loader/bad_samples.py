@@ -1,0 +1,117 @@
+"""Samples that cannot be read: what counts as one, and how many may be replaced."""
+
+import errno
+import json
+import logging
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from detectron2.data.detection_utils import SizeMismatchError, read_image
+from PIL import Image
+
+from d2dist.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+FILE_NAME = "bad_samples.jsonl"
+_VERSION = 1
+_UNREADABLE = (EOFError, zipfile.BadZipFile, zlib.error, Image.DecompressionBombError)
+# Any other number is the filesystem's or the network's fault, and may pass.
+_OF_THE_FILE = (None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EACCES, errno.EINVAL)
+_PHOTOGRAPHS = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
+
+
+class BadSample(NamedTuple):
+    name: str
+    problem: str
+    rank: int
+    step: int = 0
+
+    def __str__(self) -> str:
+        return f"Rank {self.rank} cannot use {self.name}: {self.problem}."
+
+
+def name_of(record: Any, index: int | None = None) -> str:
+    if isinstance(record, Mapping) and record.get("file_name"):
+        return str(record["file_name"])
+    return "a sample" if index is None else f"sample {index}"
+
+
+def problem_behind(error: Exception, name: str) -> str | None:
+    """What is wrong with the sample on which a mapper raised. None if the fault may be another."""
+    if isinstance(error, SizeMismatchError):
+        sizes = str(error).rpartition(", got ")[2].partition(" Please")[0].rstrip(".")
+        return (
+            f"its (width, height) is not its record's: got {sizes}. If they are swapped, the "
+            f"annotations ignore its EXIF rotation"
+        )
+    if isinstance(error, Image.UnidentifiedImageError):
+        return "it is not an image"
+    if isinstance(error, FileNotFoundError):
+        return f"{error.filename or error} is missing".replace(name, "it")
+    if isinstance(error, OSError):
+        is_lasting = error.errno in _OF_THE_FILE
+        is_network = isinstance(error, ConnectionError | TimeoutError)
+        return str(error).rstrip(".") if is_lasting and not is_network else None
+    if isinstance(error, _UNREADABLE):
+        return str(error).rstrip(".")
+    path = Path(name)  # OpenCV gives None for a bad file, and the mapper then fails on that
+    if path.suffix.lower() in _PHOTOGRAPHS and path.parent.name and path.parent.is_dir():
+        try:
+            read_image(name)
+        except (OSError, SyntaxError) as cause:  # Pillow raises the second for a broken PNG
+            return problem_behind(cause, name) if isinstance(cause, OSError) else str(cause)
+    return None
+
+
+class BadSamples:
+    """Those that a run has replaced. Each counts once, in however many epochs it is drawn.
+
+    Attributes:
+        known: by name.
+        unshared: those that this rank has found, and the other ranks have not heard of.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.known: dict[str, BadSample] = {}
+        self.unshared: list[BadSample] = []
+        self._warned_of: set[str] = set()
+
+    def add(self, found: Iterable[BadSample], *, is_own: bool = True) -> None:
+        """Count them, or raise and count none."""
+        new = list({each.name: each for each in found if each.name not in self.known}.values())
+        if new and len(self.known) + len(new) > self.limit:
+            raise self._too_many(new[max(0, self.limit - len(self.known))], len(new))
+        for each in new:
+            self.known[each.name] = each
+            if each.name not in self._warned_of:
+                self._warned_of.add(each.name)
+                logger.warning(f"{each} Another takes its place, as up to {self.limit} may.")
+        self.unshared += new * is_own
+
+    def take_unshared(self) -> list[BadSample]:
+        """They no longer count, until they are added with the other ranks'."""
+        own, self.unshared = self.unshared, []
+        return [self.known.pop(each.name) for each in own]
+
+    def state(self) -> list[list]:
+        return [list(each) for each in self.known.values()]
+
+    def load(self, state: Iterable[list]) -> None:
+        self.known, self.unshared = {each[0]: BadSample(*each) for each in state}, []
+
+    def as_lines(self) -> bytes:
+        records = ({"version": _VERSION, **BadSample(*each)._asdict()} for each in self.state())
+        return "".join(f"{json.dumps(each)}\n" for each in records).encode()
+
+    def _too_many(self, sample: BadSample, new: int) -> DataError:
+        wanted = f"d2dist.data.max_bad_samples={max(len(self.known) + new, 2 * self.limit, 10)}"
+        if not self.limit:
+            fix = f"set {wanted} to have that many replaced"
+        else:
+            fix = f"set {wanted}: the {self.limit} that may be replaced are used up"
+        return DataError(f"{sample} Repair it, or {fix}.")
