@@ -8,6 +8,7 @@ import mmap
 import os
 import pickle
 import tempfile
+from array import array
 from collections.abc import Callable, Sequence
 from typing import IO, Any, NamedTuple
 
@@ -138,27 +139,30 @@ def _anonymous_file() -> IO[bytes]:
 
 
 def _store(file: IO[bytes], dicts: Sequence, read_headers: bool) -> Records:
-    found = survey(dicts)
-    if read_headers:
-        fill_in_sizes(dicts, found.sizes)
     buffer: Any
     try:
-        with open(file.fileno(), "wb", closefd=False) as buffered:
-            _write(buffered, dicts, found.sizes)
+        with open(file.fileno(), "wb", 2**20, closefd=False) as buffered:
+            found = _write(buffered, dicts, read_headers)
         buffer = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
     except OSError:  # no room there, so it stays in this process
-        _write(private := io.BytesIO(), dicts, found.sizes)
+        found = _write(private := io.BytesIO(), dicts, read_headers)
         buffer = private.getvalue()
     return Records(buffer, len(dicts), (found.digest, found.annotations))
 
 
-def _write(file: IO[bytes], dicts: Sequence, sizes: np.ndarray) -> None:
-    offsets = np.empty(len(dicts) + 1, np.int64)
-    offsets[0] = end = file.seek(offsets.nbytes + sizes.nbytes)
-    for number, record in enumerate(dicts, 1):
-        offsets[number] = end = end + file.write(pickle.dumps(record, pickle.HIGHEST_PROTOCOL))
+def _write(file: IO[bytes], dicts: Sequence, read_headers: bool) -> Survey:
+    """The records' offsets, their sizes, and then their pickles."""
+    offsets = array("q", [file.seek(8 * (len(dicts) + 1) + 8 * len(dicts))])
+
+    def write(record: Any) -> None:
+        offsets.append(offsets[-1] + file.write(pickle.dumps(record, pickle.HIGHEST_PROTOCOL)))
+
+    found = survey(dicts, write)
+    if read_headers:
+        fill_in_sizes(dicts, found.sizes)
     file.seek(0)
-    file.writelines([offsets.tobytes(), sizes.tobytes()])
+    file.writelines([offsets.tobytes(), found.sizes.tobytes()])
+    return found
 
 
 def _accept(offer: _Offer) -> Records | None:

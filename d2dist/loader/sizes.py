@@ -21,7 +21,7 @@ from d2dist.errors import DataError, did_you_mean
 _EXIF_ORIENTATION = 274
 _ON_ITS_SIDE = (5, 6, 7, 8)
 _HEADERS_AT_ONCE = 4096
-_LABELS = "category_id", "bbox", "segmentation", "keypoints", "iscrowd"
+_LONGEST_EDGE = 2**19
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Survey:
 
 
 class _Labels(pickle.Pickler):
-    """A checksum of annotations by value. Pickling is the quickest way through their polygons."""
+    """A checksum of annotations by value."""
 
     def __init__(self) -> None:
         self._bytes, self.checksum = io.BytesIO(), 0
@@ -54,7 +54,7 @@ class _Labels(pickle.Pickler):
     def add(self, record: Mapping) -> None:
         for key in ("annotations", "segments_info"):
             if isinstance(objects := record.get(key), list | tuple):
-                self.dump([[*map(each.get, _LABELS)] for each in objects if isinstance(each, dict)])
+                self.dump([_labels_of(each) for each in objects if isinstance(each, dict)])
         self.checksum = zlib.crc32(self._bytes.getvalue(), self.checksum)
         self._bytes.seek(0)
         self._bytes.truncate()
@@ -65,6 +65,17 @@ class _Labels(pickle.Pickler):
             return NotImplemented
         has_values = hasattr(value, "tolist") and not isinstance(value, type)
         return tuple, ([value.tolist() if has_values else None],)
+
+
+def _labels_of(annotation: dict) -> tuple:
+    """Polygons count by their sum, which takes a third of the time that pickling them would."""
+    get, mask = annotation.get, annotation.get("segmentation")
+    try:
+        if type(mask) is list and type(mask[0]) is list:
+            mask = int(1000 * sum(map(sum, mask)) + 0.3)  # its last bits depend on the Python
+    except (IndexError, OverflowError, TypeError, ValueError):
+        pass
+    return get("category_id"), get("bbox"), mask, get("keypoints"), get("iscrowd")
 
 
 def describes_images(record: Any) -> bool:
@@ -106,10 +117,12 @@ def problem_with_size(record: Any, index: int) -> str:
     return f"The dict of {_describe(record, index)} has no height and width."
 
 
-def survey(dataset: Any) -> Survey:
+def survey(dataset: Any, also: Callable[[Any], None] = lambda _: None) -> Survey:
+    """`also` gets each record in the same pass, while it is in the CPU's cache."""
     sizes = np.zeros((len(dataset), 2), np.int32)
     digest, labels = hashlib.blake2b(digest_size=8), _Labels()
     for index, record in _records(dataset):
+        also(record)
         if not isinstance(record, Mapping):
             continue
         sizes[index] = _size_in(record)
@@ -165,9 +178,11 @@ def _records(dataset: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _size_in(record: Any) -> tuple[int, int]:
-    edges = [
-        record.get(key) if isinstance(record, Mapping) else None for key in ("height", "width")
-    ]
+    if not isinstance(record, Mapping):
+        return 0, 0
+    edges = record.get("height"), record.get("width")
+    if type(edges[0]) is type(edges[1]) is int and 0 < min(edges) <= max(edges) < _LONGEST_EDGE:
+        return edges  # type: ignore[return-value]
     if any(each is None or (isinstance(each, str) and not each) for each in edges):
         return 0, 0
     height, width = map(_edge, edges)
@@ -176,7 +191,7 @@ def _size_in(record: Any) -> tuple[int, int]:
 
 def _edge(value: Any) -> int:
     number = _number(value)
-    return int(number) if 0 < number < 2**19 and number.is_integer() else -1
+    return int(number) if 0 < number < _LONGEST_EDGE and number.is_integer() else -1
 
 
 def _number(value: Any) -> float:
