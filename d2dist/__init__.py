@@ -53,7 +53,8 @@ if TYPE_CHECKING:
     from d2dist.streams.splitting import require_split, split_by_rank, split_by_worker
     from d2dist.training.ddp import create_ddp_model
     from d2dist.training.default_trainer import DefaultTrainer
-    from d2dist.training.hooks import EvalHook, training_hooks
+    from d2dist.training.evaluation import EvalHook
+    from d2dist.training.hooks import training_hooks
     from d2dist.training.step import Trainer
     from d2dist.training.useful_share import UsefulShare
 

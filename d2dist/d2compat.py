@@ -44,6 +44,32 @@ def stepper_of(trainer: Any) -> Any:
     return getattr(trainer, "_trainer", trainer)
 
 
+def replace_hooks(trainer: Any, hooks: list) -> None:
+    trainer._hooks = hooks
+
+
+def loader_of(precise_bn: Any) -> Any:
+    """None if the hook has disabled itself."""
+    return getattr(precise_bn, "_data_loader", None)
+
+
+def batches_of_hook(hook: Any) -> Iterator | None:
+    """A `PreciseBN`'s, once it has begun."""
+    return getattr(hook, "_data_iter", None)
+
+
+def replace_batches_of_hook(precise_bn: Any, batches: Iterator) -> None:
+    precise_bn._data_iter = batches
+
+
+def purge_tensorboard(writer: Any, step: int) -> None:
+    """Have TensorBoard drop what earlier attempts wrote from `step` on, as `purge_step` does."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+    restart = Event(step=step, session_log=SessionLog(status=SessionLog.START))
+    writer._writer._get_file_writer().add_event(restart)
+
+
 def batches_in_use(trainer: Any) -> Iterator | None:
     """A trainer's iterator, if it has one. The main branch's property would make one."""
     own = vars(stepper_of(trainer))
@@ -75,20 +101,24 @@ def adding_to_data_time(stepper: Any, seconds: Callable[[], float]) -> AbstractC
 
 def setup_without_saving(cfg: Any, args: Any) -> dict[str, bytes]:
     """`default_setup`. Returns the config's files, which it would write over an earlier run's."""
-    from detectron2.config import LazyConfig
     from detectron2.engine import defaults
 
     def is_true(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith("Full config saved")
 
-    logger = logging.getLogger("detectron2")
+    logger, files = logging.getLogger("detectron2"), {}
+    aside = SimpleNamespace(save=lambda cfg, _: files.update(config_files(cfg)))
+    with patched(defaults, LazyConfig=aside), patched(logger, filters=[*logger.filters, is_true]):
+        defaults.default_setup(cfg, args)
+    return files
+
+
+def config_files(cfg: Any) -> dict[str, bytes]:
+    """config.yaml, and the pickle that goes beside it if YAML cannot hold the config."""
+    from detectron2.config import LazyConfig
+
     with tempfile.TemporaryDirectory() as folder:
-        aside = SimpleNamespace(save=lambda cfg, _: LazyConfig.save(cfg, f"{folder}/config.yaml"))
-        with (
-            patched(defaults, LazyConfig=aside),
-            patched(logger, filters=[*logger.filters, is_true]),
-        ):
-            defaults.default_setup(cfg, args)
+        LazyConfig.save(cfg, f"{folder}/config.yaml")
         return {each.name: each.read_bytes() for each in Path(folder).iterdir()}
 
 
@@ -190,6 +220,19 @@ def train_keys_of_default_setup() -> set[str]:
 
     newer = {"float32_precision"} if hasattr(defaults, "_set_float32_precision") else set()
     return {"output_dir", "seed", "cudnn_benchmark"} | newer
+
+
+def keys_that_do_not_fit(model: Any, weights: str) -> tuple[list[str], list[str], list[str]]:
+    """Load `weights`. Returns the keys that they lack, hold in another shape, and hold in vain."""
+    from detectron2.checkpoint import DetectionCheckpointer
+
+    found: list[Any] = []
+    checkpointer = DetectionCheckpointer(model)
+    with patched(checkpointer, _log_incompatible_keys=found.append):
+        checkpointer.load(weights, checkpointables=[])
+    misshapen = [key for each in found for key, *_ in each.incorrect_shapes]
+    missing = [key for each in found for key in each.missing_keys if key not in misshapen]
+    return missing, misshapen, [key for each in found for key in each.unexpected_keys]
 
 
 def square_size(backbone: Any) -> int:

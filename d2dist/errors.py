@@ -52,6 +52,10 @@ class Stopped(SystemExit):
     code = os.EX_TEMPFAIL  # SLURM would take 0 to mean that the job is complete
 
 
+class StoppedEarly(BaseException):
+    """The run is complete before `max_iter`. Not an `Exception`, which the trainer would log."""
+
+
 @contextlib.contextmanager
 def explain_missing_detectron2() -> Iterator[None]:
     try:

@@ -45,6 +45,22 @@ def preserved() -> Iterator[None]:
         torch.set_rng_state(torch_state)
 
 
+class Private:
+    """Inside its `with` blocks, the CPU generators give one stream that nothing else draws from."""
+
+    def __init__(self, seed: int) -> None:
+        with preserved():
+            seed_all(seed)
+            self._other = capture() | {"cuda": None}
+
+    def __enter__(self) -> None:
+        self._other, own = capture() | {"cuda": None}, self._other
+        restore(own)
+
+    def __exit__(self, *_: object) -> None:
+        self.__enter__()
+
+
 def capture() -> dict[str, Any]:
     """This rank's generators, in types that `torch.load(weights_only=True)` accepts."""
     name, words, *rest = np.random.get_state()

@@ -22,7 +22,7 @@ _LAZY_ROOTS = ("model", "optimizer", "lr_multiplier", "dataloader", "train", "d2
 _VARIES = re.compile(r" at 0x[0-9a-f]+|detectron2\._cfg_loader\w*\.(\w[\w-]*\.py\.)?")
 _NO_EFFECT_ON_TRAINING = re.compile(
     r"(?i)^dataloader\.(?!train\.)|^d2dist\.(data|launch|preemption|resume|split_guard)"
-    r"|^train\.(checkpointer|ddp\.(?!fp16))|(^|[._])test([._]|$)|eval_only$|load_once_per_node$|max_bad_samples$"
+    r"|^train\.(checkpointer|best_checkpoint|wandb|writers|ddp\.(?!fp16))|(^|[._])test([._]|$)|eval_only$|load_once_per_node$|max_bad_samples$"
     r"|(^|[._])(workers|prefetch_factor|pin_memory|device|cudnn_benchmark)$"
     r"|(^|\.)(eval|log|vis|checkpoint)_period$"
 )

@@ -46,6 +46,8 @@ class Checkpointer(DetectionCheckpointer):
         start_iter: the iteration to start from, once `resume_or_load` has run.
         continues: whether this run continues an earlier one, even one that saved nothing.
         evaluated_at: the last iteration after which an evaluation ran to its end.
+        scores: those of each evaluation so far, by iteration.
+        saved_steps: how many steps the newest checkpoint that it wrote holds.
         has_begun: whether it has taken the folder over.
         config: set it to `config_values(cfg)`, to have a resume show what has changed.
         apply_new_lr: set it to have a resume use the optimizer's new learning rate.
@@ -71,9 +73,11 @@ class Checkpointer(DetectionCheckpointer):
         self.start_iter = 0
         self.continues = False
         self.evaluated_at = -1
+        self.scores: dict[int, dict[str, float]] = {}
+        self.saved_steps = 0
         self._trainer = trainer
         models = {k: v for k, v in checkpointables.items() if isinstance(v, torch.nn.Module)}
-        self._rank_state = RankState({"model": self.model, **models})
+        self._rank_state = RankState({"model": self.model, **models}, trainer)
         self._allow_changes = allow_changes
         self._train_seed = train_seed
         self.writer = BackgroundWriter()
@@ -161,6 +165,7 @@ class Checkpointer(DetectionCheckpointer):
             if is_in_series:
                 self._take_folder()
                 self.folder.add(path.name, lambda file: torch.save(contents, file))
+                self.saved_steps = contents["iteration"] + 1
             else:
                 retrying(path, lambda: path.parent.mkdir(parents=True, exist_ok=True))
                 write_atomically(path, lambda file: torch.save(contents, file))
@@ -200,9 +205,8 @@ class Checkpointer(DetectionCheckpointer):
                 loader["step"] = batches.next_step
         schedulers = [each.state_dict() for each in self._unsaved_schedulers()]
         annotations = self._loader.annotations if self._loader else None
-        state = RunState(
-            self._train_seed, loader, ranks, schedulers, self.evaluated_at, self.config, annotations
-        )
+        optional = self.config, annotations, self.scores
+        state = RunState(self._train_seed, loader, ranks, schedulers, self.evaluated_at, *optional)
         others = {key: each.state_dict() for key, each in self.checkpointables.items()}
         others |= {"iteration": self._trainer.iter, **state.as_entry()}
         return {"model": self.model.state_dict(), **plain(others)}
@@ -243,7 +247,7 @@ class Checkpointer(DetectionCheckpointer):
             logger.warning(f"d2dist did not write {point.path}, so this resume is not exact.")
             self.evaluated_at = self.start_iter - 1
             return
-        self.evaluated_at = state.evaluated_at
+        self.evaluated_at, self.scores = state.evaluated_at, state.scores
         for scheduler, saved in zip(self._unsaved_schedulers(), state.schedulers, strict=False):
             scheduler.load_state_dict(saved)
         if len(state.ranks) != comm.get_world_size():

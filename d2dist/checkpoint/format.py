@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -24,6 +24,7 @@ class SavedRank(TypedDict):
     random: dict[str, Any]  # its generators
     buffers: dict[str, torch.Tensor]  # those that differ from the main rank's
     numbers: dict[str, Any]  # the modules' plain attributes that training has changed
+    hooks: dict[str, Any]  # what the trainer's own state lacks. Version 1 has none
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class RunState:
         evaluated_at: the last iteration after which an evaluation ran to its end.
         config: the resolved config's values by key, if the checkpointer was given them.
         annotations: a digest of a planned dataset's labels.
+        scores: those of each evaluation so far, by iteration.
     """
 
     train_seed: int | None
@@ -46,6 +48,7 @@ class RunState:
     evaluated_at: int
     config: dict[str, Any] | None = None
     annotations: str | None = None
+    scores: dict[int, dict[str, float]] = field(default_factory=dict)
 
     def as_entry(self) -> dict[str, Any]:
         return {_KEY: {"version": VERSION, **vars(self)}}
@@ -64,6 +67,7 @@ class RunState:
         if version == 1 and fields["loader"]:  # its steps were neither split nor oriented
             split = {"size": None, "ranks": max(1, len(fields["ranks"])), "sliced": True}
             fields["loader"] = {**fields["loader"], "oriented": 0, "split": split}
+        fields["ranks"] = [{"hooks": {}, **each} for each in fields["ranks"]]
         return cls(**fields)
 
 

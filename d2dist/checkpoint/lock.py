@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import socket
+import struct
 from pathlib import Path
 from typing import IO
 
@@ -16,6 +17,7 @@ from d2dist.errors import CheckpointError, ConfigError
 logger = logging.getLogger(__name__)
 
 _NAME = ".d2dist.lock"
+_FLOCK = "hhqqi4x"  # C's struct flock
 
 _held: dict[Path, IO[str]] = {}  # open for as long as this process lives
 
@@ -49,6 +51,15 @@ def sign(folder: Path, job: Job | None) -> None:
     with contextlib.suppress(OSError):  # a full disk gets a better message from the first save
         file.truncate(0)
         os.write(file.fileno(), owner.encode())
+
+
+def holder(folder: Path) -> str | None:
+    """Who holds the lock. It only asks, so it cannot keep a starting run out."""
+    query = struct.pack(_FLOCK, fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+    with contextlib.suppress(OSError), (folder / _NAME).open(errors="replace") as file:
+        if struct.unpack(_FLOCK, fcntl.fcntl(file, fcntl.F_GETLK, query))[0] != fcntl.F_UNLCK:
+            return file.read() or "a run"
+    return None
 
 
 def _open(path: Path) -> IO[str]:

@@ -16,6 +16,7 @@ CHECKPOINTS = (f"*_{'[0-9]' * 7}.pth", "*_final.pth")
 _RESULTS = (*CHECKPOINTS, "model_best.pth", "metrics.json")
 _BESIDE_THEM = (
     *("last_checkpoint", "events.out.tfevents.*", "bad_samples.jsonl"),
+    *("d2dist_attempts.jsonl", "d2dist_wandb.json"),
     *("inference", "coco_instances_results.json", "instances_predictions.pth"),
 )
 

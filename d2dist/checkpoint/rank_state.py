@@ -10,14 +10,16 @@ from detectron2.utils import comm
 from torch import nn
 
 from d2dist import rng
-from d2dist.checkpoint.format import SavedRank
+from d2dist.checkpoint import hook_state
+from d2dist.checkpoint.format import SavedRank, plain
 from d2dist.distributed import world
 
 
 class RankState:
-    """A rank's random generators, and the buffers and numbers that its models have gathered."""
+    """A rank's random generators, its hooks, and the buffers and numbers of its models."""
 
-    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+    def __init__(self, models: Mapping[str, nn.Module], trainer: Any) -> None:
+        self._trainer = trainer
         self._models = nn.ModuleDict(models)
         self._initial_numbers = self._numbers()
 
@@ -32,7 +34,8 @@ class RankState:
         # Only those that training changed, so that the config keeps its say over the rest.
         initial = self._initial_numbers
         changed = {k: v for k, v in self._numbers().items() if k not in initial or initial[k] != v}
-        return SavedRank(random=rng.capture(), buffers={}, numbers=changed)
+        hooks = plain(hook_state.capture(self._trainer))
+        return SavedRank(random=rng.capture(), buffers={}, numbers=changed, hooks=hooks)
 
     def restore(self, ranks: list[SavedRank]) -> None:
         """A rank that is new takes the main rank's state, but keeps its own generators."""
@@ -46,6 +49,7 @@ class RankState:
             owner, _, attribute = name.rpartition(".")
             if owner in modules:
                 setattr(modules[owner], attribute, value)
+        hook_state.restore(self._trainer, ranks[0]["hooks"] | state["hooks"])
         if not is_new:
             rng.restore(state["random"])
 

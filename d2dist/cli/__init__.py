@@ -13,7 +13,8 @@ _SUMMARY = "SLURM launch, planned batches and exact resume for detectron2."
 COMMANDS = {
     "train": "train or evaluate a LazyConfig, under srun or on this machine",
     "plan": "show what planned batches would save on a config",
-    "doctor": "check the nodes, devices and network of a launch",
+    "doctor": "check a config before the queue, or the nodes and network of a launch",
+    "status": "show how a run is doing, from its output folder",
 }
 
 
@@ -30,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         signals.listen()  # before the imports, which take seconds
     try:
         with explain_missing_detectron2():
-            importlib.import_module("d2dist.compat")  # refuses a torch that is too old
+            if command != "status":
+                importlib.import_module("d2dist.compat")  # refuses a torch that is too old
             module = importlib.import_module(f"d2dist.cli.{command}")
         module.main(argv[1:])
     except KeyboardInterrupt:

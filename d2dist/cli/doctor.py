@@ -1,4 +1,4 @@
-"""Check a launch. Run it under the training's own srun line, with or without its config."""
+"""Check a config before it is queued. Under the training's srun line, check the network too."""
 
 import argparse
 import os
@@ -8,7 +8,9 @@ import socket
 import statistics
 import tempfile
 import time
+import traceback
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +22,13 @@ from tabulate import tabulate
 
 import d2dist
 from d2dist.checkpoint.storage import appears
-from d2dist.cli.launching import launch_by_config
+from d2dist.cli import launching
+from d2dist.cli.rehearsal import Rehearsal
 from d2dist.cluster.topology import spans
 from d2dist.distributed import identity, world
-from d2dist.errors import LaunchError
-from d2dist.training.config_file import Preview
+from d2dist.errors import ConfigError, LaunchError
+from d2dist.settings import read_settings
+from d2dist.training.config_file import Preview, find_config, load_config, peek
 
 _LARGE_BYTES = 16 * 2**20
 _LEAST_SHARED_MEMORY = 2**28
@@ -32,7 +36,22 @@ _COLUMNS = ["group", "backend", "ranks", "latency, ms", "MB/s"]
 
 
 def main(argv: Sequence[str]) -> None:
-    launch_by_config(_run_rank, "d2dist doctor", __doc__, argv, needs_config=False)
+    parser = launching.parser("d2dist doctor", __doc__)
+    parser.add_argument("--network-only", action="store_true", help="do not try the config")
+    args = parser.parse_args(argv)
+    if args.config_file:
+        args.config_file = find_config(args.config_file)
+    try:
+        seen = peek(args.config_file, args.opts)
+    except ConfigError:
+        if args.network_only or not args.config_file:
+            raise
+        seen = peek(None, [])  # the rehearsal reports it, with all else
+    # A login node has no GPU, and needs none for this. A job step does.
+    if not (torch.cuda.is_available() or "SLURM_STEP_ID" in os.environ or args.network_only):
+        launch = replace(seen.settings.launch, backend="auto", launcher="auto")
+        seen = replace(seen, device="cpu", settings=replace(seen.settings, launch=launch))
+    launching.launch_by_config(_run_rank, args, seen)
 
 
 def _run_rank(args: argparse.Namespace, seen: Preview) -> None:
@@ -43,6 +62,10 @@ def _run_rank(args: argparse.Namespace, seen: Preview) -> None:
         *_on_any_rank(_folder_problem(Path(seen.output_dir or "output"))),
         *_on_any_rank(_shared_memory_problem()),
     ]
+    findings: list[str] = []
+    if args.config_file and not args.network_only:
+        findings, of_config = _rehearse(args)
+        problems += of_config
     on_gpu = identity.device().type == "cuda"
     devices = comm.all_gather(torch.cuda.get_device_name() if on_gpu else "cpu")
     if comm.is_main_process():
@@ -51,11 +74,29 @@ def _run_rank(args: argparse.Namespace, seen: Preview) -> None:
         print("devices:", "; ".join(f"{name} on ranks {ranks}" for name, ranks in on.items()))
         if links:
             print(tabulate(links, _COLUMNS, floatfmt=".2f"))
+        for line in findings:
+            print(line)
         if "SLURM_JOB_ID" in os.environ and not shutil.which("scontrol"):
             print("note: there is no scontrol here, so a stopped run saves but is not requeued.")
         print(f"{len(problems) or 'No'} problem{'s' * (len(problems) != 1)} found.", flush=True)
     if problems:
         raise LaunchError("\n".join(problems))
+
+
+def _rehearse(args: argparse.Namespace) -> tuple[list[str], list[str]]:
+    try:
+        cfg = load_config(args.config_file, args.opts)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [each for each in frames if each.filename == args.config_file]
+        place = f", line {own[-1].lineno}" if own else ""
+        return [], [f"{args.config_file}{place}: {type(error).__name__}: {error}"]
+    if not {"model", "dataloader", "train"} <= cfg.keys():
+        read_settings(cfg)
+        return ["note: this config lacks model, dataloader or train, so it is not tried."], []
+    rehearsal = Rehearsal(cfg, args.config_file)
+    rehearsal.run()
+    return rehearsal.findings, rehearsal.problems
 
 
 def _versions() -> dict[str, str]:
@@ -104,14 +145,16 @@ def _mismatches(versions: list[dict[str, str]]) -> Iterator[str]:
 
 
 def _folder_problem(folder: Path) -> str | None:
-    """The main rank leaves a file in the folder, or where it would be made, for all to find."""
+    """For a moment, the main rank puts a file where the folder is or would be, for all to find."""
     folder = folder.absolute()
     existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
     marker = problem = None
     if comm.is_main_process():
         try:
-            descriptor, marker = tempfile.mkstemp(prefix=".d2dist-doctor-", dir=existing)
-            os.close(descriptor)
+            tempfile.TemporaryFile(dir=existing).close()  # it has no name
+            if identity.is_distributed():
+                descriptor, marker = tempfile.mkstemp(prefix=".d2dist-doctor-", dir=existing)
+                os.close(descriptor)
         except OSError as error:
             problem = f"cannot write to {folder} ({error.strerror}). Set another train.output_dir."
     shown = comm.all_gather(marker)[0]

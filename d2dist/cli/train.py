@@ -1,54 +1,61 @@
 """Train or evaluate a LazyConfig. It takes every flag of detectron2's lazyconfig_train_net.py."""
 
 import argparse
-import contextlib
-import inspect
 import logging
 import secrets
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
-from detectron2.config import instantiate
-from detectron2.data import build_detection_train_loader
 from detectron2.engine import IterationTimer, LRScheduler
 from detectron2.utils import comm
-from omegaconf import DictConfig, OmegaConf
-from torch.utils.data import IterableDataset
+from omegaconf import DictConfig
 
-from d2dist import d2compat
+from d2dist import d2compat, rng
 from d2dist.batching.micro_batches import require_workable
 from d2dist.checkpoint.changes import config_values, differences, require_steps
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.checkpoint.previous import relocated
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
-from d2dist.cli.evaluate import evaluate, evaluate_only
-from d2dist.cli.launching import launch_by_config
-from d2dist.cli.parts import build_model, existing, moving_average
+from d2dist.cli import extras, launching
+from d2dist.cli.evaluate import (
+    evaluate_in_training,
+    evaluate_only,
+    named_test_sets,
+    val_loss_loader,
+)
+from d2dist.cli.parts import (
+    apply_max_epochs,
+    build_loader,
+    build_model,
+    build_optimizer,
+    build_scheduler,
+    check_training_keys,
+    existing,
+    moving_average,
+)
 from d2dist.distributed import identity
-from d2dist.errors import DataError, require_even_split, require_int
+from d2dist.errors import DataError, StoppedEarly, require_even_split, require_int
 from d2dist.launcher import devices
-from d2dist.loader.build import build_train_loader, warn_of_few_cpus
-from d2dist.loader.catalog import dataset_errors_explained
-from d2dist.loader.inspection import Unplannable, warn_of_missing_paths
+from d2dist.loader.build import build_train_loader
 from d2dist.loader.shapes import padding_of
-from d2dist.loader.unplanned import NamingMapper
 from d2dist.preemption.stopper import Stopper
 from d2dist.settings import Settings, read_settings
 from d2dist.training import overrides
-from d2dist.training.config_file import Preview, load_config, preview
+from d2dist.training.config_file import Preview, find_config, load_config, peek, preview
 from d2dist.training.ddp import create_ddp_model
 from d2dist.training.hooks import training_hooks
-from d2dist.training.moving_average import clip_gradients
 from d2dist.training.requeued_config import keep_starting_values
 from d2dist.training.step import Trainer
+from d2dist.training.writers import Epochs
 
 logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str]) -> None:
-    launch_by_config(_run_rank, "d2dist train", __doc__, argv, needs_config=True)
+    args = launching.parser("d2dist train", __doc__).parse_args(argv)
+    args.config_file = find_config(args.config_file)
+    launching.launch_by_config(_run_rank, args, peek(args.config_file, args.opts))
 
 
 def _run_rank(args: argparse.Namespace, launched_with: Preview) -> None:
@@ -64,6 +71,8 @@ def _run_rank(args: argparse.Namespace, launched_with: Preview) -> None:
             comm.synchronize()
         try:
             trainer.train(checkpointer.start_iter, cfg.train.max_iter)
+        except StoppedEarly:
+            pass
         except StopIteration:
             raise DataError(
                 f"The training data ended at iteration {trainer.iter} of {cfg.train.max_iter}. "
@@ -90,6 +99,7 @@ def _load(args: argparse.Namespace, launched_with: Preview) -> tuple[DictConfig,
     else:
         overrides.adapt_to_cpu(cfg)
     overrides.check_datasets(cfg, training=not args.eval_only)
+    named_test_sets(cfg)
     overrides.warn_of_unread_keys(cfg)
     return cfg, settings, files
 
@@ -97,10 +107,8 @@ def _load(args: argparse.Namespace, launched_with: Preview) -> tuple[DictConfig,
 def _prepare(
     cfg: DictConfig, settings: Settings, args: argparse.Namespace, stopper: Stopper
 ) -> tuple[Trainer, Checkpointer]:
-    needed = "train.max_iter", "train.eval_period", "train.log_period", "train.checkpointer.period"
-    overrides.require_keys(cfg, "dataloader.train", "optimizer", "lr_multiplier", *needed)
-    require_int("train.max_iter", cfg.train.max_iter, 0)
-    require_int("train.log_period", cfg.train.log_period, 1)
+    check_training_keys(cfg)
+    overrides.warn_of_a_projects_own_rates(cfg, args.config_file)
     amp = overrides.amp_options(cfg)
     overrides.wire_loader(cfg, settings)
     _check_batch_size(cfg.dataloader.train, settings.step.micro_batch_size)
@@ -112,11 +120,15 @@ def _prepare(
     model = build_model(cfg)
     logging.getLogger("detectron2").info(f"Model:\n{model}")
     overrides.wire_padding(cfg, padding_of(model))
-    cfg.optimizer.params.model = model
-    optimizer = instantiate(cfg.optimizer)
-    if OmegaConf.select(cfg, "train.clip_grad.enabled"):
-        clip_gradients(optimizer, **cfg.train.clip_grad.params)
-    loader = _build_loader(cfg, settings)
+    loader, steps_per_epoch = build_loader(cfg, settings), None
+    if overrides.optional(cfg, "train.max_epochs") is not None:
+        steps_per_epoch = apply_max_epochs(cfg, loader)
+        values = {key: value for key, value in config_values(cfg).items() if key in values}
+        files = d2compat.config_files(cfg)
+    if (node := overrides.optional(cfg, "dataloader.val_loss")) is not None:
+        with rng.preserved():
+            val_loss_loader(node)  # or a mistake in it would show only hours from now
+    optimizer = build_optimizer(cfg, model)
 
     options = cfg.train.get("ddp", {})
     ddp = create_ddp_model(model, fixed_buckets=settings.resume.fixed_buckets, **options)
@@ -137,7 +149,7 @@ def _prepare(
         checkpointer.files = files
     own_hooks = training_hooks(
         checkpointer,
-        lambda: evaluate(cfg, average.model if average else model),
+        lambda: evaluate_in_training(cfg, model, average),
         max_iter=cfg.train.max_iter,
         eval_period=cfg.train.eval_period,
         log_period=cfg.train.log_period,
@@ -145,7 +157,9 @@ def _prepare(
         optimize_jit=settings.resume.optimize_jit,
         **{k: v for k, v in cfg.train.checkpointer.items() if k != "max_iter"},
     )
-    scheduler = LRScheduler(scheduler=_build_scheduler(cfg, optimizer))
+    own_hooks.find(Epochs).steps_per_epoch = steps_per_epoch
+    extras.add_to(own_hooks, cfg, model=model, optimizer=optimizer, checkpointer=checkpointer)
+    scheduler = LRScheduler(scheduler=build_scheduler(cfg, optimizer))
     trainer.register_hooks([IterationTimer(), average and average.hook, scheduler, *own_hooks])
     initial = "" if point else cfg.train.get("init_checkpoint") or ""
     checkpointer.continue_from(point, existing(relocated(initial, checkpointer.folder.path)))
@@ -153,6 +167,8 @@ def _prepare(
 
 
 def _check(cfg: DictConfig, settings: Settings, point: ResumePoint) -> None:
+    if overrides.optional(cfg, "train.max_epochs") is not None:
+        return  # max_iter is not known yet. The checkpointer checks again when training begins
     changes = []
     if point.config and not settings.resume.allow_changes:
         changes = differences(point.config, config_values(cfg))
@@ -184,31 +200,3 @@ def _settle_seed(cfg: DictConfig, point: ResumePoint | None) -> None:
     else:
         drawn = comm.all_gather(secrets.randbelow(2**31))[0]
         overrides.change(cfg, "train.seed", drawn, "drawn, and the same on all ranks")
-
-
-def _build_loader(cfg: DictConfig, settings: Settings) -> Any:
-    node = cfg.dataloader.train
-    if isinstance(workers := node.get("num_workers"), int):  # whichever loader it is
-        warn_of_few_cpus(workers)
-    if settings.data.max_bad_samples and not overrides.calls(node, build_train_loader):
-        logger.warning("d2dist.data.max_bad_samples has no effect, since batches are not planned.")
-    with dataset_errors_explained():
-        if not overrides.calls(node, build_detection_train_loader):
-            return instantiate(node)
-        given = {key: instantiate(value) for key, value in node.items() if key != "_target_"}
-        if isinstance(given.get("dataset"), IterableDataset):  # still stock's, behind the guard
-            return build_train_loader(**given, split_guard=settings.split_guard)
-        if given.get("mapper") is not None:
-            given["mapper"] = NamingMapper(given["mapper"])
-        with contextlib.suppress(Unplannable):
-            warn_of_missing_paths(given["dataset"])
-        return build_detection_train_loader(**given)
-
-
-def _build_scheduler(cfg: DictConfig, optimizer: torch.optim.Optimizer) -> Any:
-    """An fvcore schedule, as stock takes, or one of torch's own, which needs the optimizer."""
-    node = cfg.lr_multiplier
-    target = overrides.target_of(node)
-    if target and "optimizer" in inspect.signature(target).parameters:
-        node.optimizer = optimizer
-    return instantiate(node)

@@ -10,15 +10,15 @@ from d2dist.errors import LaunchError
 _PAUSE_S = 1
 
 
-def show(entity: str, name: str) -> dict[str, str]:
+def show(entity: str, name: str, tries: int = 3, timeout_s: float = 20) -> dict[str, str]:
     """The fields of a job or a node. Times are in seconds since the epoch."""
-    line = run("--oneliner", "show", entity, name, tries=3)
+    line = run("--oneliner", "show", entity, name, tries=tries, timeout_s=timeout_s)
     # Free text may look like fields. A job's name is cut out, and the rest follows the real ones.
     line = re.sub(r"JobName=.*? UserId=", "UserId=", line)
     return dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", line)))
 
 
-def run(*arguments: str, tries: int = 1) -> str:
+def run(*arguments: str, tries: int = 1, timeout_s: float = 20) -> str:
     env = {**os.environ, "SLURM_TIME_FORMAT": "%s"}
     try:
         # In a session of its own, so that a signal to this job's process group spares it.
@@ -29,14 +29,14 @@ def run(*arguments: str, tries: int = 1) -> str:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=20,
+            timeout=timeout_s,
             start_new_session=True,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise LaunchError(f"scontrol cannot be run here ({error})") from None
     if done.returncode and tries > 1:  # a busy controller drops requests
         time.sleep(_PAUSE_S)
-        return run(*arguments, tries=tries - 1)
+        return run(*arguments, tries=tries - 1, timeout_s=timeout_s)
     if done.returncode:
         said = (done.stderr or done.stdout).strip() or f"status {done.returncode}"
         raise LaunchError(f"`scontrol {' '.join(arguments)}` failed ({said})")

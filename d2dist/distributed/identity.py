@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +25,7 @@ class LocalPlace:
     nnodes: int = 1
     device: torch.device | None = None
     fewest_cpus: int | None = None
+    node_names: Sequence[str] = ()
 
 
 launched: LocalPlace | None = None  # what the rendezvous found, inside a launch
@@ -80,6 +82,11 @@ def device() -> torch.device:
 def fewest_cpus() -> int | None:
     """The CPUs of the rank that has the fewest to itself. It is known only inside a launch."""
     return _place().fewest_cpus
+
+
+def node_names() -> list[str]:
+    """They are known only inside a launch."""
+    return list(_place().node_names)
 
 
 def _place() -> LocalPlace:

@@ -30,6 +30,7 @@ Show = Callable[[str], None]  # says why the run failed, where no exception can 
 watchdog: Watchdog | None = None  # this rank's, inside a launch of several ranks
 limits = LaunchSettings()  # those of the launch, inside one
 advice = ""  # how to continue the run, once it has a checkpoint
+on_failure: Show | None = None  # also gets the diagnosis
 
 
 def with_advice(failure: str) -> str:
@@ -39,7 +40,7 @@ def with_advice(failure: str) -> str:
 @contextlib.contextmanager
 def joined(place: Placement, settings: LaunchSettings, device: str, show: Show) -> Iterator[None]:
     """Be a rank of `place`'s world. A lone rank gets no process group, as in detectron2."""
-    with compat.patched(sys.modules[__name__], limits=settings, advice=""):
+    with compat.patched(sys.modules[__name__], limits=settings, advice="", on_failure=None):
         yield from _joined(place, settings, device, show)
 
 
@@ -63,6 +64,8 @@ def _joined(place: Placement, settings: LaunchSettings, device: str, show: Show)
         try:
             yield
         except Exception as error:
+            if on_failure is not None:
+                on_failure(f"{type(error).__name__}: {error}")
             if with_advice(str(error)) != str(error):
                 logger.warning(f"The run has failed. {advice}")
             raise
@@ -75,6 +78,8 @@ def connected(place: Placement, info: RankInfo, settings: LaunchSettings, show: 
 
     def announce(diagnosis: Diagnosis) -> None:
         show(with_advice(diagnosis.text))
+        if on_failure is not None:
+            on_failure(diagnosis.text)
         # srun would wait for a frozen task until the job's time limit. Other launchers end it.
         if diagnosis.frozen and place.launcher == "slurm":
             time.sleep(1)  # lets the other ranks' output reach srun
@@ -115,7 +120,9 @@ def _take_device(place: Placement, topology: Topology, backend: str) -> Abstract
         for warning in (*place.warnings, *topology.warnings):
             logger.warning(warning)
     local = nodes[node].index(place.rank), len(nodes[node]), list(nodes).index(node), len(nodes)
-    return compat.patched(identity, launched=LocalPlace(*local, device, topology.fewest_cpus))
+    return compat.patched(
+        identity, launched=LocalPlace(*local, device, topology.fewest_cpus, [*nodes])
+    )
 
 
 def _make_world(

@@ -113,7 +113,7 @@ def printing_on_main_rank(is_main: bool) -> contextlib.AbstractContextManager:
         elif is_main or force:
             # In one write, or unbuffered ranks would mix their lines.
             line = io.StringIO()
-            real_print(*values, **options | {"file": line})
+            real_print(*values, sep=options.get("sep"), end=options.get("end"), file=line)
             text = f"{time.strftime('[%H:%M:%S]')} {line.getvalue()}"
             (stream := options.get("file") or sys.stdout).write(text)
             if options.get("flush"):

@@ -70,7 +70,8 @@ def _albumentations_shape(pipeline: Any, image: np.ndarray) -> Any:
 
 
 def _torchvision_shape(transform: Any, image: np.ndarray) -> Any:
-    return transform(torch.empty(3, *image.shape[:2], device="meta")).shape[-2:]
+    device = "cpu" if image.size < 1000 else "meta"  # recolouring is slow there, and resizing free
+    return transform(torch.zeros(3, *image.shape[:2], device=device)).shape[-2:]
 
 
 def _is_albumentations(value: Any, attribute: str) -> bool:

@@ -99,6 +99,10 @@ class PlannedLoader(contextlib.AbstractContextManager):
         return self.sampling.shuffles and not self.sampling.is_users
 
     @property
+    def steps_per_epoch(self) -> int:
+        return self.sampling.order_for(0).steps_per_epoch
+
+    @property
     def knows_shapes(self) -> bool:
         return isinstance(self.grouping, ByShape) and isinstance(self.grouping.predict, Predictor)
 
@@ -116,6 +120,10 @@ class PlannedLoader(contextlib.AbstractContextManager):
             if self.saved_split is None:  # a resumed run keeps its steps
                 self.oriented = self._default_orientation() if micro_batch_size is None else 0
             self._restart_at(self.start_step)
+
+    def unsplit_from(self, step: int) -> Iterator[Any]:
+        """Plain batches, from an iterator that leaves this loader's state alone."""
+        return iter(replace(self, start_step=step))
 
     def plan(self, first_step: int | None = None) -> Iterator[Batch]:
         """This rank's draws in each step, as (passes, images in a pass). It loads none of them."""

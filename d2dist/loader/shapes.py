@@ -101,13 +101,13 @@ def _find(mapper: Any, sizes: np.ndarray, load_sample: Callable[[int, int], Any]
         guesses = branches = [Predictor(mapper.output_shape, generators=generators)]
     else:
         runs = [(run, False) for run in with_every_branch(itertools.chain(*lists))]
-        found = [[*_guesses(lists)], runs]
+        found: Any = [[*_guesses(lists)], runs]
         try:  # so that planning advances no generator, and fills no cache, of the mapper's
             found, generators = copy.deepcopy((found, generators))
         except Exception as error:
             raise _Unpredictable(f"its augmentations cannot be copied ({error})") from None
         generators.skip_pixel_work()
-        guesses, branches = ([Predictor(*each, generators) for each in part] for part in found)
+        guesses, branches = ([Predictor(f, own, generators) for f, own in part] for part in found)
 
     def choose() -> int | str:
         indices, seeds = _probes(len(sizes))

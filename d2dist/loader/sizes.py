@@ -180,9 +180,9 @@ def _records(dataset: Any) -> Iterator[tuple[int, Any]]:
 def _size_in(record: Any) -> tuple[int, int]:
     if not isinstance(record, Mapping):
         return 0, 0
-    edges = record.get("height"), record.get("width")
+    edges: Any = record.get("height"), record.get("width")
     if type(edges[0]) is type(edges[1]) is int and 0 < min(edges) <= max(edges) < _LONGEST_EDGE:
-        return edges  # type: ignore[return-value]
+        return edges
     if any(each is None or (isinstance(each, str) and not each) for each in edges):
         return 0, 0
     height, width = map(_edge, edges)

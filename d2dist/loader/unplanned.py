@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from detectron2.data.common import AspectRatioGroupedDataset, ToIterableDataset
@@ -51,18 +51,41 @@ def batches_after(loader: Iterable, steps: int) -> Iterator:
     yield from itertools.chain(first, batches) if first else loader
 
 
+def steps_per_epoch_of(loader: Any) -> int | None:
+    """From the length of the dataset in a stock loader, or else of the loader itself."""
+    inner, size = _data_loader_in(loader)
+    if inner is None or not isinstance(inner.dataset, IterableDataset):
+        return _length(loader)
+    source = inner.dataset
+    samples = _length(source.dataset if isinstance(source, ToIterableDataset) else source)
+    return samples and max(1, samples // (size * (inner.batch_size or 1) * comm.get_world_size()))
+
+
+def _length(source: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(source)
+    return None
+
+
+def _data_loader_in(loader: Any) -> tuple[DataLoader | None, int]:
+    """And how many of its items make one of `loader`'s batches."""
+    loader, size = loader.loader if isinstance(loader, StreamLoader) else loader, 1
+    loader = getattr(loader, d2compat.source_of_mapped_stream(loader) or "", loader)  # collate_fn
+    if isinstance(loader, AspectRatioGroupedDataset):
+        loader, size = loader.dataset, loader.batch_size
+    return loader if type(loader) is DataLoader else None, size
+
+
 def _seek(loader: Any, count: int, undo: contextlib.ExitStack) -> bool:
     def replace(owner: Any, name: str, value: Any) -> bool:  # a DataLoader refuses setattr
         undo.callback(vars(owner).__setitem__, name, vars(owner)[name])
         vars(owner)[name] = value
         return True
 
-    loader = loader.loader if isinstance(loader, StreamLoader) else loader
-    loader = getattr(loader, d2compat.source_of_mapped_stream(loader) or "", loader)  # collate_fn
-    if isinstance(loader, AspectRatioGroupedDataset):
-        loader, count = loader.dataset, count * loader.batch_size
-    if type(loader) is not DataLoader:
+    loader, items = _data_loader_in(loader)
+    if loader is None:
         return False
+    count *= items
     if not isinstance(loader.dataset, IterableDataset):
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         return replace(loader, name, _LaterIndices(getattr(loader, name), count))
@@ -77,9 +100,7 @@ def _seek(loader: Any, count: int, undo: contextlib.ExitStack) -> bool:
 
 class _LaterIndices:
     def __init__(self, sampler: Iterable, count: int) -> None:
-        self._sampler, self._count = sampler, count
-        with contextlib.suppress(TypeError, NotImplementedError, ZeroDivisionError):
-            self._count %= len(sampler)  # type: ignore[arg-type]
+        self._sampler, self._count = sampler, count % (_length(sampler) or count + 1)
 
     def __iter__(self) -> Iterator:
         return itertools.islice(self._sampler, self._count, None)
@@ -94,16 +115,14 @@ class _LaterItems(IterableDataset):
     def __iter__(self) -> Iterator:
         worker = get_worker_info()
         turns = range(worker.id, self._count, worker.num_workers) if worker else range(self._count)
-        return _read_past(self._stream, len(turns) * self._size)
+        return read_past(self._stream, len(turns) * self._size)
 
 
 def _skipped(loader: Any, steps: int) -> Iterator:
     _reshuffle_if_far(loader, steps)
-    if isinstance(loader, Sized):
-        with contextlib.suppress(TypeError, NotImplementedError, ZeroDivisionError):
-            steps %= len(loader)
+    steps %= _length(loader) or steps + 1
     # A loader that calls collectives needs all ranks to stop at the same batch.
-    return _read_past(loader, steps, agree=lambda is_late: any(comm.all_gather(is_late)))
+    return read_past(loader, steps, agree=lambda is_late: any(comm.all_gather(is_late)))
 
 
 def _reshuffle_if_far(source: Any, count: int) -> None:
@@ -112,7 +131,7 @@ def _reshuffle_if_far(source: Any, count: int) -> None:
         source.set_epoch(count)
 
 
-def _read_past(source: Iterable, count: int, agree: Callable[[bool], bool] = bool) -> Iterator:
+def read_past(source: Iterable, count: int, agree: Callable[[bool], bool] = bool) -> Iterator:
     items, deadline = iter(source), time.monotonic() + _LONGEST_SKIP_S
     for done in range(count):
         if done % 16 == 0 and agree(time.monotonic() > deadline):

@@ -3,14 +3,17 @@
 import contextlib
 import logging
 import sys
+from collections.abc import Callable, Iterator
 
 from detectron2.engine import HookBase, PeriodicWriter
+from detectron2.utils import comm
 
 from d2dist import d2compat
+from d2dist.checkpoint.hook_order import Stage
 from d2dist.checkpoint.periodic import PeriodicCheckpointer
 from d2dist.distributed.step_message import messages
 from d2dist.distributed.together import on_main_rank
-from d2dist.errors import Stopped
+from d2dist.errors import D2DistError, Stopped
 from d2dist.preemption.stopper import Stopper, reason
 from d2dist.settings import PreemptionSettings
 
@@ -20,15 +23,21 @@ _latest = contextlib.ExitStack()  # holds the last stopper that a hook made
 
 
 class Preemption(HookBase, contextlib.ExitStack):
-    """On a stop signal, or near the job's end, saves after the step and requeues. It goes last.
+    """On a stop signal, or near the job's end, saves after the step and requeues.
 
     It then raises `SystemExit` with status 75 on every rank. It listens from when it is made until
     training ends well, or until its `with` block ends. A `stopper` is left to its owner.
+
+    Attributes:
+        on_stop: called on the main rank, after the save.
     """
+
+    stage = Stage.ENDING
 
     def __init__(self, saver: PeriodicCheckpointer, stopper: Stopper | None = None) -> None:
         super().__init__()
         self.saver = saver
+        self.on_stop: list[Callable[[], None]] = []
         self._closed: list[tuple[list, list]] = []  # hooks' lists of writers, and what they held
         self._stopper = stopper or self._listen()
 
@@ -58,8 +67,12 @@ class Preemption(HookBase, contextlib.ExitStack):
         if sys.exc_info()[0] is None:  # otherwise a second TERM must not cut the exit short
             self.close()
 
-    def while_no_step_runs(self) -> contextlib.AbstractContextManager:
-        """A long stretch that a stop signal may cut short. Every rank must call this."""
+    @contextlib.contextmanager
+    def while_no_step_runs(self) -> Iterator[Callable[[], None]]:
+        """A long stretch that a stop signal may cut short. Every rank must call this.
+
+        It gives the function with which the main rank saves the step, as it does after an error.
+        """
         # Prepared now, since the ranks cannot talk then, and an evaluation may swap weights.
         save = self.saver.saving_later()
 
@@ -67,14 +80,26 @@ class Preemption(HookBase, contextlib.ExitStack):
             save()
             self._close_writers()
 
-        return self._stopper.at_any_moment(save_and_close)
+        try:
+            with self._stopper.at_any_moment(save_and_close):
+                yield save
+        except Exception:
+            if comm.is_main_process():
+                with contextlib.suppress(D2DistError):  # the first error is the news
+                    save()
+            raise
 
     def stop_without_saving(self) -> None:
         """From another thread of the main rank, while the first step hangs."""
-        self._stopper.stop_now(lambda: None)
+        self._stopper.stop_now(self._announce)
+
+    def _announce(self) -> None:
+        for listener in self.on_stop:
+            listener()
 
     def _close_writers(self) -> None:
         """Now, since SLURM may kill the job as soon as it is requeued."""
+        self._announce()
         for hook in d2compat.hooks_of(self.trainer):
             if isinstance(hook, PeriodicWriter):
                 try:

@@ -17,6 +17,7 @@ from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
 from d2dist import d2compat, processes, signals
+from d2dist.checkpoint.hook_order import Stage
 from d2dist.distributed.step_message import messages
 from d2dist.errors import DataError, show_error
 from d2dist.launcher import lifecycle
@@ -45,6 +46,8 @@ class Stalls(HookBase):
     A rank whose data fails can then say so in that step's message, while no rank has begun the
     next forward pass. So all can save, and the resume is exact.
     """
+
+    stage = Stage.ENDING
 
     def __init__(self, preemption: Preemption) -> None:
         self._preemption = preemption

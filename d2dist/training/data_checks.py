@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import Any, cast
 
-from detectron2.engine import CallbackHook, HookBase
+from detectron2.engine import HookBase
 from detectron2.utils import comm
 
 from d2dist import d2compat
@@ -23,7 +23,7 @@ class DataChecks(HookBase):
 
     def __init__(self, checkpointer: Checkpointer) -> None:
         self._path = checkpointer.folder.path / FILE_NAME
-        self.sender = CallbackHook(after_step=_send)
+        self.sender = _Sender()
 
     def after_step(self) -> None:
         ranks = messages.end_step(self.trainer.iter)
@@ -50,7 +50,8 @@ class DataChecks(HookBase):
             write_atomically(self._path, bad.as_lines())
 
 
-def _send(trainer: Any) -> None:
-    if isinstance(loader := getattr(trainer, "data_loader", None), PlannedLoader):
-        messages.outgoing["plan"] = getattr(d2compat.batches_in_use(trainer), "digest", 0)
-        messages.outgoing["bad_samples"] = len(loader.bad_samples.unshared)
+class _Sender(HookBase):
+    def after_step(self) -> None:
+        if isinstance(loader := getattr(self.trainer, "data_loader", None), PlannedLoader):
+            messages.outgoing["plan"] = getattr(d2compat.batches_in_use(self.trainer), "digest", 0)
+            messages.outgoing["bad_samples"] = len(loader.bad_samples.unshared)

@@ -8,7 +8,7 @@ from typing import Any
 from detectron2 import engine
 from detectron2.data import build_detection_train_loader
 from detectron2.utils import comm
-from detectron2.utils.events import JSONWriter
+from detectron2.utils.events import CommonMetricPrinter, JSONWriter
 
 from d2dist import d2compat
 from d2dist.checkpoint.changes import config_values
@@ -19,6 +19,7 @@ from d2dist.loader.planned import PlannedLoader
 from d2dist.training.ddp import create_ddp_model
 from d2dist.training.hooks import training_hooks
 from d2dist.training.step import Trainer
+from d2dist.training.writers import Console
 
 
 class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
@@ -79,7 +80,10 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
             if isinstance(hook, engine.EvalHook):
                 evaluate = d2compat.evaluation_of(hook)
             elif isinstance(hook, engine.PeriodicWriter):
-                writers = [w for w in d2compat.writers_of(hook) if type(w) is not JSONWriter]
+                given = [w for w in d2compat.writers_of(hook) if type(w) is not JSONWriter]
+                writers = [
+                    Console(self.max_iter) if type(w) is CommonMetricPrinter else w for w in given
+                ]
             elif not isinstance(hook, engine.PeriodicCheckpointer):
                 kept.append(hook)
         own = training_hooks(

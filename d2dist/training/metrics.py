@@ -1,7 +1,10 @@
 """metrics.json in detectron2's format, with no iteration twice however often the run stops."""
 
+import contextlib
 import json
 from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from detectron2.utils.events import EventWriter, get_event_storage
@@ -22,6 +25,15 @@ class MetricsFile(EventWriter):
         self._written: dict[str, int] = {}
         self._last: dict[str, Any] | None = None  # the file's last line
         self._size = 0
+
+    @staticmethod
+    def lines(folder: Path, start: int) -> Iterator[tuple[dict[str, Any], int]]:
+        """The records from byte `start` on, each with its own start. Only the last may change."""
+        with contextlib.suppress(FileNotFoundError), (folder / _NAME).open("rb") as file:
+            file.seek(start)
+            for line in file:
+                yield json.loads(line), start
+                start += len(line)
 
     def write(self) -> None:
         scalars = get_event_storage().latest_with_smoothing_hint(_SMOOTHED_OVER)

@@ -2,7 +2,9 @@
 
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +25,8 @@ logger = logging.getLogger(__name__)
 # A key that ends in a dot stands for all below it, which are passed on as arguments.
 _TRAIN_KEYS = [
     *("max_iter", "eval_period", "log_period", "device", "init_checkpoint", "amp.enabled"),
-    "amp.dtype",
+    *("amp.dtype", "max_epochs", "hooks.", "writers.", "best_checkpoint."),
+    *("wandb.enabled", "wandb.params."),
     *("ddp.", "checkpointer.", "clip_grad.enabled", "clip_grad.params."),
     *("model_ema.enabled", "model_ema.decay", "model_ema.device"),
     "model_ema.use_ema_weights_for_eval_only",
@@ -48,6 +51,12 @@ def calls(node: Any, function: Callable) -> bool:
     return target_of(node) is function
 
 
+def optional(cfg: DictConfig, key: str) -> Any:
+    """None if it is unset. An override's None is a string."""
+    value = OmegaConf.select(cfg, key)
+    return None if isinstance(value, str) and value == "None" else value
+
+
 def require_keys(cfg: DictConfig, *keys: str) -> None:
     missing = object()
     for key in keys:
@@ -61,8 +70,8 @@ def require_keys(cfg: DictConfig, *keys: str) -> None:
 def check_datasets(cfg: DictConfig, *, training: bool, testing: bool = True) -> None:
     """Refuse an unknown dataset now, and not at the first evaluation, hours from now."""
     parts = ["train"] * training + ["test"] * (testing and "evaluator" in cfg.dataloader)
-    for part in parts:
-        for _, node in _walk(cfg.dataloader.get(part), part):
+    for part in parts + ["val_loss"] * (training and testing):
+        for _, node in walk(cfg.dataloader.get(part), part):
             if calls(node, get_detection_dataset_dicts):
                 require_registered(node.names)
 
@@ -73,7 +82,7 @@ def warn_of_unread_keys(cfg: DictConfig) -> None:
     interpolated = {name for path in re.findall(r"\$\{([^{}]*)\}", raw) for name in path.split(".")}
     passed_on = tuple(key for key in read if key.endswith("."))
     unread: list[str] = []
-    for key, _ in _walk(cfg.train, ""):
+    for key, _ in walk(cfg.train, ""):
         holds_one_read = any(f"{each}.".startswith(f"{key}.") for each in read)
         if not holds_one_read and not key.startswith((*passed_on, *(f"{k}." for k in unread))):
             unread.append(key)
@@ -82,6 +91,24 @@ def warn_of_unread_keys(cfg: DictConfig) -> None:
             logger.warning(
                 f"Nothing reads train.{key}, so it has no effect."
                 + did_you_mean(key, [each.rstrip(".") for each in read], "train.{}")
+            )
+
+
+def warn_of_a_projects_own_rates(cfg: DictConfig, config_file: str) -> None:
+    """Some of detrex's projects train with a script that ignores the config's optimizer."""
+    module = sys.modules.get(getattr(target_of(cfg.model), "__module__", ""))
+    files = [
+        Path(each).absolute() for each in (config_file, getattr(module, "__file__", "")) if each
+    ]
+    folders = [each for file in files for each in file.parents if each.parent.name == "projects"]
+    for script in dict.fromkeys(each / "train_net.py" for each in folders):
+        code = script.read_text(errors="replace") if script.is_file() else ""
+        if re.search(r"(?m)^[^#\n]*torch\.optim\.[A-Z]\w*\(", code):
+            logger.warning(
+                f"This config comes from a project whose own script, {script}, ignores "
+                f"cfg.optimizer and sets other learning rates. d2dist uses the config's. For the "
+                f"published results, put the script's rates into optimizer.lr and "
+                f"optimizer.params.lr_factor_func."
             )
 
 
@@ -96,7 +123,7 @@ def adapt_to_cpu(cfg: DictConfig) -> None:
     """Replace what needs a GPU, so that a config can be tried without one."""
     if amp_options(cfg) == {"amp": True, "precision": torch.float16}:
         change(cfg, "train.amp.enabled", False, "float16 needs CUDA")
-    for key, value in list(_walk(cfg.model, "model")):
+    for key, value in list(walk(cfg.model, "model")):
         if isinstance(value, str) and value in ("SyncBN", "nnSyncBN"):
             change(cfg, key, "naiveSyncBN", "SyncBN needs CUDA")
 
@@ -142,7 +169,7 @@ def wire_padding(cfg: DictConfig, padding: Padding) -> None:
                 change(cfg, f"dataloader.train.{key}", value, "from the model")
 
 
-def _walk(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+def walk(node: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Every key at or below `node`, with its value. Interpolations are not followed."""
     if path:
         yield path, node
@@ -150,4 +177,4 @@ def _walk(node: Any, path: str) -> Iterator[tuple[str, Any]]:
         keys: Any = list(node) if isinstance(node, DictConfig) else range(len(node))
         for key in keys:
             plain = not (OmegaConf.is_interpolation(node, key) or OmegaConf.is_missing(node, key))
-            yield from _walk(node[key] if plain else None, f"{path}.{key}" if path else str(key))
+            yield from walk(node[key] if plain else None, f"{path}.{key}" if path else str(key))

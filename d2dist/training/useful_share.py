@@ -1,6 +1,7 @@
 """Measures the useful share of the batches that the model really gets, from any loader."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,13 @@ from d2dist.loader.shapes import image_shape, padding_of
 logger = logging.getLogger(__name__)
 
 
+class _NotCopied(partial):
+    """A forward pre-hook that a copy or a pickle of the model has as one that does nothing."""
+
+    def __reduce__(self) -> tuple:
+        return getattr, ({}, "get")  # (module, inputs) gives inputs, and unpickles without d2dist
+
+
 class UsefulShare(HookBase):
     """Logs `useful_share`, since this start, every `period` steps. Register it on every rank."""
 
@@ -26,7 +34,7 @@ class UsefulShare(HookBase):
     def before_train(self) -> None:
         messages.reset()
         self._padding = padding_of(self.trainer.model)
-        self._watching = self.trainer.model.register_forward_pre_hook(self._see)
+        self._watching = self.trainer.model.register_forward_pre_hook(_NotCopied(self._see))
 
     def before_step(self) -> None:
         self._real = self._padded = 0

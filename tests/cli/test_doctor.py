@@ -1,8 +1,11 @@
 import re
 
 import pytest
+import torch
 
-from tests.support import PYTHON, ROOT, Command, Script
+import d2dist
+from d2dist.cli.rehearsal import run_largest_pass
+from tests.support import PROGRAMS, PYTHON, ROOT, TINY, Command, Script
 
 
 @pytest.mark.long
@@ -40,3 +43,59 @@ def test_on_this_machine(tmp_path):
 def test_help_and_version_import_no_torch():
     for flag, phrase in [("--help", "doctor"), ("--version", "d2dist 0.")]:
         assert phrase in Command(PYTHON, "-S", "-m", "d2dist", flag).succeeds().output
+
+
+def doctor(run, *words, config=TINY):
+    _, _, *arguments = run.words(*words, config=config)
+    env = run.env() | {"CUDA_VISIBLE_DEVICES": ""}
+    return Script(PYTHON, ROOT / "d2dist" / "__main__.py", "doctor", *arguments, env=env)
+
+
+def test_a_sound_config_for_gpus_passes_on_a_login_node(run, tmp_path):
+    torch.save(
+        {"model": {"head.0.bias": torch.zeros(550), "head.4.bias": torch.zeros(9)}},
+        weights := tmp_path / "w.pth",
+    )
+    command = doctor(run, "train.device=cuda", f"train.init_checkpoint={weights}").succeeds()
+    for phrase in ("fills 1 of", "another shape: head.4.bias", "40 images, 3 classes", "3 batches"):
+        assert phrase in command.output
+    assert not run.folder.exists()
+
+
+@pytest.mark.long
+def test_every_problem_is_listed_at_once(run):
+    config, mistakes = (
+        PROGRAMS / "thin_config.py",
+        [
+            "train.init_checkpoint=absent.pth",
+            "model.roi_heads.num_classes=80",
+            "dataloader.test.dataset.names=tinny",
+            "dataloader.train.mapper.image_format=BRG",
+            "optimizer.momentun=1",
+            "d2dist.sampler.groupby=shape",
+        ],
+    )
+    phrases = (
+        "absent.pth",
+        "roi_heads.num_classes=3",
+        "'tinny'",
+        "train loader",
+        "momentun",
+        "group_by?",
+    )
+    doctor(run, *mistakes, config=config).fails("6 problems found", *phrases)
+    doctor(run, "--network-only", *mistakes[:-1], config=config).succeeds()
+
+
+def test_the_largest_pass_is_the_one_that_is_run():
+    class Model(torch.nn.Linear):
+        def forward(self, batch):
+            seen.append([each["height"] for each in batch])
+            return self.weight.sum()
+
+    seen, model = [], Model(1, 1)
+    records = [{"height": 32 * n, "width": 32} for n in range(1, 9)]
+    loader = d2dist.build_train_loader(records, mapper=None, total_batch_size=4, seed=0)
+    loader.split_into(1)
+    run_largest_pass(d2dist.Trainer(model, (), torch.optim.SGD(model.parameters(), 1)), loader)
+    assert seen == [[256]] * 2

@@ -47,6 +47,13 @@ class OnOneGpu(unittest.TestCase):
             "needs train.device=cuda" if args.cpu else "would share one GPU"
         )
 
+    @unittest.skipIf(args.cpu, "tests/cli/test_doctor.py runs that pass on the CPU")
+    def test_doctor_reports_the_peak_memory(self):
+        words = self.training.words("train.device=cuda", config=PROGRAMS / "thin_config.py")[2:]
+        env = self.training.env() | ONE_GPU
+        output = Command(PYTHON, "-m", "d2dist", "doctor", *words, env=env).succeeds().output
+        self.assertRegex(output, r"memory: [\d.]+ of [\d.]+ GiB at the peak")
+
     def test_one_rank_trains_and_evaluates_under_amp(self):
         self.start(self.training, "train.amp.enabled=true").succeeds()
         self.assertIn("segm/AP", self.training.metrics()[-1])

@@ -78,7 +78,7 @@ def test_the_count_is_shared_by_the_ranks_and_survives_a_resume(
     start(3, **{"step 2": [0, "SIGUSR1"]}).fails(names[0], "Stopping after iteration 2")
     assert "Traceback" not in start(3).fails("are used up").output
     assert run.checkpoints()[-1] == "model_0000003"
-    start(4).succeeds()
+    start(4).fails("Repair it, or remove it")  # an evaluation replaces none
     assert run.steps() == list(range(9))
     lines = json_lines(run.folder / "bad_samples.jsonl")
     assert sorted(Path(each["name"]).name for each in lines) == sorted(names)

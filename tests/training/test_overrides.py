@@ -118,6 +118,16 @@ def test_only_a_key_that_is_really_close_is_suggested(override, hint, caplog):
     assert line.partition("Did you mean ")[2] == (f"{hint}?" if hint else "")
 
 
+@pytest.mark.parametrize(
+    ("code", "warns"), [("optim = torch.optim.AdamW(groups)", True), ("instantiate(x)", False)]
+)
+def test_a_projects_own_rates_get_a_warning(tmp_path, caplog, code, warns):
+    (project := tmp_path / "projects" / "dino").mkdir(parents=True)
+    (project / "train_net.py").write_text(code)
+    overrides.warn_of_a_projects_own_rates(recipe(), str(project / "configs" / "r50" / "a.py"))
+    assert ("sets other learning rates" in caplog.text) == warns
+
+
 def test_none_in_an_override_means_unset():
     assert read_settings(recipe("d2dist.launch.port=None")).launch.port is None
 

@@ -1,0 +1,81 @@
+"""d2dist_attempts.jsonl: a line for each time that a run began to train. It needs no torch."""
+
+import contextlib
+import json
+import os
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from d2dist.errors import CheckpointError
+
+NAME = "d2dist_attempts.jsonl"
+VERSION = 1
+
+
+@dataclass
+class Attempt:
+    """Times are in seconds, and dates in seconds since the epoch. None is not known.
+
+    Attributes:
+        start_step, end_step: how many steps were done at its start, and are now.
+        saved_step: how many its newest checkpoint holds.
+        state: "running" until it has ended as "stopped", "failed" or "finished".
+        seconds: spent on "training", "data", "saving" and "evaluating".
+        metrics: the names that its evaluations gave.
+        best: the `metric` and `mode` of `train.best_checkpoint`.
+    """
+
+    start_step: int
+    end_step: int
+    saved_step: int | None = None
+    max_iter: int | None = None
+    state: str = "running"
+    reason: str | None = None
+    job: str | None = None
+    restart: int | None = None
+    nodes: list[str] = field(default_factory=list)
+    ranks: int | None = None
+    started: float | None = None
+    updated: float | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    metrics: list[str] = field(default_factory=list)
+    best: dict[str, str] | None = None
+
+
+class AttemptLine:
+    """The file's last line, rewritten in place: quick enough for each step, and never fatal."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file: int | None = None
+        self._start = self._length = 0
+        with contextlib.suppress(OSError):
+            self._file = os.open(folder / NAME, os.O_RDWR | os.O_CREAT, 0o666)
+            self._start = os.fstat(self._file).st_size
+            if self._start and os.pread(self._file, 1, self._start - 1) != b"\n":  # cut short
+                self._start += os.pwrite(self._file, b"\n", self._start)
+
+    def write(self, attempt: Attempt, *, sync: bool = False) -> None:
+        line = json.dumps({"version": VERSION, **vars(attempt)}).encode().ljust(self._length)
+        self._length = len(line)
+        with contextlib.suppress(OSError):
+            if self._file is not None:
+                os.pwrite(self._file, line + b"\n", self._start)
+                if sync:
+                    os.fsync(self._file)
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        with contextlib.suppress(OSError):
+            if file is not None:
+                os.close(file)
+
+
+def read_attempts(folder: Path) -> list[Attempt]:
+    path, attempts = folder / NAME, []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # cut short by a kill
+            record = json.loads(line)
+            if record["version"] > VERSION:
+                raise CheckpointError(f"{path} is from a later d2dist. Upgrade this one.")
+            attempts.append(Attempt(**{each.name: record[each.name] for each in fields(Attempt)}))
+    return attempts

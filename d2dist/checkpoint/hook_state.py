@@ -1,0 +1,98 @@
+"""The state of hooks that detectron2's trainer leaves out of a checkpoint.
+
+It stores the main rank's `state_dict` of the first hook of each class. `BestCheckpointer` and
+`PreciseBN` have none.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from detectron2.engine import HookBase, hooks
+from detectron2.utils import comm
+
+from d2dist import d2compat, rng
+from d2dist.checkpoint.snapshot import storages_in
+from d2dist.loader.planned import PlannedLoader
+from d2dist.loader.unplanned import read_past
+
+_MOST_BYTES = 2**20  # anything larger, such as a teacher, is taken to be the same on all ranks
+
+
+def capture(trainer: Any) -> dict[str, Any]:
+    """This rank's."""
+    states: dict[str, Any] = {}
+    for key, hook in _by_key(trainer):
+        if isinstance(hook, hooks.BestCheckpointer) and not hook.state_dict():
+            states[key] = {"best_metric": hook.best_metric, "best_iter": hook.best_iter}
+        elif isinstance(batches := _batches_of(hook), _Batches):
+            states[key] = batches.state_dict()
+        elif isinstance(hook, hooks.LRScheduler):
+            continue
+        elif comm.is_main_process():
+            states[key] = None if key.endswith("#0") else hook.state_dict()
+        elif sum(map(len, storages_in(state := hook.state_dict()).values())) < _MOST_BYTES:
+            states[key] = state
+    return {key: state for key, state in states.items() if state}
+
+
+def restore(trainer: Any, states: dict[str, Any]) -> None:
+    prepare(trainer)
+    for key, hook in _by_key(trainer):
+        if key not in states:
+            continue
+        if isinstance(hook, hooks.BestCheckpointer) and not hasattr(hook, "load_state_dict"):
+            vars(hook).update(states[key])
+        else:
+            (_batches_of(hook) or hook).load_state_dict(states[key])
+
+
+def prepare(trainer: Any) -> None:
+    """Give each `PreciseBN` an iterator whose place can be saved."""
+    for hook in d2compat.hooks_of(trainer):
+        loader = d2compat.loader_of(hook) if isinstance(hook, hooks.PreciseBN) else None
+        if loader is not None and _batches_of(hook) is None:
+            d2compat.replace_batches_of_hook(hook, _Batches(loader, loader is trainer.data_loader))
+
+
+def _batches_of(hook: HookBase) -> "_Batches | None":
+    batches = d2compat.batches_of_hook(hook)
+    return batches if isinstance(batches, _Batches) else None
+
+
+def _by_key(trainer: Any) -> Iterator[tuple[str, Any]]:
+    seen: Counter[str] = Counter()
+    is_trainer = hasattr(trainer, "register_hooks")
+    for hook in d2compat.hooks_of(trainer) if is_trainer else ():
+        name = type(hook).__qualname__
+        yield f"{name}#{seen[name]}", hook
+        seen[name] += 1
+
+
+class _Batches(Iterator):
+    """A loader's batches, which depend on nothing but how many came before."""
+
+    def __init__(self, loader: Any, is_the_trainers: bool) -> None:
+        self._loader, self._taken = loader, 0
+        self._has_own_seed = isinstance(loader, PlannedLoader) and not is_the_trainers
+        self._open: Iterator | None = None
+        self._random = rng.Private(comm.get_rank())
+
+    def __next__(self) -> Any:
+        if self._open is None and isinstance(self._loader, PlannedLoader):
+            self._open = self._loader.unsplit_from(self._taken)
+        with self._random:
+            self._open = self._open or read_past(self._loader, self._taken)
+            batch = next(self._open)
+        self._taken += 1
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        loader = self._loader.state_dict() if self._has_own_seed else None
+        return {"taken": self._taken, "loader": loader}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._taken, self._open = state["taken"], None
+        if self._has_own_seed and state["loader"]:
+            self._loader.seed_was_drawn = True
+            self._loader.load_state_dict(state["loader"], allow_changes=True)

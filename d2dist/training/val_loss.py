@@ -1,0 +1,85 @@
+"""`dataloader.val_loss`: the mean losses on held-out data, with no trace left in the model."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from detectron2.utils import comm
+from detectron2.utils.events import EventStorage
+from torch import nn
+
+from d2dist import rng
+
+
+def mean_losses(model: nn.Module, loader: Iterable, iteration: int) -> dict[str, float]:
+    """`val_loss` and `val_loss/NAME`, as means over all ranks' images. All must call this.
+
+    Each call draws the same augmentations and samples, so that its results can be compared.
+    """
+    sums: Counter[str] = Counter()
+    count = 0
+    with _left_as_it_was(model), _seeded(), torch.no_grad(), EventStorage(iteration):
+        model.train()
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.eval()  # a batch of one has no useful statistics
+        for batch, images in _in_step(loader):
+            losses = model(batch)
+            named = losses.items() if isinstance(losses, dict) else [("total_loss", losses)]
+            sums.update({name: images * float(loss) for name, loss in named if images})
+            count += images
+    total: Counter[str] = Counter()
+    for part in comm.all_gather(sums):
+        total.update(part)
+    count = sum(comm.all_gather(count))
+    means = {f"val_loss/{name}": each / count for name, each in total.items()}
+    return {"val_loss": sum(means.values()), **means} if count else {}
+
+
+def _in_step(loader: Iterable) -> Iterator[tuple[Any, int]]:
+    """Batches and their lengths, equally many on all ranks, since a loss may call a collective."""
+    for batch in itertools.chain(loader, itertools.repeat(None)):
+        have = comm.all_gather(batch is not None)
+        if not any(have):
+            return
+        if not all(have):
+            lent = comm.all_gather(batch if comm.get_rank() == have.index(True) else None)
+        if batch is None:
+            yield lent[have.index(True)], 0
+        else:
+            yield batch, len(batch) if isinstance(batch, list) else 1
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with rng.preserved(), torch.random.fork_rng(gpus):
+        rng.seed_all(0)
+        if gpus:
+            torch.cuda.manual_seed(0)
+        yield
+
+
+@contextlib.contextmanager
+def _left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Its modes, buffers and attributes, such as the normaliser of RetinaNet's loss."""
+    modules = list(model.modules())
+    attributes = [dict(vars(module)) for module in modules]
+    buffers = [dict(module.named_buffers(recurse=False)) for module in modules]
+    held = [each for part in (*attributes, *buffers) for each in part.values()]
+    tensors = [(each, each.detach().clone()) for each in held if isinstance(each, torch.Tensor)]
+    try:
+        yield
+    finally:
+        for tensor, value in tensors:
+            if tensor.shape == value.shape and not torch.equal(tensor, value):
+                tensor.detach().copy_(value)
+        for module, own, own_buffers in zip(modules, attributes, buffers, strict=True):
+            for name in vars(module).keys() - own.keys():
+                del vars(module)[name]
+            vars(module).update(own)
+            for name, buffer in own_buffers.items():
+                setattr(module, name, buffer)

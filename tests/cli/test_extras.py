@@ -1,0 +1,150 @@
+"""What a config can ask for around the training: hooks, the best weights, epochs and test sets."""
+
+import signal
+
+import pytest
+import torch
+
+from tests.cli.test_train import assert_refused
+from tests.conftest import needs_module
+from tests.support import PROGRAMS
+
+BEST = "train.best_checkpoint.metric=toy/scripted"
+VAL_LOSS = "dataloader.val_loss=${validation}"
+
+
+def start(run, *words, **acts):
+    return run.start("--resume", *words, config=PROGRAMS / "hooks_config.py", **acts)
+
+
+def stop_in_evaluation(run, iteration, *words):
+    command = start(run, *words, **{f"evaluation {iteration}": [0, 200]})
+    command.until(lambda: run.trace(f"evaluation {iteration}"))
+    command.kill(signal.SIGTERM)
+    assert command.wait(40).status == 75, command.output
+    return command
+
+
+def assert_same_weights(run, name, other, other_name=None):
+    ours, theirs = run.checkpoint(name)["model"], other.checkpoint(other_name or name)["model"]
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def column(run, name):
+    return {line["iteration"]: line[name] for line in run.metrics() if name in line}
+
+
+@pytest.mark.long
+def test_all_of_it_ends_the_same_however_it_is_stopped(run):
+    words = ("--num-gpus=2", BEST, VAL_LOSS, "train.hooks=${many_hooks}", "train.max_epochs=3")
+    words += ("train.writers=${some_writers}", "train.model_ema.enabled=true")
+    start(calm := run.beside("calm"), *words).succeeds()
+    start(run, *words, **{"step 5": [1, "SIGUSR1"]}).fails("Stopping after iteration 5")
+    stop_in_evaluation(run, 7, *words)
+    start(run, *words, **{"step 10": [0, "SIGKILL"]}).wait()
+    stop_in_evaluation(run, 15, *words)
+    stop_in_evaluation(run, 18, *words)
+    start(run, *words).succeeds()
+    run.assert_ends_like(calm)
+    for name in ("model_best", "stock_best"):
+        assert_same_weights(run, name, calm)
+        assert run.checkpoint(name)["iteration"] == 15
+    for name in ("val_loss", "no_ema/toy/score"):
+        assert list(column(run, name)) == [3, 7, 11, 15, 18]
+        assert column(run, name) == column(calm, name)
+    assert column(run, "no_ema/toy/score") != column(run, "toy/score")
+    written = [each["iteration"] for each in run.trace("written")]
+    assert (written, set(written)) == (sorted(written), {3, 7, 11, 15, 18})
+
+
+def test_an_early_stop_is_a_finish_and_a_wrong_metric_loses_nothing(run):
+    words = "train.best_checkpoint.patience=1", "train.checkpointer.period=4"
+    wrong = start(run, "train.best_checkpoint.metric=toy/scriptd", "train.checkpointer.period=99")
+    wrong.fails("toy/score, toy/scripted. Did you mean 'toy/scripted'?")
+    assert run.checkpoints() == ["model_0000003"]
+    for _ in range(2):
+        assert "Stopping early, after iteration 11" in start(run, BEST, *words).succeeds().output
+    assert (run.steps(), list(run.scores())) == (list(range(12)), [3, 7, 11])
+    assert_same_weights(run, "model_best", run, "model_0000007")
+    assert_same_weights(run, "model_final", run, "model_0000011")
+
+
+@pytest.mark.long
+def test_a_validation_loss_and_epochs_change_no_weight(run, uninterrupted):
+    output = start(run, VAL_LOSS, "train.max_epochs=3.34", "train.max_iter=5").succeeds().output
+    assert_same_weights(run, "model_final", uninterrupted)
+    assert column(run, "val_loss") == column(run, "val_loss/loss")
+    assert column(run, "epoch")[11] == 2
+    assert "epoch: 2.00" in output
+    assert "max_iter: 20\n" in (run.folder / "config.yaml").read_text()
+
+
+@pytest.mark.long
+def test_named_test_sets(run, tmp_path):
+    (config := tmp_path / "config.py").write_text(
+        (PROGRAMS / "hooks_config.py").read_text()
+        + "dataloader.test = dict(day=dataloader.test, night=dataloader.test)\n"
+        + "dataloader.evaluator = dict(day=L(Scripted)(), night=L(Scripted)())\n"
+    )
+    (tmp_path / "tiny_config.py").symlink_to(PROGRAMS / "tiny_config.py")
+    run.start("train.max_iter=2", "d2dist.sampler.group_by=stock", config=config).succeeds()
+    assert {"day/toy/score", "night/toy/score"} <= run.metrics()[-1].keys()
+    folders = [each["folder"].rstrip("/") for each in run.trace("folder")]
+    assert folders == [f"{run.folder}/inference/{name}" for name in ("day", "night")]
+    assert_refused(run.start("dataloader.evaluator.dusk=1", config=config), "need the same keys")
+
+
+@pytest.mark.parametrize(
+    ("override", "phrase"),
+    [
+        ("train.best_checkpoint.metrik=x", "Did you mean 'metric'"),
+        ("train.max_epochs=0", "a number above 0"),
+        ("train.hooks=${some_writers}", "is no HookBase"),
+        ("dataloader.val_loss=${dataloader.test}", "Set its is_train=True"),
+    ],
+)
+def test_bad_keys_are_refused_before_the_first_step(run, override, phrase):
+    assert_refused(start(run, override), phrase)
+    assert not run.steps()
+
+
+def wandb_history(folder):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    ids, rows = set(), []
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        for data in leveldb_records(path.read_bytes()):
+            record = Record.FromString(data)
+            ids |= {record.run.run_id} - {""}
+            if record.HasField("history"):
+                names = {each.key or "/".join(each.nested_key) for each in record.history.item}
+                rows.append((record.history.step.num, names))
+    return ids, rows
+
+
+def leveldb_records(data):
+    place, parts = 7, b""
+    while (place := place + (left if (left := -place % 32768) < 7 else 0)) + 7 <= len(data):
+        length, kind = int.from_bytes(data[place + 4 : place + 6], "little"), data[place + 6]
+        parts += data[place + 7 : (place := place + 7 + length)]
+        if kind in (1, 4):
+            yield parts
+            parts = b""
+
+
+@pytest.mark.long
+def test_wandb_and_tensorboard_show_one_run_with_no_step_twice(run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    needs_module("wandb")
+    words = "train.wandb.enabled=true", "train.wandb.params.project=tiny"
+    start(run, *words, **{"step 4": [0, "SIGUSR1"]}).fails("Stopping after iteration 4")
+    stop_in_evaluation(run, 7, *words)
+    start(run, *words, **{"step 14": [0, "raise"]}).fails("Connection reset")
+    assert "wandb has failed" not in start(run, *words).succeeds().output
+    ids, rows = wandb_history(run.folder)
+    steps = [step for step, _ in rows]
+    assert (len(ids), steps) == (1, sorted(set(steps)))
+    assert [step for step, names in rows if "toy/score" in names] == list(run.scores())
+    curve = [each.step for each in EventAccumulator(str(run.folder)).Reload().Scalars("total_loss")]
+    assert curve == list(column(run, "total_loss"))
