@@ -87,7 +87,8 @@ class Rehearsal:
             place = traceback.extract_tb(error.__traceback__)[-1]
             text = (str(error).strip() or "no message").splitlines()[-1]
             where = f"{place.filename}, line {place.lineno}"
-            problem = f"{subject}: {type(error).__name__}: {text} ({where})"
+            kind = f"{type(error).__name__}: "  # a worker's message has it already
+            problem = f"{subject}: {kind}{text.removeprefix(kind)} ({where})"
         found = [each for each in comm.all_gather(problem) if each]
         self.problems += [each for each in dict.fromkeys(found) if each not in self.problems]
         return None if found else result
@@ -125,14 +126,14 @@ class Rehearsal:
             self.findings.append("weights: none are named, so training starts from random ones")
             return
         missing, misshapen, unused = d2compat.keys_that_do_not_fit(model, path)
-        names = model.state_dict().keys()
+        names = dict(model.named_parameters()).keys()  # a buffer may be filled by default
         fitting = len(names - {*missing, *misshapen})
         if names and not fitting:
             raise ConfigError(
                 f"No key of {path} fits the model. It has {first_few(unused or misshapen)}, and "
                 f"the model has {first_few([*names])}. Give weights of this architecture."
             )
-        self.findings.append(f"weights: {path} fills {fitting} of the model's {len(names)} keys")
+        self.findings.append(f"weights: {path} fills {fitting} of {len(names)} parameter tensors")
         kinds = {"of another shape": misshapen, "missing": missing, "not used": unused}
         self.findings += [f"  {k}: {first_few(keys, 6)}" for k, keys in kinds.items() if keys]
 

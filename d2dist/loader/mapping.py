@@ -47,7 +47,7 @@ class SeededMapper:
             name = name_of(None, index) if record is None else name
             if problem := problem_behind(error, name):
                 raise Unreadable(name, problem) from error
-            logger.error(f"The error below came from loading {name}.")
+            logger.error(f"Loading {name} raised {type(error).__name__}.")
             raise
 
 

@@ -68,7 +68,7 @@ def test_every_problem_is_listed_at_once(run):
         PROGRAMS / "thin_config.py",
         [
             "train.init_checkpoint=absent.pth",
-            "model.roi_heads.num_classes=80",
+            "model.detector.roi_heads.num_classes=80",
             "dataloader.test.dataset.names=tinny",
             "dataloader.train.mapper.image_format=BRG",
             "optimizer.momentun=1",

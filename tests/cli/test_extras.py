@@ -10,7 +10,7 @@ from tests.conftest import needs_module
 from tests.support import PROGRAMS
 
 BEST = "train.best_checkpoint.metric=toy/scripted"
-VAL_LOSS = "dataloader.val_loss=${validation}"
+VAL_LOSS = "dataloader.val_loss=${optional.val_loss}"
 
 
 def start(run, *words, **acts):
@@ -36,8 +36,8 @@ def column(run, name):
 
 @pytest.mark.long
 def test_all_of_it_ends_the_same_however_it_is_stopped(run):
-    words = ("--num-gpus=2", BEST, VAL_LOSS, "train.hooks=${many_hooks}", "train.max_epochs=3")
-    words += ("train.writers=${some_writers}", "train.model_ema.enabled=true")
+    words = ("--num-gpus=2", BEST, VAL_LOSS, "train.hooks=${optional.hooks}", "train.max_epochs=3")
+    words += ("train.writers=${optional.writers}", "train.model_ema.enabled=true")
     start(calm := run.beside("calm"), *words).succeeds()
     start(run, *words, **{"step 5": [1, "SIGUSR1"]}).fails("Stopping after iteration 5")
     stop_in_evaluation(run, 7, *words)
@@ -99,7 +99,7 @@ def test_named_test_sets(run, tmp_path):
     [
         ("train.best_checkpoint.metrik=x", "Did you mean 'metric'"),
         ("train.max_epochs=0", "a number above 0"),
-        ("train.hooks=${some_writers}", "is no HookBase"),
+        ("train.hooks=${optional.writers}", "is no HookBase"),
         ("dataloader.val_loss=${dataloader.test}", "Set its is_train=True"),
     ],
 )

@@ -27,7 +27,7 @@ class Scripted(Evaluator):
 class Noise(HookBase):
     """It changes the weights, by a count of its own and by each rank's generator."""
 
-    def __init__(self, model, stride):
+    def __init__(self, model, stride):  # noqa: F811
         self.weight, self.stride, self.count = model.head[0].bias, stride, comm.get_rank()
 
     def after_step(self):
@@ -57,15 +57,19 @@ class Lines(EventWriter):
 
 
 dataloader.evaluator = L(Scripted)()
-validation = L(build_detection_test_loader)(
-    dataset="${dataloader.test.dataset}", mapper="${dataloader.train.mapper}", num_workers=2
+optional = dict(
+    val_loss=L(build_detection_test_loader)(
+        dataset=dataloader.test.dataset, mapper=dataloader.train.mapper, num_workers=2
+    ),
+    hooks=[
+        L(hooks.BestCheckpointer)(
+            eval_period=4, val_metric="toy/scripted", file_prefix="stock_best"
+        ),
+        L(Decay)(),
+        L(Noise)(model="${model}", stride=1),
+        L(Noise)(stride=3),
+        L(hooks.PreciseBN)(period=4, data_loader="${dataloader.train}", num_iter=2),
+    ],
+    writers=[L(Lines)()],
 )
-many_hooks = [
-    L(hooks.BestCheckpointer)(eval_period=4, val_metric="toy/scripted", file_prefix="stock_best"),
-    L(Decay)(),
-    L(Noise)(model="${model}", stride=1),
-    L(Noise)(stride=3),
-    L(hooks.PreciseBN)(period=4, data_loader="${dataloader.train}", num_iter=2),
-]
-some_writers = [L(Lines)()]
 train.update(eval_period=4, log_period=3)
