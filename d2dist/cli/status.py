@@ -1,6 +1,7 @@
 """Show how a run is doing, from its output folder. It changes nothing there."""
 
 import argparse
+import contextlib
 import json
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -24,7 +25,8 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     curves = read_curves(args.folder)
     run = summarise(args.folder, curves)
-    print(json.dumps(run, indent=1) if args.json else report(run))
+    with contextlib.suppress(BrokenPipeError):  # as under `| head`
+        print(json.dumps(run, indent=1) if args.json else report(run), flush=True)
     if args.plot:
         draw(run, curves, args.plot)
 
@@ -76,7 +78,7 @@ def _headline(run: dict[str, Any]) -> list[str]:
 def draw(run: dict[str, Any], curves: Curves, path: str) -> None:
     from matplotlib.figure import Figure  # slow to import, and seldom needed
 
-    figure = Figure(figsize=(11, 3.5), dpi=110, layout="constrained")
+    figure = Figure(figsize=(11, 3.8), dpi=110, layout="constrained")
     losses, scores = figure.subplots(1, 2, sharex=True)
     for name in dict.fromkeys(["total_loss", *_headline(run)]):
         if name in curves:
@@ -95,7 +97,7 @@ def draw(run: dict[str, Any], curves: Curves, path: str) -> None:
         panel.set(xlabel="iteration", ylabel=title, xlim=(0, 1.02 * max(1, run["steps"])))
         panel.spines[["top", "right"]].set_visible(False)
         if panel.lines:
-            panel.legend(frameon=False)
+            panel.legend(frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.16))
     try:
         figure.savefig(path)
     except (OSError, ValueError) as error:
