@@ -48,6 +48,14 @@ def replace_hooks(trainer: Any, hooks: list) -> None:
     trainer._hooks = hooks
 
 
+def acts_before_a_step(hook: Any) -> bool:
+    from detectron2.engine import CallbackHook, HookBase
+
+    if type(hook) is CallbackHook:
+        return getattr(hook, "_before_step", None) is not None
+    return type(hook).before_step is not HookBase.before_step
+
+
 def loader_of(precise_bn: Any) -> Any:
     """None if the hook has disabled itself."""
     return getattr(precise_bn, "_data_loader", None)

@@ -47,6 +47,7 @@ class Checkpointer(DetectionCheckpointer):
         continues: whether this run continues an earlier one, even one that saved nothing.
         evaluated_at: the last iteration after which an evaluation ran to its end.
         scores: those of each evaluation so far, by iteration.
+        restored_scalars: what a resume has put back into the event storage, for hooks to read.
         saved_steps: how many steps the newest checkpoint that it wrote holds.
         has_begun: whether it has taken the folder over.
         config: set it to `config_values(cfg)`, to have a resume show what has changed.
@@ -74,6 +75,7 @@ class Checkpointer(DetectionCheckpointer):
         self.continues = False
         self.evaluated_at = -1
         self.scores: dict[int, dict[str, float]] = {}
+        self.restored_scalars: dict[str, tuple] = {}
         self.saved_steps = 0
         self._trainer = trainer
         models = {k: v for k, v in checkpointables.items() if isinstance(v, torch.nn.Module)}

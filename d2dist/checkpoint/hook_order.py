@@ -6,11 +6,17 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from detectron2.engine import CallbackHook, HookBase, hooks
+from detectron2.engine import HookBase, hooks
 
 from d2dist import d2compat
 
-_READS_SCORES = {"latest", "latest_with_smoothing_hint", "history", "histories"}
+_READS_SCORES = {
+    "latest",
+    "latest_with_smoothing_hint",
+    "history",
+    "histories",
+    "_last_eval_results",
+}
 
 
 class Stage(enum.IntEnum):
@@ -46,20 +52,36 @@ def after_evaluation(trainer: Any) -> list[HookBase]:
 
 
 def _stage_of(hook: HookBase, *, is_late: bool) -> Stage:
-    if isinstance(hook, hooks.IterationTimer | hooks.LRScheduler | hooks.PreciseBN):
-        return Stage.BEFORE_EVALUATION
     if isinstance(hook, hooks.PeriodicWriter):
         return Stage.WRITING
     if getattr(hook, "reads_scores", not _READS_SCORES.isdisjoint(_names_used_by(hook))):
         return Stage.READING_SCORES
-    return Stage.AFTER_EVALUATION if is_late else Stage.BEFORE_EVALUATION
+    # A checkpoint from before an evaluation must not fall between a hook's two halves.
+    is_early = d2compat.acts_before_a_step(hook) or isinstance(
+        hook, hooks.LRScheduler | hooks.PreciseBN
+    )
+    return Stage.AFTER_EVALUATION if is_late and not is_early else Stage.BEFORE_EVALUATION
 
 
 def _names_used_by(hook: HookBase) -> Iterator[str]:
-    owners = [*type(hook).__mro__, *[hook] * isinstance(hook, CallbackHook)]
-    functions = [each for owner in owners for each in vars(owner).values()]
-    routines = map(inspect.unwrap, filter(inspect.isroutine, functions))
-    codes = [each.__code__ for each in routines if hasattr(each, "__code__")]
-    while codes:
-        yield from (code := codes.pop()).co_names
-        codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+    """In its methods and callbacks, and in the functions of their own modules that those call."""
+    owners = [hook, *type(hook).__mro__]
+    held = (
+        inspect.unwrap(x) for each in owners for x in vars(each).values() if inspect.isroutine(x)
+    )
+    waiting, seen = [each for each in held if hasattr(each, "__code__")], set()
+    while waiting:
+        if (function := waiting.pop()) in seen:
+            continue
+        seen.add(function)
+        names = list(_names_in(function.__code__))
+        yield from names
+        called = filter(inspect.isfunction, map(function.__globals__.get, names))
+        waiting += [each for each in called if each.__globals__ is function.__globals__]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from _names_in(each)

@@ -5,34 +5,41 @@ It stores the main rank's `state_dict` of the first hook of each class. `BestChe
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
+import torch
 from detectron2.engine import HookBase, hooks
 from detectron2.utils import comm
 
 from d2dist import d2compat, rng
-from d2dist.checkpoint.snapshot import storages_in
+from d2dist.checkpoint.snapshot import plain_tensors
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.unplanned import read_past
 
-_MOST_BYTES = 2**20  # anything larger, such as a teacher, is taken to be the same on all ranks
+_LARGE_BYTES = 2**20
 
 
-def capture(trainer: Any) -> dict[str, Any]:
+def large_tensors(trainer: Any) -> dict[str, list[torch.Tensor]]:
+    """Those of hooks whose state is worth storing only where it differs from the main rank's."""
+    found = {key: list(plain_tensors(hook.state_dict())) for key, hook in _by_key(trainer)}
+    return {key: own for key, own in found.items() if sum(t.nbytes for t in own) > _LARGE_BYTES}
+
+
+def capture(trainer: Any, as_on_main: Container[str] = ()) -> dict[str, Any]:
     """This rank's."""
     states: dict[str, Any] = {}
     for key, hook in _by_key(trainer):
-        if isinstance(hook, hooks.BestCheckpointer) and not hook.state_dict():
-            states[key] = {"best_metric": hook.best_metric, "best_iter": hook.best_iter}
+        if names := _saved_attributes(hook):
+            states[key] = {name: getattr(hook, name) for name in names}
         elif isinstance(batches := _batches_of(hook), _Batches):
             states[key] = batches.state_dict()
         elif isinstance(hook, hooks.LRScheduler):
             continue
         elif comm.is_main_process():
             states[key] = None if key.endswith("#0") else hook.state_dict()
-        elif sum(map(len, storages_in(state := hook.state_dict()).values())) < _MOST_BYTES:
-            states[key] = state
+        elif key not in as_on_main:
+            states[key] = hook.state_dict()
     return {key: state for key, state in states.items() if state}
 
 
@@ -41,7 +48,7 @@ def restore(trainer: Any, states: dict[str, Any]) -> None:
     for key, hook in _by_key(trainer):
         if key not in states:
             continue
-        if isinstance(hook, hooks.BestCheckpointer) and not hasattr(hook, "load_state_dict"):
+        if _saved_attributes(hook):
             vars(hook).update(states[key])
         else:
             (_batches_of(hook) or hook).load_state_dict(states[key])
@@ -53,6 +60,12 @@ def prepare(trainer: Any) -> None:
         loader = d2compat.loader_of(hook) if isinstance(hook, hooks.PreciseBN) else None
         if loader is not None and _batches_of(hook) is None:
             d2compat.replace_batches_of_hook(hook, _Batches(loader, loader is trainer.data_loader))
+
+
+def _saved_attributes(hook: HookBase) -> tuple[str, ...]:
+    if isinstance(hook, hooks.BestCheckpointer) and not hasattr(hook, "load_state_dict"):
+        return "best_metric", "best_iter"
+    return ("pending_scalars",) if hasattr(hook, "pending_scalars") else ()
 
 
 def _batches_of(hook: HookBase) -> "_Batches | None":

@@ -2,7 +2,7 @@
 
 import numbers
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -25,16 +25,16 @@ class RankState:
 
     def gather(self) -> list[SavedRank]:
         """Every rank's state, on the main rank. Every rank must call this."""
-        state = self.alone()
+        state = self.alone(self._hooks_as_on_main())
         state["buffers"] = self._own_buffers()
         return comm.gather(state, group=world.own_group())
 
-    def alone(self) -> SavedRank:
+    def alone(self, hooks_as_on_main: Container[str] = ()) -> SavedRank:
         """The main rank's state. Its buffers are in the model's."""
         # Only those that training changed, so that the config keeps its say over the rest.
         initial = self._initial_numbers
         changed = {k: v for k, v in self._numbers().items() if k not in initial or initial[k] != v}
-        hooks = plain(hook_state.capture(self._trainer))
+        hooks = plain(hook_state.capture(self._trainer, hooks_as_on_main))
         return SavedRank(random=rng.capture(), buffers={}, numbers=changed, hooks=hooks)
 
     def restore(self, ranks: list[SavedRank]) -> None:
@@ -61,6 +61,16 @@ class RankState:
             for name, value in vars(module).items()
             if isinstance(value, numbers.Real) and not isinstance(value, bool)
         }
+
+    def _hooks_as_on_main(self) -> set[str]:
+        if comm.get_world_size() == 1:
+            return set()
+        large = hook_state.large_tensors(self._trainer)
+        sums = {
+            k: [_checksum(t.detach().cpu()) for t in own if t.numel()] for k, own in large.items()
+        }
+        main = comm.all_gather(sums, world.own_group())[0]
+        return {key for key in sums if sums[key] == main.get(key)}
 
     def _own_buffers(self) -> dict[str, torch.Tensor]:
         """The buffers that differ from the main rank's, such as BatchNorm's running statistics."""

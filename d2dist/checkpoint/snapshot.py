@@ -43,13 +43,13 @@ class Snapshots:
                 each.shape,
                 each.stride(),
             )
-            for each in _plain_tensors(contents)
+            for each in plain_tensors(contents)
         }
         return copy.deepcopy(contents, copies)
 
 
 def storages_in(contents: Any) -> dict[tuple, torch.UntypedStorage]:
-    return {_key(each): each.untyped_storage() for each in _plain_tensors(contents)}
+    return {_key(each): each.untyped_storage() for each in plain_tensors(contents)}
 
 
 def is_same(one: Any, other: Any) -> bool:
@@ -63,12 +63,12 @@ def is_same(one: Any, other: Any) -> bool:
     return isinstance(one, str | bytes | int | float | None) and repr(one) == repr(other)
 
 
-def _plain_tensors(contents: Any) -> Iterator[torch.Tensor]:
+def plain_tensors(contents: Any) -> Iterator[torch.Tensor]:
     if _is_plain(contents):
         yield contents
     elif isinstance(contents, Mapping | list | tuple):
         for each in contents.values() if isinstance(contents, Mapping) else contents:
-            yield from _plain_tensors(each)
+            yield from plain_tensors(each)
 
 
 def _is_plain(value: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import inspect
 import logging
 import os
 from pathlib import Path
@@ -60,9 +59,11 @@ def build_test_loader(node: Any) -> Any:
     """A train loader's node gives one pass over its dataset."""
     with dataset_errors_explained():
         if overrides.target_of(node) in (build_detection_train_loader, build_train_loader):
-            keys = node.keys() & {"dataset", "mapper", "num_workers", "collate_fn"}
+            keys = [
+                key for key in node if key in ("dataset", "mapper", "num_workers", "collate_fn")
+            ]
         elif overrides.calls(node, build_detection_test_loader):
-            keys = node.keys() - {"_target_"}
+            keys = [key for key in node if key != "_target_"]
         else:
             return instantiate(node)
         given = {str(key): instantiate(node[key]) for key in keys}
@@ -94,10 +95,7 @@ def build_evaluator(cfg: DictConfig, name: str, subfolder: str = "") -> Any:
 
 
 def _takes_a_folder(call: DictConfig) -> bool:
-    return (
-        "output_dir" in call
-        or "output_dir" in inspect.getfullargspec(overrides.target_of(call)).args
-    )
+    return "output_dir" in (*call, *overrides.parameters_of(overrides.target_of(call)))
 
 
 def evaluate(cfg: DictConfig, model: nn.Module, subfolder: str = "") -> Any:

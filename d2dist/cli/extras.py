@@ -71,6 +71,14 @@ def add_to(hooks: Hooks, cfg: DictConfig, **parts: Any) -> None:
         writers.append(WandbWriter(saver.checkpointer, evaluation.is_unfinished, params))
 
 
+def check_writers(cfg: DictConfig, parts: Mapping[str, Any]) -> None:
+    """Their arguments, without building them: a writer opens a file or a connection at once."""
+    for node in _calls_in(cfg, "writers"):
+        if target := overrides.target_of(node):
+            names = {*node, *(parts.keys() & overrides.parameters_of(target))} - {"_target_"}
+            inspect.signature(target).bind(**dict.fromkeys(names))
+
+
 def _calls_in(cfg: DictConfig, name: str) -> list:
     calls = overrides.optional(cfg, f"train.{name}")
     if calls is not None and not isinstance(calls, ListConfig):
@@ -81,8 +89,7 @@ def _calls_in(cfg: DictConfig, name: str) -> list:
 def build(cfg: DictConfig, name: str, kind: type, parts: Mapping[str, Any]) -> list:
     built = []
     for number, node in enumerate(_calls_in(cfg, name)):
-        target = overrides.target_of(node)
-        made = instantiate(node) if target is None else target(**_arguments(cfg, node, parts))
+        made = _instantiate(cfg, node, parts)
         if not isinstance(made, kind):
             raise ConfigError(
                 f"train.{name}[{number}] gives {made!r}, which is no {kind.__name__} of "
@@ -92,18 +99,20 @@ def build(cfg: DictConfig, name: str, kind: type, parts: Mapping[str, Any]) -> l
     return built
 
 
-def _arguments(cfg: DictConfig, node: DictConfig, parts: Mapping[str, Any]) -> dict[str, Any]:
-    """An argument named as a part gets it, if it is left out, None, or the config's own node."""
-    wanted = inspect.signature(overrides.target_of(node)).parameters
-    arguments = {
-        name: part
-        for name, part in parts.items()
-        if name in wanted and (node.get(name) is None or node.get(name) is cfg.get(name))
-    }
-    for name in node.keys() - {"_target_", *arguments}:
-        value = node[name]
-        if overrides.calls(value, build_detection_train_loader):  # as for PreciseBN
-            value = copy.copy(value)
-            value._target_, value.seed = build_train_loader, cfg.train.seed
-        arguments[str(name)] = instantiate(value)
-    return arguments
+def _instantiate(cfg: DictConfig, node: Any, parts: Mapping[str, Any]) -> Any:
+    """With the run's own part for `${model}` and the like, and for such an argument left out."""
+    for name, part in parts.items():
+        if node is not None and node is cfg.get(name):
+            return part
+    if isinstance(node, ListConfig):
+        return [_instantiate(cfg, each, parts) for each in node]
+    if overrides.calls(node, build_detection_train_loader):  # as for PreciseBN
+        node = copy.copy(node)
+        node._target_, node.seed = build_train_loader, cfg.train.seed
+    if (target := overrides.target_of(node)) in (None, build_train_loader):
+        return instantiate(node)
+    given = {key: _instantiate(cfg, node[key], parts) for key in node if key != "_target_"}
+    wanted = overrides.parameters_of(target)
+    return target(
+        **given | {k: v for k, v in parts.items() if k in wanted and given.get(k) is None}
+    )

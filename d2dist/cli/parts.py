@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import logging
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,21 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 from torch.utils.data import IterableDataset
 
+from d2dist.checkpoint.periodic import PeriodicCheckpointer
 from d2dist.cli import extras
-from d2dist.errors import ConfigError, require_int
+from d2dist.errors import ConfigError, did_you_mean, require_int
 from d2dist.loader.build import build_train_loader, warn_of_few_cpus
 from d2dist.loader.catalog import dataset_errors_explained
 from d2dist.loader.inspection import Unplannable, warn_of_missing_paths
 from d2dist.loader.unplanned import NamingMapper, steps_per_epoch_of
 from d2dist.settings import Settings
 from d2dist.training import overrides
+from d2dist.training.hooks import training_hooks
 from d2dist.training.moving_average import MovingAverage, clip_gradients
 
 logger = logging.getLogger(__name__)
+
+_UNTIL_THE_DATASET_IS_LOADED = 10**6
 
 
 def check_training_keys(cfg: DictConfig) -> None:
@@ -33,13 +38,22 @@ def check_training_keys(cfg: DictConfig) -> None:
             isinstance(epochs, int | float) and 0 < epochs < math.inf
         ):
             raise ConfigError(f"train.max_epochs must be a number above 0, but it is {epochs!r}.")
-        cfg.train.max_iter = 1  # until the dataset is loaded
+        cfg.train.max_iter = _UNTIL_THE_DATASET_IS_LOADED
     needed = "train.max_iter", "train.eval_period", "train.log_period", "train.checkpointer.period"
     overrides.require_keys(cfg, "dataloader.train", "optimizer", "lr_multiplier", *needed)
     require_int("train.max_iter", cfg.train.max_iter, 0)
     require_int("train.log_period", cfg.train.log_period, 1)
     overrides.amp_options(cfg)
+    check_arguments(cfg, "checkpointer", PeriodicCheckpointer, training_hooks)
     extras.check(cfg)
+
+
+def check_arguments(cfg: DictConfig, name: str, *takers: Callable) -> None:
+    """The keys of `train.NAME`, which are passed on to these."""
+    known = [each for taker in takers for each in overrides.parameters_of(taker)]
+    for key in cfg.train.get(name) or ():
+        if key not in known:
+            raise ConfigError(f"train.{name} has no key {key!r}.{did_you_mean(key, known)}")
 
 
 def apply_max_epochs(cfg: DictConfig, loader: Any) -> int:

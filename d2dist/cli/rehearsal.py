@@ -32,6 +32,7 @@ from d2dist.loader.shapes import padding_of
 from d2dist.loader.shared_dataset import get_shared_dataset_dicts
 from d2dist.settings import Settings, read_settings
 from d2dist.training import overrides
+from d2dist.training.ddp import create_ddp_model
 from d2dist.training.splitting import choose_for, require_runnable
 from d2dist.training.step import Trainer
 
@@ -60,6 +61,8 @@ class Rehearsal:
             self._redirect_output(aside)
             settings = self._check("config", self._read_config) or Settings()
             self._check("config", parts.check_training_keys, cfg)
+            takers = create_ddp_model, nn.parallel.DistributedDataParallel
+            self._check("config", parts.check_arguments, cfg, "ddp", *takers)
             model = self._check("model", self._build_model)
             if model is not None:
                 self._check("weights", self._load_weights, model)
@@ -94,6 +97,8 @@ class Rehearsal:
         return None if found else result
 
     def _redirect_output(self, aside: str) -> None:
+        if weights := self._cfg.train.get("init_checkpoint"):  # it may refer to the real folder
+            self._cfg.train.init_checkpoint = weights
         self._cfg.train.output_dir = aside
         for _, node in overrides.walk(self._cfg.dataloader.get("evaluator"), "evaluator"):
             if isinstance(node, DictConfig) and node.get("output_dir"):
@@ -218,6 +223,7 @@ class Rehearsal:
         checkpointer = DetectionCheckpointer(model, cfg.train.output_dir)
         given = {"model": model, "optimizer": optimizer, "checkpointer": checkpointer}
         self._check("train.hooks", extras.build, cfg, "hooks", HookBase, given)
+        self._check("train.writers", extras.check_writers, cfg, given)
         if _is_on_gpu(model):
             self.findings += filter(
                 None, [self._check("memory", self._peak, model, loader, optimizer)]
@@ -267,14 +273,16 @@ def _compare_classes(model: nn.Module, counts: dict[str, tuple[int, ...]]) -> No
         for name, module in model.named_modules()
         if type(getattr(module, "num_classes", None)) is int and "backbone" not in name
     }
-    known = [count for each in counts.values() for count in each]
+    known = [each[0] for each in counts.values() if each]
     if not heads or not known:
         return
     sizes = set(heads.values())
-    if any(max(sizes) >= -n if n < 0 else n in sizes for n in known):
+    # One head for things and stuff together is a panoptic model's, such as Mask2Former.
+    joint = [each[-1] for each in counts.values() if each] * (len(sizes) == 1)
+    if any(max(sizes) >= -n if n < 0 else n in sizes for n in known + joint):
         return
-    name, (wanted, *_) = next(each for each in counts.items() if each[1])
-    head, size = next(iter(heads.items()))
+    name, (wanted, *stuff) = next(each for each in counts.items() if each[1])
+    head, size = next((h for h in heads.items() if h[1] not in stuff), next(iter(heads.items())))
     raise ConfigError(
         f"The model has {size} classes, but {name} has {abs(wanted)}. Set "
         f"{'.'.join(filter(None, ['model', head]))}.num_classes={abs(wanted)}."

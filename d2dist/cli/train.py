@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from detectron2.engine import IterationTimer, LRScheduler
@@ -13,7 +14,7 @@ from omegaconf import DictConfig
 
 from d2dist import d2compat, rng
 from d2dist.batching.micro_batches import require_workable
-from d2dist.checkpoint.changes import config_values, differences, require_steps
+from d2dist.checkpoint.changes import Change, config_values, differences, require_steps
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.checkpoint.previous import relocated
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
@@ -117,14 +118,16 @@ def _prepare(
     _settle_seed(cfg, point)
     values, files = config_values(cfg), d2compat.setup_without_saving(cfg, args)
 
-    model = build_model(cfg)
-    logging.getLogger("detectron2").info(f"Model:\n{model}")
-    overrides.wire_padding(cfg, padding_of(model))
-    loader, steps_per_epoch = build_loader(cfg, settings), None
+    generators, steps_per_epoch = rng.capture(), None
+    model, loader = _model_and_loader(cfg, settings)
     if overrides.optional(cfg, "train.max_epochs") is not None:
-        steps_per_epoch = apply_max_epochs(cfg, loader)
+        steps_per_epoch, before = apply_max_epochs(cfg, loader), values
         values = {key: value for key, value in config_values(cfg).items() if key in values}
         files = d2compat.config_files(cfg)
+        if any(map(_follows_max_iter, differences(before, values))):
+            rng.restore(generators)
+            model, loader = _model_and_loader(cfg, settings)
+    logging.getLogger("detectron2").info(f"Model:\n{model}")
     if (node := overrides.optional(cfg, "dataloader.val_loss")) is not None:
         with rng.preserved():
             val_loss_loader(node)  # or a mistake in it would show only hours from now
@@ -164,6 +167,17 @@ def _prepare(
     initial = "" if point else cfg.train.get("init_checkpoint") or ""
     checkpointer.continue_from(point, existing(relocated(initial, checkpointer.folder.path)))
     return trainer, checkpointer
+
+
+def _model_and_loader(cfg: DictConfig, settings: Settings) -> tuple[torch.nn.Module, Any]:
+    model = build_model(cfg)
+    overrides.wire_padding(cfg, padding_of(model))
+    return model, build_loader(cfg, settings)
+
+
+def _follows_max_iter(change: Change) -> bool:
+    """Whether something that is built by now refers to it."""
+    return change.key.startswith(("model.", "dataloader.train."))
 
 
 def _check(cfg: DictConfig, settings: Settings, point: ResumePoint) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from detectron2.data.detection_utils import SizeMismatchError, read_image
 from PIL import Image
 
@@ -28,7 +29,12 @@ class BadSample(NamedTuple):
     name: str
     problem: str
     rank: int
+    sample: int | None = None  # its index, since many may share a file
     step: int = 0
+
+    @property
+    def key(self) -> tuple:
+        return self.name, self.sample
 
     def __str__(self) -> str:
         return f"Rank {self.rank} cannot use {self.name}: {self.problem}."
@@ -58,12 +64,28 @@ def problem_behind(error: Exception, name: str) -> str | None:
         return str(error).rstrip(".") if is_lasting and not is_network else None
     if isinstance(error, _UNREADABLE):
         return str(error).rstrip(".")
-    path = Path(name)  # OpenCV gives None for a bad file, and the mapper then fails on that
-    if path.suffix.lower() in _PHOTOGRAPHS and path.parent.name and path.parent.is_dir():
-        try:
-            read_image(name)
-        except (OSError, SyntaxError) as cause:  # Pillow raises the second for a broken PNG
-            return problem_behind(cause, name) if isinstance(cause, OSError) else str(cause)
+    if isinstance(error, KeyError) and name in str(error):
+        return str(error.args[0]) if error.args[0] != name else "the mapper finds no such key"
+    return _problem_with_file(Path(name))
+
+
+def _problem_with_file(path: Path) -> str | None:
+    """OpenCV gives None for a bad file, and the mapper then fails on that in any way."""
+    if not (path.suffix and path.parent.name and path.parent.is_dir()):
+        return None
+    if not path.exists():
+        return "it is missing"
+    try:
+        if path.suffix.lower() in _PHOTOGRAPHS:
+            read_image(str(path))
+        elif path.suffix == ".npy":
+            np.load(path, mmap_mode="r")
+        elif not path.stat().st_size:
+            return "it is empty"
+    except OSError as cause:
+        return problem_behind(cause, str(path))
+    except (SyntaxError, ValueError, EOFError) as cause:  # Pillow raises the first for a broken PNG
+        return str(cause).rstrip(".")
     return None
 
 
@@ -71,38 +93,40 @@ class BadSamples:
     """Those that a run has replaced. Each counts once, in however many epochs it is drawn.
 
     Attributes:
-        known: by name.
+        known: by key.
         unshared: those that this rank has found, and the other ranks have not heard of.
     """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.known: dict[str, BadSample] = {}
+        self.known: dict[tuple, BadSample] = {}
         self.unshared: list[BadSample] = []
-        self._warned_of: set[str] = set()
+        self._warned_of: set[tuple] = set()
 
     def add(self, found: Iterable[BadSample], *, is_own: bool = True) -> None:
         """Count them, or raise and count none."""
-        new = list({each.name: each for each in found if each.name not in self.known}.values())
-        if new and len(self.known) + len(new) > self.limit:
-            raise self._too_many(new[max(0, self.limit - len(self.known))], len(new))
+        found = list(found)
+        new = list({each.key: each for each in found if each.key not in self.known}.values())
+        if found and len(self.known) + len(new) > self.limit:
+            raise self._too_many((new or found)[max(0, self.limit - len(self.known))], len(new))
         for each in new:
-            self.known[each.name] = each
-            if each.name not in self._warned_of:
-                self._warned_of.add(each.name)
+            self.known[each.key] = each
+            if each.key not in self._warned_of:
+                self._warned_of.add(each.key)
                 logger.warning(f"{each} Another takes its place, as up to {self.limit} may.")
         self.unshared += new * is_own
 
     def take_unshared(self) -> list[BadSample]:
         """They no longer count, until they are added with the other ranks'."""
         own, self.unshared = self.unshared, []
-        return [self.known.pop(each.name) for each in own]
+        return [self.known.pop(each.key) for each in own]
 
     def state(self) -> list[list]:
         return [list(each) for each in self.known.values()]
 
     def load(self, state: Iterable[list]) -> None:
-        self.known, self.unshared = {each[0]: BadSample(*each) for each in state}, []
+        samples = (BadSample(*each) for each in state)
+        self.known, self.unshared = {each.key: each for each in samples}, []
 
     def as_lines(self) -> bytes:
         records = ({"version": _VERSION, **BadSample(*each)._asdict()} for each in self.state())

@@ -96,7 +96,7 @@ class Steps(Dataset):
         return batches, report
 
     def _has_failed(self, report: Report) -> bool:
-        return len({each.name for each in report.bad}) > self.max_bad_samples
+        return len({each.key for each in report.bad}) > self.max_bad_samples
 
     def _first_accepted(self, wanted: Draw, report: Report) -> Any:
         substitutes = itertools.islice(self.planner.substitutes(wanted), _MOST_SUBSTITUTES)
@@ -106,7 +106,7 @@ class Steps(Dataset):
             try:
                 sample = self.load_sample(draw.sample, draw.seed)
             except Unreadable as error:
-                report.bad.append(BadSample(error.args[0], error.args[1], self.rank))
+                report.bad.append(BadSample(error.args[0], error.args[1], self.rank, draw.sample))
                 continue
             report.tried += 1
             if sample is None:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from detectron2.data.build import worker_init_reset_seed
 from detectron2.data.common import AspectRatioGroupedDataset, ToIterableDataset
 from detectron2.utils import comm
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -89,6 +90,8 @@ def _seek(loader: Any, count: int, undo: contextlib.ExitStack) -> bool:
     if not isinstance(loader.dataset, IterableDataset):
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         return replace(loader, name, _LaterIndices(getattr(loader, name), count))
+    if loader.worker_init_fn not in (None, worker_init_reset_seed):
+        return False  # it may split the stream, through `get_worker_info().dataset`
     owner, name, size = loader, "dataset", loader.batch_size or 1
     while inner := d2compat.source_of_mapped_stream(getattr(owner, name)):
         owner, name = getattr(owner, name), inner

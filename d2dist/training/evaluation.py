@@ -1,5 +1,6 @@
 """The hooks that evaluate, and that keep the best weights."""
 
+import contextlib
 import logging
 import math
 import sys
@@ -9,13 +10,15 @@ from typing import Any
 
 from detectron2.engine import HookBase, PeriodicWriter
 from detectron2.evaluation.testing import flatten_results_dict
+from detectron2.utils import comm
 
-from d2dist import rng
+from d2dist import d2compat, rng
 from d2dist.checkpoint import hook_order
 from d2dist.checkpoint.hook_order import Stage
 from d2dist.checkpoint.periodic import PeriodicCheckpointer
+from d2dist.compat import load_checkpoint
 from d2dist.distributed import world
-from d2dist.distributed.together import on_main_rank
+from d2dist.distributed.together import on_all_ranks, on_main_rank
 from d2dist.errors import ConfigError, StoppedEarly, did_you_mean
 from d2dist.preemption.hook import Preemption
 from d2dist.preemption.stalls import data_has_failed
@@ -31,6 +34,8 @@ class EvalHook(HookBase):
     as long as `eval_timeout` allows.
 
     Attributes:
+        pending_scalars: those of a step whose evaluation is still to come. They are saved, but not
+            through `state_dict`, which stock would hand to its own `EvalHook`.
         seconds: spent evaluating since this start.
         save_as_before: on the main rank, saves the step as it was before its evaluation.
     """
@@ -42,24 +47,34 @@ class EvalHook(HookBase):
         self._evaluate = evaluate
         self._preemption = preemption
         self._checkpointer = preemption.saver.checkpointer
+        self.pending_scalars: dict[str, list] = {}
         self.seconds = 0.0
         self.save_as_before: Callable[[], None] = lambda: None
 
     def before_train(self) -> None:
         for iteration, scores in self._checkpointer.scores.items():
             self._put(iteration, scores)
+        for name, (value, iteration, is_smoothed) in self.pending_scalars.items():
+            self._put(iteration, {name: value}, is_smoothed)
+        self._checkpointer.restored_scalars = dict(self.trainer.storage.latest())
         self._preemption.saver.once_all_hooks_have_begun(self._catch_up)
 
     def after_step(self) -> None:
         if not self._is_due(self.trainer.iter):
             return
-        saver = self._preemption.saver
+        saver, storage = self._preemption.saver, self.trainer.storage
+        self.pending_scalars = {
+            name: [value, iteration, storage.smoothing_hints()[name]]
+            for name, (value, iteration) in storage.latest().items()
+            if iteration > self._checkpointer.evaluated_at
+        }
         if data_has_failed(self.trainer.iter):  # its resume will evaluate
             saver.save_for_good()
             return
         saver.save_if_due()  # first, in case the evaluation fails
         self._run(self.trainer.iter)
-        if not all(isinstance(hook, PeriodicWriter) for hook in self._later_hooks()):
+        only_writers = all(isinstance(hook, PeriodicWriter) for hook in self._later_hooks())
+        if not all(on_all_ranks(lambda: only_writers)):  # a hook may be on one rank alone
             saver.save_again()
 
     def after_train(self) -> None:
@@ -81,6 +96,7 @@ class EvalHook(HookBase):
     def _catch_up(self) -> None:
         trainer, last = self.trainer, self.trainer.start_iter - 1
         if not self.is_unfinished(last):
+            self.pending_scalars = {}
             return
         logger.info(f"The evaluation after iteration {last} may be unfinished. It runs now.")
         trainer.iter = trainer.storage.iter = last
@@ -89,7 +105,7 @@ class EvalHook(HookBase):
             try:
                 hook.after_step()
             except (AttributeError, KeyError, TypeError) as error:
-                if type(hook).before_step is HookBase.before_step:
+                if not d2compat.acts_before_a_step(hook):
                     raise
                 logger.warning(
                     f"{type(hook).__name__} misses iteration {last}, since it needs what its "
@@ -106,12 +122,12 @@ class EvalHook(HookBase):
         scores = {name: float(v) for name, v in flatten_results_dict(results or {}).items()}
         self._put(iteration, scores)
         self._checkpointer.scores[iteration] = scores
-        self._checkpointer.evaluated_at = iteration
+        self._checkpointer.evaluated_at, self.pending_scalars = iteration, {}
 
-    def _put(self, iteration: int, scores: Mapping[str, float]) -> None:
+    def _put(self, iteration: int, scores: Mapping[str, float], is_smoothed: bool = False) -> None:
         storage = self.trainer.storage
         now, storage.iter = storage.iter, iteration
-        storage.put_scalars(**scores, smoothing_hint=False)
+        storage.put_scalars(**scores, smoothing_hint=is_smoothed)
         storage.iter = now
 
 
@@ -137,6 +153,7 @@ class BestCheckpoint(HookBase):
         self._best: float | None = None
         self._best_at: int | None = None
         self._since = 0  # evaluations
+        self._in_file: float | None = None  # an earlier attempt's
         self.early_stop = _EarlyStop(self, saver)
 
     @property
@@ -147,6 +164,15 @@ class BestCheckpoint(HookBase):
             f"{self.metric} has not improved in {self._since} evaluation{'s' * (self._since > 1)}, "
             f"from {self._best} at iteration {self._best_at}"
         )
+
+    def before_train(self) -> None:
+        """The file may be of a later evaluation than any checkpoint, such as a run's last."""
+        path = self._checkpointer.folder.path / "model_best.pth"
+        if comm.is_main_process() and self._checkpointer.continues and path.exists():
+            with contextlib.suppress(Exception):  # another hook wrote it, or it is damaged
+                hooks = load_checkpoint(path, mmap=True)["trainer"]["hooks"]
+                state = hooks[type(self).__qualname__]
+                self._in_file = state["best"] if self._is_comparable(state) else None
 
     def after_step(self) -> None:
         if self._checkpointer.evaluated_at == self.trainer.iter:
@@ -161,8 +187,11 @@ class BestCheckpoint(HookBase):
         return {"metric": self.metric, "mode": self.mode, **progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if (state["metric"], state["mode"]) == (self.metric, self.mode):
+        if self._is_comparable(state):
             self._best, self._best_at, self._since = state["best"], state["best_at"], state["since"]
+
+    def _is_comparable(self, state: Mapping[str, Any]) -> bool:
+        return (state["metric"], state["mode"]) == (self.metric, self.mode)
 
     def _judge(self) -> None:
         score, sign = on_main_rank(self._score), 1 if self.mode == "max" else -1
@@ -172,8 +201,13 @@ class BestCheckpoint(HookBase):
             self._since += 1
             return
         self._best, self._best_at, self._since = score, self.trainer.iter, 0
-        logger.info(f"{self.metric} is {score:.5g}, the best so far.")
-        on_main_rank(lambda: self._checkpointer.save("model_best"))
+
+        def save() -> None:
+            if self._in_file is None or sign * (score - self._in_file) >= 0:
+                logger.info(f"{self.metric} is {score:.5g}, the best so far.")
+                self._checkpointer.save("model_best")
+
+        on_main_rank(save)
 
     def _score(self) -> float:
         latest = self.trainer.storage.latest()

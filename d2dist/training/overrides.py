@@ -1,5 +1,6 @@
 """The changes that d2dist makes to a config, as overrides, each with a line in the log."""
 
+import inspect
 import logging
 import re
 import sys
@@ -45,6 +46,13 @@ def target_of(node: Any) -> Any:
         return locate(target) if isinstance(target, str) else target
     except (ImportError, ValueError):  # `instantiate` reports it, if the node is ever used
         return None
+
+
+def parameters_of(target: Any) -> list[str]:
+    try:
+        return list(inspect.signature(target).parameters)
+    except (TypeError, ValueError):  # a builtin
+        return []
 
 
 def calls(node: Any, function: Callable) -> bool:

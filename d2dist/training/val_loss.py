@@ -2,8 +2,11 @@
 
 import contextlib
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import logging
+import operator
+from collections import Counter, deque
+from collections.abc import Container, Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,6 +15,8 @@ from detectron2.utils.events import EventStorage
 from torch import nn
 
 from d2dist import rng
+
+_LARGEST_CODEBOOK = 2**22
 
 
 def mean_losses(model: nn.Module, loader: Iterable, iteration: int) -> dict[str, float]:
@@ -66,20 +71,41 @@ def _seeded() -> Iterator[None]:
 @contextlib.contextmanager
 def _left_as_it_was(model: nn.Module) -> Iterator[None]:
     """Its modes, buffers and attributes, such as the normaliser of RetinaNet's loss."""
-    modules = list(model.modules())
-    attributes = [dict(vars(module)) for module in modules]
-    buffers = [dict(module.named_buffers(recurse=False)) for module in modules]
-    held = [each for part in (*attributes, *buffers) for each in part.values()]
-    tensors = [(each, each.detach().clone()) for each in held if isinstance(each, torch.Tensor)]
+    containers: list[Any] = [vars(module) for module in model.modules()]
+    for _ in range(2):  # and the buffers, counters and helper objects that those hold
+        held = [x for each in containers if isinstance(each, dict) for x in each.values()]
+        containers += [each for each in held if isinstance(each, dict | list | deque)]
+        containers += [vars(each) for each in held if _is_helper(each)]
+    held = [x for each in containers if isinstance(each, dict) for x in each.values()]
+    tensors = {id(each): each for each in held if _may_change(each)}.values()
+    values = [each.detach().clone() for each in tensors]
+    contents = [each.copy() for each in containers]
     try:
         yield
     finally:
-        for tensor, value in tensors:
+        for tensor, value in zip(tensors, values, strict=True):
             if tensor.shape == value.shape and not torch.equal(tensor, value):
                 tensor.detach().copy_(value)
-        for module, own, own_buffers in zip(modules, attributes, buffers, strict=True):
-            for name in vars(module).keys() - own.keys():
-                del vars(module)[name]
-            vars(module).update(own)
-            for name, buffer in own_buffers.items():
-                setattr(module, name, buffer)
+        for container, former in zip(containers, contents, strict=True):
+            if not _holds_the_same(container, former):
+                container.clear()
+                container.update(former) if isinstance(former, dict) else container.extend(former)
+
+
+def _holds_the_same(now: Any, former: Any) -> bool:
+    both = [[*each, *each.values()] if isinstance(each, dict) else each for each in (now, former)]
+    return len(now) == len(former) and all(map(operator.is_, *both))
+
+
+def _is_helper(value: Any) -> bool:
+    is_shared = isinstance(
+        value, torch.Tensor | nn.Module | logging.Logger | Container | ModuleType | type
+    )
+    return hasattr(value, "__dict__") and not is_shared
+
+
+def _may_change(value: Any) -> bool:
+    """A frozen parameter may be a codebook that the forward pass updates, unless it is large."""
+    if isinstance(value, nn.Parameter):
+        return not value.requires_grad and value.numel() <= _LARGEST_CODEBOOK
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided

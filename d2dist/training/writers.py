@@ -33,10 +33,8 @@ class Writers(PeriodicWriter):
     ) -> None:
         super().__init__(writers, period)
         self._checkpointer, self.stage = checkpointer, stage
-        self._restored: set[int] = set()
 
     def before_train(self) -> None:
-        self._restored = set(self._checkpointer.scores)
         for writer in d2compat.writers_of(self):
             if isinstance(writer, TensorboardXWriter) and self._checkpointer.continues:
                 self._run(lambda w=writer: d2compat.purge_tensorboard(w, self.trainer.start_iter))
@@ -56,9 +54,8 @@ class Writers(PeriodicWriter):
                 raise
 
     def _run(self, write: Callable[..., Any]) -> None:
-        latest = self.trainer.storage.latest()
-        # The scores that a resume puts back for the hooks have been written.
-        written = [name for name, (_, iteration) in latest.items() if iteration in self._restored]
+        latest, restored = self.trainer.storage.latest(), self._checkpointer.restored_scalars
+        written = [name for name in restored if latest.get(name) is restored[name]]
         try:
             with _without(latest, written):
                 write()

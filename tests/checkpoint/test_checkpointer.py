@@ -71,8 +71,8 @@ def test_the_stored_keys_are_those_of_version_1_and_those_of_version_2(tmp_path)
     save(tmp_path)
     new, old = (torch.load(each / "model_0000004.pth") for each in (tmp_path, VERSION_1))
     assert new.keys() == old.keys()
-    assert new["d2dist"].keys() == old["d2dist"].keys() | {"config", "annotations"}
-    added = {"split", "oriented", "step", "drawn_seeds"}
+    assert new["d2dist"].keys() == old["d2dist"].keys() | {"config", "annotations", "scores"}
+    added = {"split", "oriented", "step", "drawn_seeds", "bad_samples"}
     assert new["d2dist"]["loader"].keys() == old["d2dist"]["loader"].keys() | added
     assert new["d2dist"]["ranks"][0].keys() >= old["d2dist"]["ranks"][0].keys()
 

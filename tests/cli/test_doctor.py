@@ -72,6 +72,7 @@ def test_every_problem_is_listed_at_once(run):
             "dataloader.test.dataset.names=tinny",
             "dataloader.train.mapper.image_format=BRG",
             "optimizer.momentun=1",
+            "train.ddp.find_unused=true",
             "d2dist.sampler.groupby=shape",
         ],
     )
@@ -83,7 +84,7 @@ def test_every_problem_is_listed_at_once(run):
         "momentun",
         "group_by?",
     )
-    doctor(run, *mistakes, config=config).fails("6 problems found", *phrases)
+    doctor(run, *mistakes, config=config).fails("7 problems found", *phrases)
     doctor(run, "--network-only", *mistakes[:-1], config=config).succeeds()
 
 

@@ -57,6 +57,7 @@ def test_all_of_it_ends_the_same_however_it_is_stopped(run):
     assert (written, set(written)) == (sorted(written), {3, 7, 11, 15, 18})
 
 
+@pytest.mark.long
 def test_an_early_stop_is_a_finish_and_a_wrong_metric_loses_nothing(run):
     words = "train.best_checkpoint.patience=1", "train.checkpointer.period=4"
     wrong = start(run, "train.best_checkpoint.metric=toy/scriptd", "train.checkpointer.period=99")
@@ -80,6 +81,23 @@ def test_a_validation_loss_and_epochs_change_no_weight(run, uninterrupted):
 
 
 @pytest.mark.long
+def test_a_hook_on_the_main_rank_alone_gets_the_real_model(run):
+    start(run, "--num-gpus=2", "train.hooks=${optional.on_main_rank}").succeeds()
+    assert_same_weights(run, "model_best", run, "model_0000015")
+
+
+@pytest.mark.long
+def test_a_longer_run_keeps_the_best_weights_and_its_model_follows_the_epochs(run):
+    start(run, BEST, "train.max_epochs=1").succeeds()
+    start(run, BEST, "train.max_epochs=3").succeeds()
+    assert run.checkpoint("model_best")["iteration"] == 6
+    (other := run.beside("other")).start(
+        "train.max_epochs=1", "model.total=${train.max_iter}"
+    ).succeeds()
+    assert other.trace("built")[-1]["total"] == 6
+
+
+@pytest.mark.long
 def test_named_test_sets(run, tmp_path):
     (config := tmp_path / "config.py").write_text(
         (PROGRAMS / "hooks_config.py").read_text()
@@ -98,6 +116,7 @@ def test_named_test_sets(run, tmp_path):
     ("override", "phrase"),
     [
         ("train.best_checkpoint.metrik=x", "Did you mean 'metric'"),
+        ("train.checkpointer.max_to_kep=1", "Did you mean 'max_to_keep'"),
         ("train.max_epochs=0", "a number above 0"),
         ("train.hooks=${optional.writers}", "is no HookBase"),
         ("dataloader.val_loss=${dataloader.test}", "Set its is_train=True"),

@@ -24,6 +24,7 @@ def spans(found):
     return [tuple(each[key] for key in keys) for each in found["attempts"]]
 
 
+@pytest.mark.long
 def test_a_run_through_all_its_states(run, status, tmp_path):
     first = run.start("model.step_s=0.02", **{"step 3": [0, 200]})
     first.until(lambda: run.trace("step 3"))

@@ -1,7 +1,9 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from detectron2.data.datasets import load_coco_json
 from PIL import Image
@@ -60,7 +62,8 @@ def test_only_the_files_own_fault_makes_a_bad_sample(dicts, tmp_path):
             contents(dicts, mapper=failing, max_bad_samples=99)
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 3])
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [1, 3])
 def test_the_count_is_shared_by_the_ranks_and_survives_a_resume(
     tmp_path, datasets, uninterrupted, ranks
 ):
@@ -127,3 +130,26 @@ def test_a_mapper_that_skips_much_gets_one_warning(dicts, caplog, kept, warnings
 
     take(build_train_loader(dicts, mapper=mapper, total_batch_size=4, num_workers=2), 60)
     assert caplog.text.count("returned None") == warnings
+
+
+@pytest.mark.parametrize("kind", ["truncated npy", "missing key"])
+def test_other_kinds_of_file_count_by_sample_and_a_lower_limit_is_refused(tmp_path, kind):
+    for name in ("good.npy", "bad.npy"):
+        np.save(tmp_path / name, np.zeros(999))
+    os.truncate(tmp_path / "bad.npy", 500)
+    names = [str(tmp_path / ("bad.npy" if n < 2 else "good.npy")) for n in range(8)]
+    read = np.load if kind == "truncated npy" else {names[-1]: np.zeros(1)}.__getitem__
+
+    def build(limit):
+        return build_train_loader(
+            [{"file_name": name, "height": 9, "width": 9} for name in names],
+            mapper=lambda record: {"size": read(record["file_name"]).size},
+            **{"total_batch_size": 8, "num_workers": 2, "seed": 0, "max_bad_samples": limit},
+        )
+
+    loader = build(2)
+    assert len(take(loader, 3)) == 3
+    (stricter := build(0)).load_state_dict(loader.state_dict())
+    for refusing in (build(1), stricter):
+        with pytest.raises(D2DistError, match=r"bad\.npy.*max_bad_samples"):
+            take(refusing, 1)

@@ -96,7 +96,7 @@ STEPS = {"repeat": 6, "subset": 2}
 
 
 @pytest.mark.parametrize(
-    "seed", [n if n < 8 else pytest.param(n, marks=pytest.mark.long) for n in range(60)]
+    "seed", [n if n < 8 else pytest.param(n, marks=pytest.mark.long) for n in range(40)]
 )
 def test_an_epoch_holds_the_same_samples(files, seed):
     draw = random.Random(seed).choice

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 from detectron2.data import build_detection_train_loader, samplers
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from d2dist import build_train_loader, split_by_worker
 from d2dist.loader import unplanned
@@ -73,9 +73,24 @@ def test_what_is_too_far_to_read_is_reshuffled(monkeypatch, caplog):
     assert "some of it now repeats" in caplog.text
 
 
+@pytest.mark.long
 def test_a_run_on_the_stock_loader_repeats_no_image_in_its_first_epoch(run):
     words = "--resume", "d2dist.sampler.group_by=stock", "train.max_iter=6"
     words += ("dataloader.train.aspect_ratio_grouping=false",)
     run.start(*words, **{"step 3": [0, "SIGUSR1"]}).fails("Stopping")
     run.start(*words).succeeds()
     assert len({image for batch in run.global_batches().values() for image, _ in batch}) == 36
+
+
+def test_a_stream_that_worker_init_fn_splits_stays_split():
+    class Shard(IterableDataset):
+        start, stride = 0, 1
+
+        def __iter__(self):
+            return itertools.count(self.start, self.stride)
+
+    def split(number):
+        get_worker_info().dataset.start, get_worker_info().dataset.stride = number, 2
+
+    loader = DataLoader(Shard(), 2, num_workers=2, worker_init_fn=split, collate_fn=list)
+    assert take(batches_after(loader, 4), 4) == take(loader, 8)[4:]

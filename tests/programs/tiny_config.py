@@ -82,8 +82,10 @@ DatasetCatalog.register("nothing", list)
 class Toy(nn.Module):
     size_divisibility = 8
 
-    def __init__(self, step_s):
+    def __init__(self, step_s, total=None):
         super().__init__()
+        if total:
+            trace("built", total=total)
         self.step_s, self.normalizer = step_s, 1.0
         self.features = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU())
         # Over 1 MB, so that DDP has more than one bucket to arrange.

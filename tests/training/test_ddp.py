@@ -55,7 +55,7 @@ def test_on_cuda_exactness_is_paid_for_only_in_deterministic_mode(
             **{"max_iter": 1, "eval_period": 0, "period": 1, "writers": []},
             optimize_jit=None if asked is None else not asked,
         )
-        trainer.register_hooks(hooks[:1])
+        trainer.register_hooks(hooks[1:2])
         trainer.before_train()
         return bool(fixed), not torch._C._get_graph_executor_optimize()
 

@@ -5,6 +5,7 @@ import itertools
 import os
 import pickle
 import signal
+import types
 
 import pytest
 import torch
@@ -172,10 +173,15 @@ def test_a_validation_loss_is_a_mean_over_images_and_leaves_no_trace():
             comm.all_gather(None)  # as DETR's loss does
             self.net[1].running_mean += 1
             self.cached = batch
+            self.tally["calls"] += 1
+            self.helper.seen.append(1)
+            self.centre += 1
             return {"a": torch.tensor([d["value"] for d in batch]).mean(), "b": torch.ones(())}
 
     def check(rank):
         model = Counting()
+        model.tally, model.helper = {"calls": 0}, types.SimpleNamespace(seen=[])
+        model.centre = torch.nn.Parameter(torch.zeros(()), requires_grad=False)
         before = (
             pickle.dumps(model.state_dict()["net.1.running_mean"].tolist()),
             torch.get_rng_state(),
@@ -184,6 +190,7 @@ def test_a_validation_loss_is_a_mean_over_images_and_leaves_no_trace():
         losses = mean_losses(model, [[{"value": v} for v in each] for each in values], 0)
         assert (model.calls, hasattr(model, "cached"), model.net[1].training) == (0, False, True)
         assert pickle.dumps(model.net[1].running_mean.tolist()) == before[0]
+        assert (model.tally, model.helper.seen, model.centre) == ({"calls": 0}, [], 0)
         assert torch.equal(torch.get_rng_state(), before[1])
         return losses
 
