@@ -22,7 +22,7 @@ def test_without_a_gpu_they_say_so():
 
 
 def test_the_checks():
-    skipped = 2 if TORCH < (2, 3) else 1
+    skipped = 3 if TORCH < (2, 3) else 2
     assert f"OK (skipped={skipped})" in make("test-gpu", "--cpu").wait(400).succeeds().output
 
 
