@@ -31,11 +31,6 @@ def missing(what):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(what)
 
 
-def pytest_itemcollected(item):
-    if item.path.parent.name == "released" and "tmp_path" in item.fixturenames:
-        item.add_marker("long")  # here, since those tests are never edited
-
-
 def needs_module(name):
     spec = importlib.util.find_spec(name)
     if spec is None or spec.origin is None:  # the demo's datasets/ folder is no library

@@ -89,7 +89,7 @@ def test_a_line_that_a_kill_cut_short_spoils_no_other(tmp_path):
 
 
 def test_a_released_folder_needs_no_torch_and_another_is_refused(tmp_path, capsys):
-    folder = shutil.copytree(HERE / "stopped_train", tmp_path / "run")
+    folder = shutil.copytree(HERE / "format_1" / "train", tmp_path / "run")
     code = "import sys; sys.modules['torch'] = None; from d2dist.cli import main; exit(main())"
     assert "stopped: 6 steps" in Command(PYTHON, "-c", code, "status", folder).succeeds().output
     assert main(["status", str(tmp_path / "absent")]) == 1

@@ -60,7 +60,7 @@ class Model(torch.nn.Module):
         self.id_sum += sum(ids)
         self.pixels += height * width
         draws = [random.randrange(99), np.random.randint(99), int(torch.randint(99, ()))]
-        gradient = [*ids, width, int(self.id_sum), self.pixels, *draws]
+        gradient = [ids[0], ids[-1], width, int(self.id_sum), self.pixels, *draws]
         return {"loss": (self.weight * torch.tensor(gradient, dtype=torch.float64)).sum()}
 
 

@@ -1,160 +1,50 @@
-"""Records what a release gives. Run it once, with that release's checkout as the current folder:
+"""Records the runs that a release stops, and the weights with which it ends them undisturbed.
 
-    PYTHONPATH=. python PATH/TO/tests/released/record.py
+Run it once, with that release's checkout on the path:
 
-It uses public names only, so the tests can run the same functions on today's code.
+    PYTHONPATH=CHECKOUT python tests/released/record.py CHECKOUT format_2
 """
 
-import hashlib
-import inspect
-import itertools
 import json
 import os
-import random
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import d2dist  # isort: skip
-from d2dist import build_train_loader  # isort: skip  # before detectron2, as torch 2.16 needs
-import detectron2.data.transforms as T
-import numpy as np
 import torch
-from detectron2.data import samplers
 
 HERE = Path(__file__).resolve().parent
-SIZE = 301
-DATASET = [
-    {"image_id": n, "height": 20 + n * 7 % 23, "width": 20 + n * 5 % 31} for n in range(SIZE)
-]
-
-
-class Mapper:
-    def __init__(self, *choices):
-        vars(self).update(zip(("plain", "cropped"), choices, strict=False))
-
-    def __call__(self, record):
-        chosen = (
-            self.cropped if hasattr(self, "cropped") and np.random.rand() <= 0.5 else self.plain
-        )
-        blank = np.zeros((record["height"], record["width"], 3), np.uint8)
-        image, _ = T.apply_transform_gens(chosen, blank)
-        draws = [random.randrange(999), np.random.randint(999), int(torch.randint(999, ()))]
-        return {**record, "image": torch.zeros(3, *image.shape[:2]), "draws": draws}
-
-
-def resize():
-    return T.ResizeShortestEdge((16, 24, 32, 40), 66, "choice")
-
-
-def picky(record):
-    return Mapper([resize()])(record) if record["image_id"] % 3 else None
-
-
-MAPPERS = {
-    "coco": lambda: Mapper([resize(), T.RandomFlip()]),
-    "range": lambda: Mapper([T.RandomFlip(), T.ResizeShortestEdge((16, 40), 66)]),
-    "lsj": lambda: Mapper([T.ResizeScale(0.3, 2, 50, 50), T.FixedSizeCrop((50, 50), pad=False)]),
-    "detr": lambda: Mapper([resize()], [T.RandomCrop("absolute_range", (12, 20)), resize()]),
-    "opaque and picky": lambda: picky,
+STOPS = {
+    "train": {"STOP_AT": "9"},
+    "train_in_evaluation": {"STOP_IN_EVALUATION": "11"},
+    "script_in_evaluation": {"STOP_IN_EVALUATION": "7"},
 }
-SAMPLERS = {
-    "none": lambda: None,
-    "ordered": lambda: samplers.TrainingSampler(SIZE, shuffle=False, seed=0),
-    "repeat": lambda: samplers.RepeatFactorTrainingSampler(1 + torch.arange(SIZE) % 5 / 4, seed=0),
-    "subset": lambda: samplers.RandomSubsetTrainingSampler(
-        SIZE, 0.4, seed_shuffle=0, seed_subset=1
-    ),
-    "own": lambda: range(0, SIZE, 2),
-}
-CASES = [
-    *({"mapper": name} for name in MAPPERS),
-    *({"sampler": name} for name in list(SAMPLERS)[1:]),
-    {"group_by": "length", "length": "width"},
-]
-LOADER_OPTIONS = [
-    {"seed": 0, "window_steps": 2000},
-    {"seed": 2**40, "window_steps": 8, "start_step": 70, "rank": 1, "world_size": 2},
-    {"seed": 7, "window_steps": 2, "start_step": 1000, "size_divisibility": 4},
-]
+_OF_THE_MACHINE = shutil.ignore_patterns("log.txt*", "events.*", ".d2dist.lock", "*.pkl")
 
 
-def digest(value):
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+def results_in(folder):
+    """The final weights, their moving average, and the iteration that each best file holds."""
+    final = torch.load(folder / "model_final.pth", weights_only=True)
+    results = {key: final[key]["weight"].tolist() for key in ("model", "ema_state") if key in final}
+    for file in sorted(folder.glob("*_best.pth")):
+        results[file.stem] = torch.load(file, weights_only=True)["iteration"]
+    return results
 
 
-def plans():
-    found = {}
-    for case, options in itertools.product(CASES, LOADER_OPTIONS):
-        parts = {
-            "mapper": MAPPERS[case.get("mapper", "coco")](),
-            "sampler": SAMPLERS[case.get("sampler", "none")](),
-        }
-        loader = build_train_loader(DATASET, total_batch_size=4, **case | options | parts)
-        found[json.dumps(case | options)] = digest(
-            [
-                [(each["image_id"], each["image"].shape, each["draws"]) for each in batch]
-                for batch in itertools.islice(loader, 12)
-            ]
-        )
-    lengths = [each["width"] for each in DATASET]
-    for seed, window in [(0, 50), (3, 4)]:
-        options = {"seed": seed, "window_batches": window}
-        for sampler in (
-            d2dist.LengthGroupedSampler(lengths, 4, **options),
-            d2dist.DistributedLengthGroupedSampler(lengths, 4, num_replicas=3, rank=1, **options),
-            d2dist.LengthGroupedTrainingSampler(lengths, 4, **options),
-        ):
-            indices = list(itertools.islice(sampler, 2 * SIZE))
-            found[f"{type(sampler).__name__} {json.dumps(options)}"] = digest(indices)
-    return found
-
-
-def parameters(function):
-    signature = inspect.signature(function)
-    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
-    return str(inspect.Signature(bare))
-
-
-def signatures():
-    """Of the exported functions, and of the public methods that d2dist gives its classes."""
-    found = {}
-    for name in d2dist.__all__:
-        value = getattr(d2dist, name)
-        path = f"{value.__module__}:{name}"
-        if not inspect.isclass(value):
-            found[path] = parameters(value)
-            continue
-        found[path] = "class"
-        for method, function in inspect.getmembers(value, inspect.isroutine):
-            is_ours = str(getattr(function, "__module__", "")).startswith("d2dist")
-            if is_ours and (method == "__init__" or not method.startswith("_")):
-                found[f"{path}.{method}"] = parameters(function)
-    return found
-
-
-def record_run(script, name):
-    """Keep a run that was stopped on two ranks, and return an uninterrupted one's weights."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, script, "--config-file", HERE / "config.py", "--num-gpus=2"]
-        command.append(f"train.output_dir={folder}")
-        assert subprocess.run(command, env=os.environ | {"STOP_AT": "5"}).returncode == 75
-        (HERE / name).mkdir()
-        for file in ("model_0000005.pth", "last_checkpoint", "d2dist_run.json", "metrics.json"):
-            shutil.copy(Path(folder, file), HERE / name)
-        subprocess.run(command, check=True)
-        return torch.load(f"{folder}/model_final.pth")["model"]["weight"].tolist()
+def record(script, stop, destination):
+    command = [sys.executable, script, "--config-file", HERE / "hooks_config.py", "--num-gpus=2"]
+    with tempfile.TemporaryDirectory() as stopped, tempfile.TemporaryDirectory() as undisturbed:
+        assert subprocess.run(command, cwd=stopped, env=os.environ | stop).returncode == 75
+        shutil.copytree(Path(stopped, "output"), destination, ignore=_OF_THE_MACHINE)
+        subprocess.run(command, cwd=undisturbed, check=True)
+        results = results_in(Path(undisturbed, "output"))
+    destination.with_suffix(".json").write_text(json.dumps(results) + "\n")
 
 
 if __name__ == "__main__":
-    weights = {
-        name: record_run(script, name)
-        for name, script in [
-            ("stopped_train", "tools/train_net.py"),
-            ("stopped_script", "examples/lazy_train_net.py"),
-        ]
-    }
-    recorded = {"plans": plans(), "signatures": signatures(), "weights": weights}
-    (HERE / f"{d2dist.__version__}.json").write_text(json.dumps(recorded, indent=1) + "\n")
+    checkout, folder = Path(sys.argv[1]).resolve(), HERE / sys.argv[2]
+    scripts = {"train": checkout / "tools/train_net.py", "script": HERE / "hooks_train_net.py"}
+    for name, stop in STOPS.items():
+        record(scripts[name.partition("_")[0]], stop, folder / name)

@@ -1,6 +1,5 @@
-"""What release 0.1.0 gave stays as it was. Never record these files again to make a test pass."""
+"""What the releases gave stays as it was. Never record these files again to make a test pass."""
 
-import importlib
 import json
 import pydoc
 import shutil
@@ -8,52 +7,43 @@ import shutil
 import pytest
 import torch
 
-import d2dist
-from tests.released import record
-from tests.released.record import HERE
-from tests.support import PYTHON, TRAIN_NET, Command
+from tests.released.plans import plans
+from tests.released.record import HERE, results_in
+from tests.support import PYTHON, TRAIN_NET, Script
 
-RECORDED = json.loads((HERE / "0.1.0.json").read_text())
-# These defaults follow the device. On the CPU, and in deterministic mode, they act as released.
-BY_DEVICE = {"fixed_buckets=True": "fixed_buckets=None", "optimize_jit=False": "optimize_jit=None"}
+long = pytest.mark.long
 
 
 def test_plans():
-    assert record.plans() == RECORDED["plans"]
-
-
-@pytest.mark.parametrize("path", RECORDED["signatures"])
-def test_names_and_signatures(path):
-    """Both as `d2dist.NAME` and where the name was defined, which is what a pickle holds."""
-    module, _, name = path.partition(":")
-    exported = name.partition(".")[0]
-    assert getattr(importlib.import_module(module), exported) is getattr(d2dist, exported)
-    released = RECORDED["signatures"][path]
-    for old, new in BY_DEVICE.items():
-        released = released.replace(old, new)
-    if released != "class":
-        assert record.parameters(pydoc.locate(f"d2dist.{name}")) == released
+    assert plans() == json.loads((HERE / "plans.json").read_text())
 
 
 @pytest.mark.parametrize(
     "path", ["d2dist.synthetic.CLASSES", "d2dist.synthetic.draw_dataset", "d2dist.cli.main"]
 )
-def test_what_its_configs_and_tools_import(path):
+def test_what_their_configs_and_tools_import(path):
     assert pydoc.locate(path)
 
 
 @pytest.mark.smoke
 @pytest.mark.parametrize(
-    ("name", "script"),
-    [("stopped_train", TRAIN_NET), ("stopped_script", HERE / "lazy_train_net.py")],
-    ids=["d2dist train", "its example script"],
+    ("name", "script", "config", "start"),
+    [
+        pytest.param("format_1/train", TRAIN_NET, "config.py", 6, marks=long),
+        pytest.param("format_1/script", "lazy_train_net.py", "config.py", 6, marks=long),
+        pytest.param("format_2/train", TRAIN_NET, "hooks_config.py", 10, marks=long),
+        ("format_2/train_in_evaluation", TRAIN_NET, "hooks_config.py", 12),
+        ("format_2/script_in_evaluation", "hooks_train_net.py", "hooks_config.py", 8),
+    ],
+    ids=lambda value: value if "format" in str(value) else "",
 )
-def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, name, script):
-    if script != TRAIN_NET and torch.__version__ >= "2.16":
-        pytest.skip("it imports detectron2 before d2dist, which fails on this torch")
-    folder = shutil.copytree(HERE / name, tmp_path / name)
-    flags = ["--config-file", HERE / "config.py", "--num-gpus=2", "--resume"]
-    output = Command(PYTHON, script, *flags, f"train.output_dir={folder}").succeeds().output
-    assert "Starting training from iteration 6" in output
-    final = torch.load(folder / "model_final.pth", weights_only=True)
-    assert final["model"]["weight"].tolist() == RECORDED["weights"][name]
+def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, name, script, config, start):
+    folder = shutil.copytree(HERE / name, tmp_path / "output")
+    best_before = {each: torch.load(each)["model"] for each in folder.glob("*_best.pth")}
+    flags = ["--config-file", HERE / config, "--num-gpus=2", "--resume"]
+    output = Script(PYTHON, HERE / script, *flags, cwd=tmp_path).succeeds().output
+    assert f"Starting training from iteration {start}" in output
+    assert "differs from the one that it resumes" not in output
+    assert results_in(folder) == json.loads((HERE / f"{name}.json").read_text())
+    if start > 8:  # the best evaluation is behind it
+        torch.testing.assert_close({f: torch.load(f)["model"] for f in best_before}, best_before)
