@@ -16,7 +16,7 @@ from detectron2.utils.events import EventStorage
 from torch import nn
 
 from d2dist import Trainer
-from d2dist.loader.micro_batches import MicroBatches
+from d2dist.loader.passes import MicroBatches
 
 MODELS = {"mask_rcnn_R_50": "mask_rcnn_fpn.py", "retinanet_R_50": "retinanet.py"}
 _OBJECTS = 7  # about COCO's mean

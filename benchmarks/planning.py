@@ -15,7 +15,7 @@ from torch import nn
 from workloads import SIZES_HELP, WIDE, PixelFreeMapper, as_dicts, read_sizes
 
 from d2dist import build_train_loader
-from d2dist.training.splitting import choose_for
+from d2dist.training.micro_batch_size import choose_for
 
 
 class Sizes:

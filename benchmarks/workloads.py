@@ -16,7 +16,7 @@ from detectron2.config import LazyConfig, instantiate
 from detectron2.data.datasets import load_coco_json
 
 from d2dist import build_train_loader
-from d2dist.training.splitting import choose_for
+from d2dist.training.micro_batch_size import choose_for
 
 SIZES_HELP = "a COCO annotation file, or a CSV with the columns width, height and optionally count"
 WIDE, NARROW = tuple(range(480, 801, 32)), tuple(range(640, 801, 32))

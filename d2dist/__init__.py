@@ -19,9 +19,8 @@ from d2dist.errors import explain_missing_detectron2
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from d2dist.checkpoint.changes import config_values
     from d2dist.checkpoint.checkpointer import Checkpointer
-    from d2dist.checkpoint.periodic import PeriodicCheckpointer
+    from d2dist.config.changes import config_values
     from d2dist.distributed.collectives import (
         all_gather,
         all_reduce,
@@ -43,20 +42,21 @@ if TYPE_CHECKING:
         is_distributed,
     )
     from d2dist.errors import D2DistError, SplitError
+    from d2dist.hooks.bundle import training_hooks
+    from d2dist.hooks.evaluation import EvalHook
+    from d2dist.hooks.preemption import Preemption
+    from d2dist.hooks.saving import PeriodicCheckpointer
+    from d2dist.hooks.useful_share import UsefulShare
     from d2dist.launcher.launch import launch
     from d2dist.loader.build import build_train_loader
     from d2dist.loader.dry_run import DryRun
     from d2dist.loader.shared_dataset import get_shared_dataset_dicts
-    from d2dist.preemption.hook import Preemption
+    from d2dist.run.default_trainer import DefaultTrainer
     from d2dist.samplers.endless import LengthGroupedTrainingSampler
     from d2dist.samplers.epoch import DistributedLengthGroupedSampler, LengthGroupedSampler
     from d2dist.streams.splitting import require_split, split_by_rank, split_by_worker
     from d2dist.training.ddp import create_ddp_model
-    from d2dist.training.default_trainer import DefaultTrainer
-    from d2dist.training.evaluation import EvalHook
-    from d2dist.training.hooks import training_hooks
-    from d2dist.training.step import Trainer
-    from d2dist.training.useful_share import UsefulShare
+    from d2dist.training.trainer import Trainer
 
 # Read from the imports above, as Scientific Python's lazy loader reads a stub file.
 _MODULE_OF = {

@@ -20,8 +20,8 @@ def main() -> int:
         return status
 
     import d2dist.compat  # noqa: F401  # before detectron2
-    from d2dist.cli.forecast import forecast
-    from d2dist.training.config_file import find_config, load_config
+    from d2dist.config.loading import find_config, load_config
+    from d2dist.reports.forecast import forecast
 
     cfg = load_config(find_config("demo"), [])
     metrics = {}

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from d2dist.batching import background
+from d2dist.batching import planner_thread
 from d2dist.batching.shuffle import derive, permute, scramble
 from d2dist.errors import DataError
 
@@ -82,7 +82,7 @@ class EpochOrder:
         first_epoch, step = divmod(start_step, steps)
         first_window = ((step + 1) * count - 1) // steps
         numbers = itertools.count(first_epoch * count + first_window)
-        begun = (background.begin(self._window, number, count) for number in numbers)
+        begun = (planner_thread.begin(self._window, number, count) for number in numbers)
         for window, _ in itertools.pairwise(begun):  # one is always under way
             yield window()
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d2dist.batching import background
+from d2dist.batching import planner_thread
 from d2dist.batching.grouping import Grouping, cut_batches
 from d2dist.batching.order import Order, Window
 from d2dist.batching.shuffle import derive, scramble
@@ -80,7 +80,7 @@ class Planner:
                 yield steps[row]
                 part = slice(row * total // early, (row + 1) * total // early)
                 keys.append(self.grouping.sort_keys(upcoming.indices[part], upcoming.seeds[part]))
-            arranged = background.begin(self._arrange, upcoming, keys)
+            arranged = planner_thread.begin(self._arrange, upcoming, keys)
             yield from (steps[row] for row in rows[early:])
             steps = arranged()
 

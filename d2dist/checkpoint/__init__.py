@@ -1,1 +1,1 @@
-"""Atomic checkpoints, and the exact resume from them."""
+"""The checkpoint file: its format, each rank's state in it, and saving and loading it."""

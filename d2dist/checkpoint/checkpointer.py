@@ -13,21 +13,21 @@ from detectron2.utils import comm
 
 from d2dist import d2compat
 from d2dist.checkpoint import learning_rate
-from d2dist.checkpoint.background import BackgroundWriter
-from d2dist.checkpoint.changes import Change, Values, differences, require_steps
 from d2dist.checkpoint.format import RunState, SavedRank, plain, warn_if_unloadable
-from d2dist.checkpoint.previous import relocated
 from d2dist.checkpoint.rank_state import RankState
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
-from d2dist.checkpoint.run_folder import RunFolder, changing
 from d2dist.checkpoint.snapshot import Snapshots
-from d2dist.checkpoint.storage import reading, retrying, write_atomically
-from d2dist.distributed.together import on_main_rank
+from d2dist.checkpoint.writer_thread import BackgroundWriter
+from d2dist.config.changes import Change, Values, differences, require_steps
+from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import CheckpointError, first_few
 from d2dist.launcher import lifecycle
 from d2dist.loader.lookahead import PlannedBatches
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.unplanned import batches_after
+from d2dist.output_dir.filesystem import reading, retrying, write_atomically
+from d2dist.output_dir.previous import relocated
+from d2dist.output_dir.run_folder import RunFolder, changing
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from d2dist.checkpoint.changes import Change
+from d2dist.config.changes import Change
 
 
 def base_rates(optimizer: Any) -> list[float]:

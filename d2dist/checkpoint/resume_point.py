@@ -19,13 +19,13 @@ from typing import Any
 import torch
 from detectron2.utils import comm
 
-from d2dist.checkpoint.changes import Values
 from d2dist.checkpoint.format import RunState
-from d2dist.checkpoint.run_folder import RunFolder
-from d2dist.checkpoint.storage import appears, os_error_behind, retrying
 from d2dist.compat import load_checkpoint
-from d2dist.distributed.together import on_all_ranks, on_main_rank
+from d2dist.config.changes import Values
+from d2dist.distributed.shared_errors import on_all_ranks, on_main_rank
 from d2dist.errors import CheckpointError
+from d2dist.output_dir.filesystem import appears, os_error_behind, retrying
+from d2dist.output_dir.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

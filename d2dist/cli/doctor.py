@@ -21,14 +21,14 @@ from detectron2.utils import comm
 from tabulate import tabulate
 
 import d2dist
-from d2dist.checkpoint.storage import appears
 from d2dist.cli import launching
-from d2dist.cli.rehearsal import Rehearsal
 from d2dist.cluster.topology import spans
+from d2dist.config.loading import Preview, find_config, load_config, peek
 from d2dist.distributed import identity, world
 from d2dist.errors import ConfigError, LaunchError
+from d2dist.output_dir.filesystem import appears
+from d2dist.reports.config_checks import Rehearsal
 from d2dist.settings import read_settings
-from d2dist.training.config_file import Preview, find_config, load_config, peek
 
 _LARGE_BYTES = 16 * 2**20
 _LEAST_SHARED_MEMORY = 2**28

@@ -6,8 +6,8 @@ from datetime import timedelta
 
 from detectron2.engine import default_argument_parser
 
+from d2dist.config.loading import Preview
 from d2dist.launcher.launch import launch
-from d2dist.training.config_file import Preview
 
 
 def parser(prog: str, description: str | None) -> argparse.ArgumentParser:

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 from tabulate import tabulate
 
-from d2dist.cli.forecast import Forecast, Schedule, forecast
-from d2dist.cli.measure import measure
-from d2dist.cli.picture import draw
-from d2dist.training.config_file import find_config, load_config
+from d2dist.config.loading import find_config, load_config
+from d2dist.reports.forecast import Forecast, Schedule, forecast
+from d2dist.reports.plots import draw
+from d2dist.reports.step_times import measure
 
 _NOISE = 1.03
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from d2dist.cli.history import Curves, read_curves, summarise
 from d2dist.errors import ConfigError
+from d2dist.reports.status import Curves, read_curves, summarise
 
 _MOST_SCORES = 6
 _ACTIVITIES = {"data": "waiting for data"}

@@ -14,18 +14,23 @@ from omegaconf import DictConfig
 
 from d2dist import d2compat, rng
 from d2dist.batching.micro_batches import require_workable
-from d2dist.checkpoint.changes import Change, config_values, differences, require_steps
 from d2dist.checkpoint.checkpointer import Checkpointer
-from d2dist.checkpoint.previous import relocated
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
-from d2dist.cli import extras, launching
-from d2dist.cli.evaluate import (
-    evaluate_in_training,
-    evaluate_only,
-    named_test_sets,
-    val_loss_loader,
-)
-from d2dist.cli.parts import (
+from d2dist.cli import launching
+from d2dist.config import overrides
+from d2dist.config.changes import Change, config_values, differences, require_steps
+from d2dist.config.loading import Preview, find_config, load_config, peek, preview
+from d2dist.distributed import identity
+from d2dist.errors import DataError, StoppedEarly, require_even_split, require_int
+from d2dist.hooks.bundle import training_hooks
+from d2dist.hooks.writers import Epochs
+from d2dist.launcher import devices
+from d2dist.loader.build import build_train_loader
+from d2dist.loader.shapes import padding_of
+from d2dist.output_dir.previous import relocated
+from d2dist.preemption.stopper import Stopper
+from d2dist.run import config_hooks as extras
+from d2dist.run.build import (
     apply_max_epochs,
     build_loader,
     build_model,
@@ -35,20 +40,16 @@ from d2dist.cli.parts import (
     existing,
     moving_average,
 )
-from d2dist.distributed import identity
-from d2dist.errors import DataError, StoppedEarly, require_even_split, require_int
-from d2dist.launcher import devices
-from d2dist.loader.build import build_train_loader
-from d2dist.loader.shapes import padding_of
-from d2dist.preemption.stopper import Stopper
+from d2dist.run.requeued_config import keep_starting_values
+from d2dist.run.test_sets import (
+    evaluate_in_training,
+    evaluate_only,
+    named_test_sets,
+    val_loss_loader,
+)
 from d2dist.settings import Settings, read_settings
-from d2dist.training import overrides
-from d2dist.training.config_file import Preview, find_config, load_config, peek, preview
 from d2dist.training.ddp import create_ddp_model
-from d2dist.training.hooks import training_hooks
-from d2dist.training.requeued_config import keep_starting_values
-from d2dist.training.step import Trainer
-from d2dist.training.writers import Epochs
+from d2dist.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 

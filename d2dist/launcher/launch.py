@@ -16,7 +16,7 @@ from d2dist.cluster.flags import Flags
 from d2dist.cluster.placement import Placement
 from d2dist.distributed import world
 from d2dist.errors import ConfigError, LaunchError, require_choice, show_error
-from d2dist.launcher import lifecycle, output
+from d2dist.launcher import lifecycle, log_lines
 from d2dist.launcher.spawn import spawn
 from d2dist.settings import BACKENDS, LaunchSettings
 
@@ -80,13 +80,13 @@ def _run_rank(
     main: Callable, settings: LaunchSettings, device: str, placement: Placement, show: Callable
 ) -> Any:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(output.logging_like_detectron2(placement.rank == 0))
-        stack.enter_context(output.only_tracebacks_that_help())
-        stack.enter_context(output.quiet_about_a_full_disk())
+        stack.enter_context(log_lines.logging_like_detectron2(placement.rank == 0))
+        stack.enter_context(log_lines.only_tracebacks_that_help())
+        stack.enter_context(log_lines.quiet_about_a_full_disk())
         stack.enter_context(d2compat.noting_drawn_seeds())
         stack.enter_context(lifecycle.joined(placement, settings, device, show))
         if groups := world.current:
             stack.enter_context(d2compat.groups_in_comm(groups.local, groups.cpu_group))
         if settings.quiet_ranks:
-            stack.enter_context(output.printing_on_main_rank(placement.rank == 0))
+            stack.enter_context(log_lines.printing_on_main_rank(placement.rank == 0))
         return main()

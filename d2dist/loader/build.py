@@ -17,7 +17,7 @@ from d2dist.batching.grouping import ByLength, ByShape, Grouping
 from d2dist.batching.micro_batches import require_workable
 from d2dist.compat import keep_forking_workers
 from d2dist.distributed import identity
-from d2dist.distributed.together import on_all_ranks
+from d2dist.distributed.shared_errors import on_all_ranks
 from d2dist.errors import ConfigError, DataError, require_choice, require_even_split, require_int
 from d2dist.loader import inspection
 from d2dist.loader.bad_samples import BadSamples

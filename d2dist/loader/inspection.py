@@ -11,7 +11,7 @@ import numpy as np
 from detectron2.data import DatasetMapper
 
 from d2dist import rng
-from d2dist.distributed.together import on_all_ranks
+from d2dist.distributed.shared_errors import on_all_ranks
 from d2dist.errors import DataError
 from d2dist.forking import ForkFailed, in_a_fork
 from d2dist.loader import sizes

@@ -22,7 +22,7 @@ from d2dist.errors import CheckpointError, require_even_split, require_int
 from d2dist.loader.bad_samples import BadSamples
 from d2dist.loader.lookahead import PlannedBatches
 from d2dist.loader.mapping import Report, SeededMapper, Steps
-from d2dist.loader.micro_batches import MicroBatches
+from d2dist.loader.passes import MicroBatches
 from d2dist.loader.sampling import Sampling
 from d2dist.loader.shapes import HOW_TO_STATE_SHAPES, Predictor
 

@@ -16,7 +16,7 @@ from omegaconf import ListConfig
 from d2dist import d2compat, rng
 from d2dist.batching.cost import Padding
 from d2dist.batching.shuffle import derive
-from d2dist.distributed.together import on_all_ranks
+from d2dist.distributed.shared_errors import on_all_ranks
 from d2dist.forking import ForkFailed, in_a_fork
 from d2dist.loader.dry_run import PROBE_TIMEOUT_S, DryRun, Shape, lightened, with_every_branch
 from d2dist.loader.libraries import OwnGenerators, as_augmentations

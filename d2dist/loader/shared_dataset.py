@@ -17,7 +17,7 @@ from detectron2.data import MetadataCatalog, get_detection_dataset_dicts
 
 from d2dist.compat import collectives_raising
 from d2dist.distributed import identity
-from d2dist.distributed.together import on_all_ranks
+from d2dist.distributed.shared_errors import on_all_ranks
 from d2dist.loader.catalog import dataset_errors_explained, require_registered
 from d2dist.loader.sizes import Survey, fill_in_sizes, survey
 

@@ -4,10 +4,10 @@ import contextlib
 import logging
 import time
 
-from d2dist.checkpoint.run_folder import RunFolder
 from d2dist.cluster import scontrol
 from d2dist.cluster.job import Job, Status
 from d2dist.errors import LaunchError
+from d2dist.output_dir.run_folder import RunFolder
 from d2dist.settings import PreemptionSettings
 
 logger = logging.getLogger(__name__)

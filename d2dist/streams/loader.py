@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from d2dist.distributed import identity
+from d2dist.distributed.shared_errors import on_all_ranks
 from d2dist.distributed.step_message import messages
-from d2dist.distributed.together import on_all_ranks
 from d2dist.errors import DataError
 from d2dist.streams.guard import Fingerprinted, refuse_overlap
 

@@ -1,1 +1,1 @@
-"""The train step, its hooks, and the changes that d2dist makes to a config."""
+"""The train step: the trainer, its micro-batches, DDP, gradient clipping and the moving average."""

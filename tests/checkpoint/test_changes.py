@@ -18,9 +18,9 @@ from omegaconf import OmegaConf
 
 import d2dist
 from d2dist import config_values, d2compat
-from d2dist.checkpoint.changes import Change, differences
+from d2dist.config.changes import Change, differences
 from d2dist.loader.sizes import survey
-from d2dist.training.requeued_config import keep_starting_values
+from d2dist.run.requeued_config import keep_starting_values
 from tests.support import TINY, on_ranks
 
 RECORDS = [{"id": n, "height": 10 + n, "width": 40 - n} for n in range(12)]

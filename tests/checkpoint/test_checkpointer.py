@@ -18,7 +18,7 @@ from d2dist.batching.planner import Planner
 from d2dist.checkpoint import resume_point
 from d2dist.checkpoint.format import RunState
 from d2dist.compat import TORCH
-from d2dist.training.splitting import choose_for
+from d2dist.training.micro_batch_size import choose_for
 from tests.support import on_ranks
 from tests.training import micro_models
 
@@ -223,7 +223,7 @@ def test_an_array_element_that_0_1_0_stopped_still_resumes(tmp_path, monkeypatch
 
 
 def test_a_node_that_cannot_see_the_file_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("d2dist.checkpoint.storage._APPEARS_WITHIN_S", 0)
+    monkeypatch.setattr("d2dist.output_dir.filesystem._APPEARS_WITHIN_S", 0)
 
     def check(rank):
         (tmp_path / str(rank)).mkdir()

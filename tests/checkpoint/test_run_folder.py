@@ -6,8 +6,8 @@ import pytest
 from detectron2.utils.events import EventStorage
 
 from d2dist import D2DistError
-from d2dist.checkpoint.run_folder import RunFolder
-from d2dist.training.metrics import MetricsFile
+from d2dist.hooks.metrics_file import MetricsFile
+from d2dist.output_dir.run_folder import RunFolder
 
 
 def test_what_is_no_writable_folder_is_refused(tmp_path):

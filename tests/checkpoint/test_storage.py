@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from d2dist import D2DistError
-from d2dist.checkpoint import lock
 from d2dist.cluster.job import Job
+from d2dist.output_dir import lock
 from tests.checkpoint.test_checkpointer import build, save
 from tests.conftest import missing
 from tests.support import Command, on_ranks
@@ -70,7 +70,7 @@ def test_an_error_in_the_middle_of_a_read_is_no_corruption(tmp_path, monkeypatch
 @pytest.mark.parametrize("number", [errno.ESTALE, errno.EACCES])
 def test_a_lasting_error_does_not_roll_the_run_back(tmp_path, monkeypatch, number):
     save(tmp_path, 4), save(tmp_path, 9)
-    monkeypatch.setattr("d2dist.checkpoint.storage._RETRY_FOR_S", 0.1)
+    monkeypatch.setattr("d2dist.output_dir.filesystem._RETRY_FOR_S", 0.1)
     fail_to_open(monkeypatch, "model_0000009", number, times=999)
     with pytest.raises(D2DistError, match=f"model_0000009.*{os.strerror(number)}"):
         save(tmp_path, 12)

@@ -18,7 +18,7 @@ train = dict(device="cpu")
 @pytest.fixture
 def report(tmp_path, capsys, monkeypatch):
     """Each row's columns by its name, and the text below them."""
-    monkeypatch.setattr("d2dist.cli.forecast._STEPS", 60)
+    monkeypatch.setattr("d2dist.reports.forecast._STEPS", 60)
 
     def run(*words):
         (tmp_path / "config.py").write_text(CONFIG)
@@ -72,7 +72,7 @@ def test_measure_names_the_overrides_for_the_fastest(report, monkeypatch, words,
         return {"loss": self.conv.weight.sum()}
 
     monkeypatch.setattr("tests.training.micro_models.Model.forward", costing_a_second)
-    monkeypatch.setattr("d2dist.cli.measure.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("d2dist.reports.step_times.perf_counter", lambda: clock[0])
     rows, notes = report("--ranks=2", "--measure", *words)
     assert float(rows["micro-batches of 2"][3].split()[0]) == pytest.approx(4000, rel=0.08)
     assert notes.endswith(f"Use {undoing}d2dist.step.micro_batch_size=2")

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from d2dist.checkpoint.attempts import NAME, Attempt, AttemptLine, read_attempts
 from d2dist.cli import main
+from d2dist.output_dir.attempts import NAME, Attempt, AttemptLine, read_attempts
 from tests.released.record import HERE
 from tests.support import PYTHON, Command
 

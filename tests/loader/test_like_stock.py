@@ -14,7 +14,7 @@ from PIL import Image
 
 import d2dist
 from d2dist import build_train_loader
-from d2dist.training.splitting import choose_for
+from d2dist.training.micro_batch_size import choose_for
 from tests.loader.mappers import Custom, resize, stock
 from tests.loader.test_shapes import take
 from tests.loader.test_side_effects import Zoom

@@ -16,7 +16,7 @@ from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 
 import d2dist
-from d2dist.training.val_loss import mean_losses
+from d2dist.evaluation.val_loss import mean_losses
 from tests.support import on_ranks
 
 RECORDS = [{"height": 10 + n, "width": 30 - n} for n in range(20)]

@@ -8,10 +8,10 @@ from omegaconf import OmegaConf
 
 import d2dist
 from d2dist.batching.cost import Padding
+from d2dist.config import overrides
+from d2dist.config.loading import find_config, load_config, shipped_configs
 from d2dist.loader.shapes import padding_of
 from d2dist.settings import read_settings
-from d2dist.training import overrides
-from d2dist.training.config_file import find_config, load_config, shipped_configs
 from d2dist.training.moving_average import MovingAverage, clip_gradients
 
 

@@ -11,7 +11,7 @@ from detectron2.layers import FrozenBatchNorm2d
 from torch import nn
 
 from d2dist import Trainer
-from d2dist.training.splitting import choose_for
+from d2dist.training.micro_batch_size import choose_for
 from tests.training.micro_models import RECORDS, Mapper, Model, ids, loader
 
 COCO = Mapper(tuple(range(480, 801, 32)))

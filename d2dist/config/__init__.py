@@ -1,0 +1,1 @@
+"""Loads a LazyConfig, reads its keys into typed settings, overrides it, and compares two."""

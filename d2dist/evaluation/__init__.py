@@ -1,0 +1,1 @@
+"""Scores a model on its test sets, and computes its validation loss."""

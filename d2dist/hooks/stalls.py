@@ -1,0 +1,214 @@
+"""Saves the last finished step when the data fails or hangs, and ends a step that hangs."""
+
+import contextlib
+import dataclasses
+import logging
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn, cast
+
+from detectron2.data.common import AspectRatioGroupedDataset
+from detectron2.engine import HookBase, SimpleTrainer
+from detectron2.utils import comm
+from torch.utils.data import DataLoader
+
+from d2dist import d2compat, processes, signals
+from d2dist.distributed.step_message import messages
+from d2dist.errors import DataError, show_error
+from d2dist.hooks.order import Stage
+from d2dist.hooks.preemption import Preemption
+from d2dist.launcher import lifecycle
+from d2dist.launcher.stacks import main_thread_report
+from d2dist.loader.lookahead import Lookahead
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 0.25
+_AFTER_A_STOP_SIGNAL_S = 2
+_FIRST_STEP_AFTER_A_STOP_SIGNAL_S = 10
+_DATA_SHARE = 0.9  # of the timeout, so that the ranks that wait for this one have not timed out
+_AFTER_THE_TIMEOUT_S = 3  # a collective's own timeout says more, so it goes first
+
+_latest: "Stalls | None" = None  # an earlier one's thread ends, even if its `after_train` never ran
+
+
+class _Interrupted(BaseException):
+    """Not an `Exception`, so that it passes through a mapper's own handlers."""
+
+
+class Stalls(HookBase):
+    """Has the trainer load each batch at the end of the step before. Register it on every rank.
+
+    A rank whose data fails can then say so in that step's message, while no rank has begun the
+    next forward pass. So all can save, and the resume is exact.
+    """
+
+    stage = Stage.ENDING
+
+    def __init__(self, preemption: Preemption) -> None:
+        self._preemption = preemption
+        # The wait for the next batch, until a step has logged it.
+        self._ahead_s: float | None = None
+        self._undo = contextlib.ExitStack()
+        self._waited = 0.0  # for the step or the batch, in ticks, so a suspended job counts none
+        self._loading = False
+        self._worker_error: Exception | None = None
+        self._interruption: _Interrupted | None = None
+
+    def before_train(self) -> None:
+        global _latest
+        _latest, self._watches_workers = self, False
+        if threading.current_thread() is not threading.main_thread():  # it could get no signal
+            return
+        self._timeout_s = lifecycle.limits.timeout_s
+        self._handle(processes.SHOW_STACK, self._interrupt)
+        self._stepper = d2compat.stepper_of(self.trainer)
+        if isinstance(self._stepper, SimpleTrainer):
+            self._undo.enter_context(d2compat.wrapping(self.trainer, "run_step", self._run_step))
+            self._undo.enter_context(d2compat.adding_to_data_time(self._stepper, self._take_wait))
+        done = threading.Event()
+        self._undo.callback(processes.in_background(lambda: self._watch(done)).join)
+        self._undo.callback(done.set)
+
+    def before_step(self) -> None:
+        self._waited = 0.0
+
+    def after_step(self) -> None:
+        stops = messages.end_step(self.trainer.iter)["stop_signal"].any()  # and so saves
+        if data_has_failed(self.trainer.iter) and not stops:
+            logger.error(f"A rank's data has failed. Saving iteration {self.trainer.iter}.")
+            self._preemption.saver.save()
+
+    def after_train(self) -> None:
+        self._undo.close()
+
+    def _handle(self, number: int, handler: Any) -> None:
+        self._undo.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+
+    def _run_step(self, run_step: Callable[[], None]) -> None:
+        batches = d2compat.batches_in_use(self._stepper)
+        if batches is not None and not isinstance(batches, Lookahead) and self._can_look_ahead():
+            d2compat.replace_batches(self._stepper, Lookahead(batches))
+        self._ahead_s = self._ahead_s or 0.0
+        run_step()
+        batches = d2compat.batches_in_use(self._stepper)
+        # A `run_step` that loads or logs in a way of its own is left to it.
+        is_usual = isinstance(batches, Lookahead) and batches.was_used and self._ahead_s is None
+        if is_usual and self.trainer.iter + 1 < self.trainer.max_iter:
+            start = time.perf_counter()
+            self._load_ahead(cast(Lookahead, batches))
+            self._ahead_s = time.perf_counter() - start
+
+    def _take_wait(self) -> float:
+        seconds, self._ahead_s = self._ahead_s or 0.0, None
+        return seconds
+
+    def _can_look_ahead(self) -> bool:
+        """Any other loader may call a collective, which a rank that has failed would not join."""
+        is_stock = isinstance(self._stepper.data_loader, DataLoader | AspectRatioGroupedDataset)
+        return is_stock or comm.get_world_size() == 1
+
+    def _load_ahead(self, batches: Lookahead) -> None:
+        self._defer_deaths_of_workers()
+        try:
+            self._peek(batches)
+        except _Interrupted as interruption:
+            # Its frames hold the loader, whose clean-up would wait 5 s for each hung worker.
+            self._interruption = interruption
+            if not signals.received():
+                batches.error = self._timeout_error(interruption)
+        except Exception as error:
+            batches.error = error
+        # A hook may yet replace data that has ended.
+        messages.outgoing["data_failed"] = not isinstance(batches.error, StopIteration | None)
+
+    def _peek(self, batches: Lookahead) -> None:
+        self._waited, self._loading = 0.0, True
+        try:
+            if (error := self._worker_error) is not None:
+                self._worker_error = None
+                raise error
+            if not signals.received():
+                batches.peek()
+        finally:
+            self._loading = False
+
+    def _defer_deaths_of_workers(self) -> None:
+        """torch raises from its handler of SIGCHLD, wherever in a step the main thread is."""
+        torchs = signal.getsignal(signal.SIGCHLD)
+        if self._watches_workers or not callable(torchs):
+            return
+
+        def handle(number: int, frame: Any) -> None:
+            try:
+                torchs(number, frame)
+            except RuntimeError as error:
+                if self._loading:
+                    raise
+                self._worker_error = error
+
+        self._watches_workers = True
+        self._handle(signal.SIGCHLD, handle)
+
+    def _timeout_error(self, interruption: _Interrupted) -> DataError:
+        processes.show_stacks_of_children()
+        stack = "".join(traceback.format_tb(interruption.__traceback__)[2:-1][-12:])
+        return DataError(
+            f"The loader is stuck: it has given no batch for {_DATA_SHARE * self._timeout_s:g} s. "
+            f"Check the data's filesystem. If it is only slow, raise d2dist.launch.timeout_s. The "
+            f"stacks of any workers are above. This rank's:\n{stack.rstrip()}"
+        )
+
+    def _interrupt(self, *_: object) -> None:
+        if self._is_tired_of_loading():
+            self._loading = False
+            raise _Interrupted
+
+    def _is_tired_of_loading(self) -> bool:
+        limit = _AFTER_A_STOP_SIGNAL_S if signals.received() else _DATA_SHARE * self._timeout_s
+        return self._loading and self._waited >= limit
+
+    def _watch(self, done: threading.Event) -> None:
+        main, since_signal = threading.main_thread().ident or 0, 0.0
+        while not done.wait(_TICK_S) and _latest is self:
+            self._waited += _TICK_S
+            if self._is_tired_of_loading():
+                signal.pthread_kill(main, processes.SHOW_STACK)
+            since_signal += _TICK_S * bool(signals.received())
+            if since_signal > _FIRST_STEP_AFTER_A_STOP_SIGNAL_S and self._is_in_first_step(main):
+                self._preemption.stop_without_saving()  # its batch is not loaded ahead
+            if self._waited > self._timeout_s + _AFTER_THE_TIMEOUT_S and _is_in_a_step(main):
+                self._give_up()
+
+    def _is_in_first_step(self, thread: int) -> bool:
+        is_first = self.trainer.iter == self.trainer.start_iter
+        return is_first and comm.is_main_process() and _is_in_a_step(thread)
+
+    def _give_up(self) -> NoReturn:
+        report = main_thread_report()
+        if (watchdog := lifecycle.watchdog) is not None:
+            watchdog.tell("report", **dataclasses.asdict(report))
+            time.sleep(30)  # its diagnosis ends this rank
+        show_error(
+            lifecycle.with_advice(
+                f"Rank {comm.get_rank()} is stuck: its step has not ended in {self._timeout_s:g} "
+                f"s. If it is only slow, raise d2dist.launch.timeout_s. Its stack:\n"
+                f"{report.text.rstrip()}"
+            )
+        )
+        processes.exit_now(1)
+
+
+def data_has_failed(iteration: int) -> bool:
+    """Whether any rank will raise at the start of the next step. Every rank must call this."""
+    return bool(messages.end_step(iteration)["data_failed"].any())
+
+
+def _is_in_a_step(thread: int) -> bool:
+    """Hooks may take as long as they like: one may be evaluating."""
+    frames = traceback.walk_stack(sys._current_frames()[thread])
+    return any(frame.f_code.co_name in ("run_step", "_run_step") for frame, _ in frames)

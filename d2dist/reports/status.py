@@ -1,0 +1,209 @@
+"""What an output folder and SLURM say of a run. It imports no torch."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import time
+from collections import defaultdict
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from d2dist.cluster import scontrol
+from d2dist.cluster.job import Status
+from d2dist.errors import ConfigError, LaunchError
+from d2dist.output_dir import lock
+from d2dist.output_dir.attempts import Attempt, read_attempts
+
+VERSION = 1
+Curves = dict[str, list[tuple[int, float]]]
+
+_SCONTROL_S = 1
+_SILENT_FOR_S = 1800
+_OF_TRAINING = ("rpn/", "roi_head/", "fast_rcnn/", "mask_rcnn/", "retinanet/")
+_LOG_LINE = re.compile(
+    rb"(?m)^\[(\d\d/\d\d \d\d:\d\d:\d\d)\][^\n]*?(?:Starting training from iteration (\d+)"
+    rb"|Stopping (?:after iteration (\d+), )?on ([^\n]*)\.$| iter: (\d+) "
+    rb"|Saving checkpoint to [^\n]*_(\d{7})\.pth|(Exception during training)"
+    rb"|launcher: [^\n]*\n[^\n]*((?:\n  \S[^\n]*)+))"
+)
+
+
+def read_curves(folder: Path) -> Curves:
+    """Each number in metrics.json, by iteration."""
+    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    for line in _contents(folder / "metrics.json").splitlines():
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # cut short
+            iteration = (record := json.loads(line)).pop("iteration")
+            for name, value in record.items():
+                if math.isfinite(value):
+                    curves[name][iteration] = value
+    return {name: sorted(points.items()) for name, points in curves.items()}
+
+
+def summarise(folder: Path, curves: Curves) -> dict[str, Any]:
+    """What `d2dist status --json` prints. docs/fine-tuning.md describes it."""
+    attempts = read_attempts(folder)
+    if not attempts or attempts[0].start_step:
+        logged = _from_log(folder, curves, must_exist=not attempts)
+        attempts = logged[: max(0, len(logged) - len(attempts))] + attempts
+    state, job = _state(folder, attempts)
+    if not attempts and state not in ("running", "queued"):
+        raise ConfigError(
+            f"{folder} holds no run that has begun to train. Give a train.output_dir."
+        )
+    for each in attempts:
+        is_live = each is attempts[-1] and state == "running" and not job.get("is_starting")
+        if each.state == "running" and not is_live:
+            each.state, each.reason = "failed", each.reason or "killed, or its node was lost"
+    last = attempts[-1] if attempts else Attempt(0, 0)
+    lost = [_lost(*pair) for pair in zip(attempts, [*attempts[1:], None], strict=False)]
+    kinds = dict.fromkeys(kind for each in attempts for kind in each.seconds)
+    return {
+        "version": VERSION,
+        "state": state,
+        "job": job.get("id"),
+        "steps": last.end_step,
+        "max_iter": last.max_iter,
+        "epoch": curves["epoch"][-1][1] if "epoch" in curves else None,
+        "seconds_left": None if state == "finished" else _seconds_left(attempts, curves),
+        "steps_lost": sum(lost),
+        "seconds": {k: sum(each.seconds.get(k, 0) for each in attempts) for k in kinds},
+        "attempts": [_shown(each, n) for each, n in zip(attempts, lost, strict=True)],
+        "scores": _scores(attempts, curves),
+    }
+
+
+def _shown(attempt: Attempt, lost: int) -> dict[str, Any]:
+    fields = {k: v for k, v in asdict(attempt).items() if k not in ("metrics", "best")}
+    return {**fields, "steps_lost": lost}
+
+
+def _lost(attempt: Attempt, following: Attempt | None) -> int:
+    if following is not None:
+        return max(0, attempt.end_step - following.start_step)
+    has_lost = attempt.state == "failed" and attempt.saved_step is not None
+    return max(0, attempt.end_step - (attempt.saved_step or 0)) if has_lost else 0
+
+
+def _seconds_left(attempts: list[Attempt], curves: Curves) -> float | None:
+    """At the pace of the latest attempt that trained, with its saves and evaluations."""
+    last = attempts[-1] if attempts else None
+    for each in reversed(attempts):
+        if last and last.max_iter and each.seconds and each.end_step > each.start_step:
+            pace = sum(each.seconds.values()) / (each.end_step - each.start_step)
+            return pace * (last.max_iter - last.end_step)
+    return curves["eta_seconds"][-1][1] if "eta_seconds" in curves else None
+
+
+def _scores(attempts: list[Attempt], curves: Curves) -> dict[str, Any]:
+    """The metric that chooses model_best.pth comes first."""
+    chosen = (attempts[-1].best if attempts else None) or {}
+    names = [chosen.get("metric"), *(name for each in attempts for name in each.metrics)]
+    names += [name for name in curves if "/" in name and not name.startswith(_OF_TRAINING)]
+    scores = {}
+    for name in filter(curves.__contains__, dict.fromkeys(map(str, names))):
+        mode = chosen["mode"] if name == chosen.get("metric") else "min" * ("loss" in name)
+        best = (min if mode == "min" else max)(curves[name], key=lambda point: point[1])
+        (at, latest), (best_at, value) = curves[name][-1], best
+        scores[name] = {"latest": latest, "latest_at": at, "best": value, "best_at": best_at}
+    return scores
+
+
+def _state(folder: Path, attempts: list[Attempt]) -> tuple[str, dict[str, Any]]:
+    """The run's state, and its job's `id` and whether that `is_starting` another attempt."""
+    last, holder = attempts[-1] if attempts else Attempt(0, 0, state="none"), lock.holder(folder)
+    job = {"id": last.job or _last_job(folder)}
+    if last.state == "finished" and not holder:
+        return "finished", job
+    status = _ask_slurm(job["id"])
+    in_slurm = status.fields.get("JobState", "")
+    is_later = None not in (status.restarts, last.restart) and status.restarts != last.restart
+    if in_slurm == "PENDING" or in_slurm.startswith("REQUEUE"):
+        return "queued", job
+    if in_slurm == "COMPLETING" and is_later:
+        return "queued", job
+    if in_slurm and status.is_live and is_later:
+        return "running", job | {"is_starting": True}
+    # Some filesystems show a lock only on the node that holds it.
+    is_fresh = time.time() < (last.updated or 0) + _SILENT_FOR_S
+    is_elsewhere = last.state == "running" and is_fresh and os.uname().nodename not in last.nodes
+    if holder or (in_slurm and status.is_live and is_elsewhere):
+        return "running", job
+    return {"running": "failed"}.get(last.state, last.state), job
+
+
+def _last_job(folder: Path) -> str | None:
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        return json.loads(_contents(folder / "d2dist_run.json"))["jobs"][-1].rpartition("/")[2]
+    return None
+
+
+def _ask_slurm(job: str | None) -> Status:
+    with contextlib.suppress(LaunchError):  # there is no SLURM here, or it has forgotten the job
+        if job and re.fullmatch(r"\d[\d_]*", job):
+            return Status(scontrol.show("job", job, tries=1, timeout_s=_SCONTROL_S))
+    return Status({})
+
+
+def _from_log(folder: Path, curves: Curves, *, must_exist: bool) -> list[Attempt]:
+    """The attempts of release 0.1.0 or of detectron2, which kept no record but their log."""
+    attempts: list[Attempt] = []
+    nodes: list[str] = []
+    for date, start, stop, why, step, saved, error, table in _LOG_LINE.findall(
+        _contents(folder / "log.txt")
+    ):
+        if table:
+            nodes = [row.split()[0] for row in table.decode(errors="replace").splitlines()[1:]]
+            continue
+        if start:
+            is_requeue = (
+                attempts and not attempts[-1].saved_step and attempts[-1].state != "finished"
+            )
+            attempts = attempts if int(start) or is_requeue else []  # the log outlives a run
+            first, started = int(start), _date(date, folder)
+            attempts.append(Attempt(first, first, first, nodes=nodes, started=started))
+        if not attempts:
+            continue
+        last = attempts[-1]
+        last.updated = _date(date, folder)
+        last.end_step = max(last.end_step, int(stop or step or saved or -1) + 1)
+        last.saved_step = int(saved) + 1 if saved else last.saved_step
+        if why or error:
+            last.state = "stopped" if why else "failed"
+            last.reason = why.decode(errors="replace") or "an error, which log.txt shows"
+    steps = curves["total_loss"][-1][0] + 1 if "total_loss" in curves else 0
+    pointer = _contents(folder / "last_checkpoint").decode(errors="replace").strip()
+    if must_exist and not attempts and (steps or pointer):
+        attempts = [Attempt(0, steps, state="stopped", reason="not known, without log.txt")]
+    if must_exist and attempts:
+        last, config = attempts[-1], _contents(folder / "config.yaml")
+        last.end_step = max(last.end_step, steps)
+        if found := re.search(rb"(?m)^  (?:max_iter|MAX_ITER): (\d+)$", config):
+            last.max_iter = int(found[1])
+        if pointer.endswith("_final.pth") and last.state != "failed":
+            last.state, last.reason = "finished", None
+    return attempts
+
+
+def _date(text: bytes, folder: Path) -> float | None:
+    """The log has no year, so it is the latest one in which that date is not after the file's."""
+    written = (folder / "log.txt").stat().st_mtime
+    for year in range(time.localtime(written).tm_year, 0, -1)[:5]:
+        with contextlib.suppress(ValueError):
+            date = datetime(year, *map(int, re.findall(rb"\d+", text))).timestamp()  # type: ignore
+            if date < written + 86400:
+                return date
+    return None
+
+
+def _contents(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None

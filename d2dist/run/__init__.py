@@ -1,0 +1,1 @@
+"""Assembles a run from a config. No folder below this one but `config/` sees a DictConfig."""

@@ -1,0 +1,133 @@
+"""The train step of `d2dist train`, of `DefaultTrainer` and of users' own scripts."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from detectron2.engine import SimpleTrainer
+from detectron2.utils import comm
+
+from d2dist import compat, d2compat
+from d2dist.errors import NonFiniteLoss, first_few
+from d2dist.loader.passes import MicroBatches
+from d2dist.training.micro_batch_size import Splitter
+
+Losses = dict[str, torch.Tensor]
+
+
+class Trainer(SimpleTrainer):
+    """detectron2's `SimpleTrainer`, or with `amp` its `AMPTrainer`, in parts to override.
+
+    A step calls `backward`, which calls `compute_losses` for each micro-batch. It logs the losses,
+    and calls `update`.
+
+    Args:
+        precision: under `amp`, `torch.float16` or `torch.bfloat16`.
+        micro_batch_size: the images in one pass. With m, a step computes what detectron2 does on
+            total_batch_size / m GPUs. "auto" splits a planned loader's steps where that is faster.
+    """
+
+    precision = torch.float16
+
+    def __init__(
+        self,
+        model: Any,
+        data_loader: Iterable,
+        optimizer: Any,
+        *,
+        amp: bool = False,
+        precision: torch.dtype | None = None,
+        micro_batch_size: int | str = "auto",
+    ) -> None:
+        super().__init__(model, data_loader, optimizer)
+        self.amp, self.precision = amp, precision or self.precision
+        self._splitter = Splitter(micro_batch_size, model, data_loader)
+        self._device = "cuda" if any(each.is_cuda for each in model.parameters()) else "cpu"
+        self.grad_scaler = compat.grad_scaler(self._device, amp and self.precision == torch.float16)
+
+    def run_step(self) -> None:
+        if not self.model.training:
+            raise RuntimeError("The model was left in eval mode. Call model.train() after its use.")
+        self._splitter.settle(self.model, self.data_loader)
+        start = time.perf_counter()
+        batch = self._splitter.split(next(d2compat.batches_of(self)))
+        data_time = time.perf_counter() - start
+        losses = {name: loss.detach().cpu() for name, loss in self.backward(batch).items()}
+        self._require_finite(losses, batch)
+        d2compat.end_backward(self, losses, data_time)
+        self.update()
+
+    def compute_losses(self, batch: Any) -> Losses:
+        """The forward pass. The sum of these is minimised."""
+        losses = self.model(batch)
+        return {"total_loss": losses} if isinstance(losses, torch.Tensor) else losses
+
+    def backward(self, batch: Any, *, accumulate: bool = False) -> Losses:
+        """Compute the gradients, or with `accumulate` add to them. Returns the losses to log."""
+        passes = batch.passes() if isinstance(batch, MicroBatches) else [(batch, 1.0)]
+        logged: Losses = {}
+        for number, (part, weight) in enumerate(passes, 1):
+            with self._reducing(number == len(passes)):
+                with self._gradients_aside(keep=accumulate or number > 1), self._autocast():
+                    losses = self.compute_losses(part)
+                self.grad_scaler.scale(weight * sum(losses.values())).backward()
+            for name, loss in losses.items():
+                logged[name] = logged.get(name, 0) + weight * loss.detach().double()
+        return logged
+
+    def update(self) -> None:
+        """Apply the gradients. Under AMP they are still scaled."""
+        self.grad_scaler.step(self.optimizer)
+        self.grad_scaler.update()
+
+    def state_dict(self) -> dict[str, Any]:
+        scaler = (
+            {"grad_scaler": self.grad_scaler.state_dict()} if self.grad_scaler.is_enabled() else {}
+        )
+        return super().state_dict() | scaler
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if state_dict.get("grad_scaler"):
+            self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
+
+    def _require_finite(self, losses: Losses, batch: Any) -> None:
+        """On each rank, since the main one would see only the mean, and be blamed for it."""
+        bad = [f"{name} is {loss.item()}" for name, loss in losses.items() if not loss.isfinite()]
+        if not bad:
+            return
+        samples = [s for s in batch if isinstance(s, Mapping)] if isinstance(batch, list) else []
+        names = [str(each.get("file_name", each.get("image_id", "unnamed"))) for each in samples]
+        images = f" Its images: {first_few(names, 64)}." if names else ""
+        advice = "Check their annotations, or lower the learning rate."
+        if not all(each.isfinite().all() for each in self.model.parameters()):
+            advice = "The weights were not finite either, so look at the step before."
+        raise NonFiniteLoss(
+            f"Loss became infinite or NaN at iteration={self.iter} on rank {comm.get_rank()}: "
+            f"{', '.join(bad)}.{images} {advice}"
+        )
+
+    def _autocast(self) -> contextlib.AbstractContextManager:
+        return (
+            torch.autocast(self._device, self.precision) if self.amp else contextlib.nullcontext()
+        )
+
+    def _reducing(self, now: bool) -> contextlib.AbstractContextManager:
+        """DDP reduces in the last pass alone, where it can."""
+        skip = not now and compat.can_skip_reduction(self.model)
+        return self.model.no_sync() if skip else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _gradients_aside(self, keep: bool) -> Iterator[None]:
+        """As in stock, a forward pass may make or zero gradients without effect on the step."""
+        groups = self.optimizer.param_groups if keep else []
+        kept = [(each, each.grad) for group in groups for each in group["params"]]
+        for each, _ in kept:
+            each.grad = None
+        yield
+        for each, gradient in kept:
+            each.grad = gradient
+        if not keep:
+            self.optimizer.zero_grad()
