@@ -51,7 +51,7 @@ def patched(owner: Any, **attributes: Any) -> Iterator[None]:
 def collectives_raising(
     error: type[BaseException], *also: str
 ) -> contextlib.AbstractContextManager:
-    """Have torch's collectives, and `also` these, raise around code that only some ranks run.
+    """Make torch's collectives, and the functions in `also`, raise in code that some ranks skip.
 
     Such a call would wait for the other ranks for ever. torch has no hook that could refuse it,
     and a timeout would leave the group unusable, so the functions themselves are replaced.
@@ -64,13 +64,13 @@ def collectives_raising(
 
 
 def grad_scaler(device: str, enabled: bool) -> Any:
-    if TORCH < (2, 3):  # for CUDA alone
+    if TORCH < (2, 3):  # before 2.3 there is a scaler only for CUDA
         return torch.cuda.amp.GradScaler(enabled=enabled)
     return torch.amp.GradScaler(device, enabled=enabled)
 
 
 def reduces_natively(dtype: str) -> bool:
-    """Whether both gloo and NCCL can reduce it."""
+    """Whether both gloo and NCCL can reduce tensors of `dtype`."""
     usual = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
     return dtype in usual or (dtype == "bfloat16" and TORCH >= (2, 3))
 
@@ -128,10 +128,10 @@ def default_group_timeout(timeout: timedelta, usual: timedelta, gloo_group: Any)
 
 
 def destroy_process_groups() -> None:
-    """Before 2.10 a group's destructor holds the GIL while it joins gloo's threads.
+    """Destroy all groups, while keeping their backends alive to avoid a deadlock before torch 2.10.
 
-    One that is still freeing the last collective's tensors needs the GIL, so both wait for ever.
-    A backend's own destructor releases it, so the backends are made to outlive their groups.
+    There a group's destructor holds the GIL while it joins gloo's threads, and a thread that is
+    freeing the last collective's tensors needs the GIL. A backend's own destructor releases it.
     """
     known = dist.distributed_c10d._world.pg_map if TORCH < (2, 10) else {}
     backends = [
@@ -155,7 +155,7 @@ def collectives_started() -> int | None:
 
 @contextlib.contextmanager
 def broadcast_buffers_allowed() -> Iterator[None]:
-    """Stock configs set this argument of DDP, which 2.13 deprecates.
+    """Silence torch 2.13's deprecation of DDP's `broadcast_buffers`, which stock configs set.
 
     Its successor is no substitute yet: that one overwrites each rank's buffers at the start.
     """
@@ -176,7 +176,7 @@ def can_skip_reduction(model: Any) -> bool:
 
 
 def gpu_uuid(index: int) -> str | None:
-    """torch has it from 2.5 on. The driver always does, and numbers the GPUs in the same way."""
+    """A GPU's UUID. torch before 2.5 lacks it, so ask the driver, which numbers GPUs alike."""
     if found := getattr(torch.cuda.get_device_properties(index), "uuid", None):
         return str(found)
     try:
@@ -193,7 +193,7 @@ def gpu_uuid(index: int) -> str | None:
 
 
 def load_checkpoint(path: Path, *, mmap: bool) -> Any:
-    """As detectron2 will load it: from 2.6 on, that is with `weights_only`."""
+    """Load a checkpoint as detectron2 will: from torch 2.6 on, that is with `weights_only`."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You are using `torch.load`", FutureWarning)  # 2.4, 2.5
         return torch.load(str(path), map_location="cpu", mmap=mmap)  # a Path fails before 2.3

@@ -96,7 +96,7 @@ def did_you_mean(word: object, choices: Iterable[str], shown: str = "{!r}") -> s
 
 
 def _likeness(typed: str, real: str) -> float:
-    """Of the words in which two names differ, so that a long common part counts for nothing."""
+    """How alike two names are, from 0 to 1. Words that both start or end with do not count."""
     first, second = (re.split(r"[._/]", each.lower()) for each in (typed, real))
     for end in (0, -1):
         while len(first) > 1 < len(second) and first[end] == second[end]:
@@ -137,7 +137,7 @@ def require_auto_or_int(name: str, value: Any) -> int | str:
 
 
 def require_even_split(total_batch_size: int, world_size: int) -> int:
-    """One rank's batch size."""
+    """One rank's batch size. A total that the ranks do not divide is refused."""
     total = require_int("total_batch_size", total_batch_size, 1)
     if total % world_size:
         raise ConfigError(

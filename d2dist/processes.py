@@ -89,7 +89,7 @@ def guarding_children() -> Iterator[None]:
 
 
 def show_stacks_of_children() -> None:
-    """Have guarded children print theirs."""
+    """Have the children that were forked under `guarding_children` print their stacks."""
     for child in multiprocessing.active_children():
         with contextlib.suppress(ProcessLookupError):
             os.kill(child.pid or os.getpid(), SHOW_STACK)
@@ -102,7 +102,7 @@ def _guard_this_child(ended: threading.Event) -> None:
 
 
 def end_with_parent() -> None:
-    """In a forked child."""
+    """Have this forked child exit with its parent, and ignore others' TERM if the rank listens."""
     parent = os.getppid()
     faulthandler.register(SHOW_STACK, file=2, all_threads=False)
     # Blocked rather than handled, because a DataLoader worker installs a handler of its own.
@@ -110,7 +110,7 @@ def end_with_parent() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
 
     def watch() -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, {SHOW_STACK})  # it is for the main thread
+        signal.pthread_sigmask(signal.SIG_BLOCK, {SHOW_STACK})  # the main thread must get it
         while os.getppid() == parent:
             sent = signal.sigtimedwait(blocked, 0.5)
             if sent is not None and sent.si_pid == parent:

@@ -10,7 +10,7 @@ import torch
 
 
 def can_resume_exactly(model: torch.nn.Module) -> bool:
-    """On CUDA, kernels such as ROIAlign's vary from run to run, except in deterministic mode."""
+    """False on CUDA outside deterministic mode, where kernels such as ROIAlign's vary by run."""
     on_cuda = any(each.is_cuda for each in model.parameters())
     return not on_cuda or torch.are_deterministic_algorithms_enabled()
 
@@ -20,11 +20,11 @@ def seed_numpy(seed: int) -> None:
 
 
 def seed_all(seed: int) -> None:
-    """Seed the CPU generators for one draw, from its 64 bits."""
+    """Seed the CPU generators for one draw, from its 64-bit seed."""
     seed_numpy(seed)
     random.seed(seed)
-    # The other half, since torch and NumPy give one stream for one seed. `torch.manual_seed`
-    # would take 100 times as long, and would reseed the GPUs.
+    # torch gets the upper 32 bits, since torch and NumPy give one stream for one seed.
+    # `torch.manual_seed` would take 100 times as long, and would reseed the GPUs.
     torch.default_generator.manual_seed(seed >> 32)
 
 

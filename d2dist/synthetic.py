@@ -31,7 +31,7 @@ def draw_dataset(
     Args:
         bias: how often an image's shape decides an object's class, which is otherwise random.
             Tall images then hold triangles, and wide ones discs.
-        varied: the largest objects are about ten times as wide as the smallest, and not twice.
+        varied: make the largest objects about ten times as wide as the smallest, instead of twice.
     """
     folder = Path(folder)
     if (folder / "annotations.json").exists():

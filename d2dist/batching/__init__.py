@@ -1,1 +1,1 @@
-"""Sizes, a seed and a step in; a global batch and its cost out. NumPy only."""
+"""Computes each step's global batch and its cost, from image sizes and a seed. NumPy only."""

@@ -13,9 +13,9 @@ from d2dist.batching.orientation import by_orientation
 from d2dist.batching.shuffle import derive, scramble
 
 # On a GPU a pass has a fixed cost, in Python and kernel launches, that is worth about one image of
-# COCO's size. This floor admits two such images and not one. It rests on others' figures.
+# COCO's size. This floor admits two such images but not one. It rests on others' measurements.
 FEWEST_PIXELS_ON_A_GPU = 1_000_000
-_LEAST_GAIN = 1.05  # for more passes to be worth their fixed cost
+_LEAST_GAIN = 1.05  # the factor by which more passes must raise the useful share, to pay off
 _DRAWS, _FEWEST_STEPS, _MOST_STEPS = 4096, 16, 256
 
 
@@ -61,7 +61,10 @@ class Estimate:
 
 
 def choose_size(estimate: Estimate, smallest: float) -> Choice:
-    """The best size of at least `smallest`. If the ranks need a split, the largest is allowed."""
+    """The best micro-batch size of at least `smallest`, or None if no split is worth its cost.
+
+    If the ranks do not divide the batch, the largest workable size is allowed however small it is.
+    """
     largest, *others = workable_sizes(estimate.batch_size, estimate.ranks)
     allowed = [size for size in others if size >= smallest]
     is_even = estimate.batch_size % estimate.ranks == 0

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def stock_groups(sizes: np.ndarray) -> np.ndarray:
-    """detectron2's two groups: wider than high on disk, or not."""
+    """Each image's aspect-ratio group in detectron2: 1 if it is wider than high on disk, else 0."""
     return (sizes[:, 1] > sizes[:, 0]).astype(int)
 
 
@@ -16,8 +16,8 @@ def bucketed_steps(
     """Shapes as (steps, ranks, batch_size, 2), when each rank emits a batch once it is full.
 
     Args:
-        shapes, groups: of a shuffled stream of draws, which is dealt to the ranks in turn. Any
-            other array with a row for each draw may take the place of `shapes`.
+        shapes, groups: one row for each draw of a shuffled stream, which is dealt to the ranks in
+            turn. Any other array with a row for each draw may take the place of `shapes`.
     """
     batches: list[list[list[int]]] = [[] for _ in range(ranks)]
     waiting = defaultdict(list)

@@ -17,7 +17,7 @@ _STRIP_WIDTHS = (32, 16, 64, 128)
 
 class Grouping(Protocol):
     def sort_keys(self, indices: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        """One row for each draw. This is the slow part, so the planner spreads it out."""
+        """Each draw's shape or length, as a row. This is slow, so the planner spreads it out."""
 
     def sort(self, keys: np.ndarray, batch_size: int) -> np.ndarray:
         """An order of the rows in which neighbours are alike. Ties keep their random order."""
@@ -29,7 +29,7 @@ class Grouping(Protocol):
         """What each batch costs with its padding, given keys as (..., batch size, columns)."""
 
     def unpadded_cost(self, batches: np.ndarray) -> np.ndarray:
-        """What each would cost without."""
+        """What each batch would cost without padding."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def _cheapest_mixed_batch(shapes: np.ndarray, size: int) -> np.ndarray:
 
 
 def cut_batches(order: np.ndarray, indices: np.ndarray, batch_size: int, key: int) -> np.ndarray:
-    """Cut a sorted window into batches, and shuffle them. In sorted order, the loss would saw.
+    """Cut a sorted window into batches, and shuffle them, or the loss would follow a sawtooth.
 
     Args:
         order: the window's positions, sorted.

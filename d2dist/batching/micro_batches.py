@@ -14,9 +14,9 @@ class Split:
     """How a step is divided among `ranks`.
 
     Attributes:
-        size: the images in one pass. None is one pass a rank.
-        sliced: that pass is the rank's slice of the sorted step. It suits a window, and release
-            0.1.0 knew no other way.
+        size: the number of images in one pass. None means one pass on each rank.
+        sliced: with no `size`, each rank takes a contiguous slice of the sorted step. That suits a
+            window, and a run that release 0.1.0 saved resumes this way.
         in_order: the step is not sorted, and its draws are dealt in turn, as stock deals them.
     """
 
@@ -28,8 +28,8 @@ class Split:
     def arrange(self, keys: np.ndarray, grouping: Grouping) -> np.ndarray:
         """The rows of a sorted step's `keys`, as (ranks, passes, images in a pass).
 
-        A model may call a collective in each pass, so all ranks run equally many. One that is a
-        micro-batch short repeats its last, as a dummy pass. The micro-batches themselves do not
+        A model may call a collective in each pass, so all ranks run equally many. A rank that is
+        one micro-batch short repeats its last, as a dummy pass. The micro-batches themselves do not
         depend on the number of ranks.
         """
         size = self.size or require_even_split(len(keys), self.ranks)
@@ -76,7 +76,7 @@ def workable_sizes(batch_size: int, ranks: int) -> list[int]:
 
 
 def require_workable(size: int | None, batch_size: int, ranks: int) -> None:
-    """Refuse a `size` that cannot work, or with None a batch for which none can."""
+    """Refuse a batch with fewer images than ranks, and a `size` that is given but cannot work."""
     sizes = workable_sizes(batch_size, ranks)
     if not sizes:
         raise ConfigError(

@@ -19,7 +19,7 @@ class Window:
     Attributes:
         first_step: the number of the first of those steps.
         indices: each draw's place in the dataset.
-        seeds: each draw's own randomness, for its augmentations.
+        seeds: each draw's seed, for its augmentations.
     """
 
     first_step: int
@@ -83,14 +83,14 @@ class EpochOrder:
         first_window = ((step + 1) * count - 1) // steps
         numbers = itertools.count(first_epoch * count + first_window)
         begun = (planner_thread.begin(self._window, number, count) for number in numbers)
-        for window, _ in itertools.pairwise(begun):  # one is always under way
+        for window, _ in itertools.pairwise(begun):  # a thread is always computing the next one
             yield window()
 
     def draw(self, key: int, count: int) -> np.ndarray:
         return self._samples_at(scramble(key, np.arange(count)) / 2**64 * self._turn)
 
     def _window(self, number: int, count: int) -> Window:
-        """A window by its number in the run, given the count of them in an epoch."""
+        """The run's window `number`, given that an epoch has `count` windows."""
         epoch, window = divmod(number, count)
         steps = self.steps_per_epoch
         begin, end = window * steps // count, (window + 1) * steps // count
@@ -123,7 +123,7 @@ class SamplerOrder:
     Args:
         epoch: gives the sampler's indices for a pass. An endless sampler is asked only once.
         size: the number of samples in the dataset.
-        batch_size: one rank's.
+        batch_size: the number of samples that one rank takes in a step.
     """
 
     def __init__(

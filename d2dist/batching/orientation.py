@@ -13,7 +13,7 @@ from d2dist.batching.baselines import stock_groups
 from d2dist.batching.order import Order, Window
 
 MOST_RANKS = 2
-_STEPS_AT_ONCE = 1000  # a stored run depends on this
+_STEPS_AT_ONCE = 1000  # changing this would change the batches of a resumed run
 
 
 def by_orientation(sizes: np.ndarray, batch_size: int) -> np.ndarray:
@@ -46,7 +46,7 @@ class OrientedOrder:
         self.batch_size, self.steps_per_epoch = self.order.batch_size, self.order.steps_per_epoch
 
     def windows(self, start_step: int, window_steps: int) -> Iterator[Window]:
-        """Windows of its own length, whose steps must stay as they are drawn."""
+        """Regrouped windows. `window_steps` is ignored, so the planner must not regroup them."""
         for window in self.order.windows(start_step, _STEPS_AT_ONCE):
             draws = by_orientation(self.sizes[window.indices], self.group_size)
             yield Window(window.first_step, window.indices[draws], window.seeds[draws])

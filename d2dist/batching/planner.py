@@ -17,7 +17,7 @@ _STEPS_DRAWN_AT_ONCE = 64
 
 
 class Draw(NamedTuple):
-    """One sample in one step: where it is, its randomness, and its planned shape or length."""
+    """One sample in one step: its index, its seed, and its planned shape or length."""
 
     sample: int
     seed: int
@@ -37,13 +37,13 @@ class Batch:
         return list(map(Draw, self.indices.tolist(), self.seeds.tolist(), self.sort_keys.tolist()))
 
     def passes(self) -> list[list[Draw]]:
-        """The draws of each row."""
+        """The draws of each pass, for a batch whose arrays are (passes, images in a pass)."""
         return [self[row].draws() for row in range(len(self.indices))]
 
 
 @dataclass(frozen=True)
 class Planner:
-    """With `sorts` off and no window, a step's draws stay in the order in which they came."""
+    """Makes each step's batch. With `sorts` off and no window, the draws keep their order."""
 
     order: Order
     grouping: Grouping

@@ -12,7 +12,7 @@ def begin(function: Callable[..., T], *arguments: Any) -> Callable[[], T]:
     """Start `function` on a thread, and return a function that waits for its result.
 
     If the thread left no result, as in a forked child or after an error, the caller does the work
-    itself. A `Future` would hang in the first case.
+    itself. A `Future` would hang in a forked child.
     """
     once = functools.cache(lambda: function(*arguments))
     thread = threading.Thread(target=once, name="d2dist-planner")

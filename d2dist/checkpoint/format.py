@@ -21,8 +21,8 @@ _KEY = "d2dist"
 
 
 class SavedRank(TypedDict):
-    random: dict[str, Any]  # its generators
-    buffers: dict[str, torch.Tensor]  # those that differ from the main rank's
+    random: dict[str, Any]  # the rank's random generators
+    buffers: dict[str, torch.Tensor]  # the buffers that differ from the main rank's
     numbers: dict[str, Any]  # the modules' plain attributes that training has changed
     hooks: dict[str, Any]  # what the trainer's own state lacks. Version 1 has none
 
@@ -33,12 +33,12 @@ class RunState:
 
     Attributes:
         loader: a planned loader's `state_dict`. Without a `step`, the iteration gives it.
-        ranks: in rank order. If the main rank saved alone, only its own.
+        ranks: each rank's state, in rank order. If the main rank saved alone, only its own.
         schedulers: the states that detectron2's `LRScheduler` hook leaves out.
         evaluated_at: the last iteration after which an evaluation ran to its end.
         config: the resolved config's values by key, if the checkpointer was given them.
         annotations: a digest of a planned dataset's labels.
-        scores: those of each evaluation so far, by iteration.
+        scores: the scores of each evaluation so far, by iteration.
     """
 
     train_seed: int | None
@@ -55,7 +55,7 @@ class RunState:
 
     @classmethod
     def take_from(cls, checkpoint: dict[str, Any], path: Path) -> "RunState | None":
-        """Remove it from a loaded checkpoint. None if d2dist did not write that."""
+        """Pop the run's state from a loaded checkpoint. None if d2dist did not write the file."""
         if _KEY not in checkpoint:
             return None
         fields = dict(checkpoint.pop(_KEY))
@@ -86,7 +86,7 @@ def plain(state: Any) -> Any:
 
 
 def warn_if_unloadable(path: Path) -> None:
-    """Say now what would otherwise show only when the job comes back."""
+    """Warn now if torch.load will refuse `path`, which would otherwise show only on resume."""
     if refused := globals_that_load_refuses(path):
         logger.warning(
             f"{path} holds {', '.join(refused)}, which torch.load will refuse on resume. Have "

@@ -13,7 +13,10 @@ def base_rates(optimizer: Any) -> list[float]:
 
 
 def change_from(optimizer: Any, wanted: list[float]) -> Change | None:
-    """How a loaded optimizer's rates differ. Without a schedule, a hook may have set them."""
+    """The first base rate of a loaded optimizer that differs from `wanted`, if any.
+
+    Without a schedule no difference counts, since a hook may have set the rates.
+    """
     for group, new in zip(getattr(optimizer, "param_groups", []), wanted, strict=False):
         if (old := float(group.get("initial_lr", new))) != new:
             return Change("the learning rate", old, new)

@@ -30,8 +30,8 @@ class RankState:
         return comm.gather(state, group=world.own_group())
 
     def alone(self, hooks_as_on_main: Container[str] = ()) -> SavedRank:
-        """The main rank's state. Its buffers are in the model's."""
-        # Only those that training changed, so that the config keeps its say over the rest.
+        """This rank's state except its buffers. The main rank's are saved with the model."""
+        # Only the numbers that training changed, so that the config still decides the rest.
         initial = self._initial_numbers
         changed = {k: v for k, v in self._numbers().items() if k not in initial or initial[k] != v}
         hooks = plain(hook_state.capture(self._trainer, hooks_as_on_main))
@@ -54,7 +54,7 @@ class RankState:
             rng.restore(state["random"])
 
     def _numbers(self) -> dict[str, Any]:
-        """Plain attributes, such as the moving average that RetinaNet divides its loss by."""
+        """The modules' numeric attributes, such as RetinaNet's moving-average loss normalizer."""
         return {
             f"{owner}.{name}": value
             for owner, module in self._models.named_modules()

@@ -29,11 +29,11 @@ from d2dist.output_dir.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-# How reading fails on damaged bytes. None of these is how torch refuses a call.
+# The errors that damaged bytes cause. torch raises none of these when it only refuses a call.
 _DAMAGED_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, struct.error)
 _DAMAGED_PICKLE = (pickle.UnpicklingError, EOFError, IndexError, struct.error)
 _DAMAGED_FOR_TORCH = re.compile(r"PytorchStreamReader|inline_container|unexpected EOF")
-# A damaged archive can ask for a place before its start, or beyond any file's end.
+# EINVAL is here since a damaged archive can ask to seek before its start, or beyond any file's end.
 _NO_SUCH_CHECKPOINT = (errno.ENOENT, errno.EISDIR, errno.ENAMETOOLONG, errno.EINVAL)
 _SECOND_READ_AFTER_S = 1
 _LEGACY_HEADER = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)  # before torch 1.6
@@ -77,7 +77,7 @@ def find_resume_point(
 
 
 def newest_checkpoint(output_dir: str) -> ResumePoint | None:
-    """The same, in a folder that a live run may be writing to."""
+    """The newest complete checkpoint, without claiming the folder: a live run may be using it."""
     return _visible_to_all(on_main_rank(lambda: _newest_complete(RunFolder(output_dir), True)))
 
 
@@ -142,7 +142,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _verify(path: Path) -> bool:
-    """Whether it is a zip archive. If so, its checksums are verified, which torch.load omits."""
+    """Whether `path` is a zip archive. If so, verify its checksums, which torch.load does not."""
     with path.open("rb") as file:
         if file.read(len(_LEGACY_HEADER)) == _LEGACY_HEADER:
             return False

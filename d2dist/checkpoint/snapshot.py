@@ -9,9 +9,9 @@ import torch
 
 
 class Snapshots:
-    """Takes copies into host memory that it keeps, since fresh pages cost more than the copy.
+    """Copies a checkpoint's contents into host memory. Each copy overwrites the one before.
 
-    So each copy overwrites the one before.
+    The memory is reused because getting fresh pages costs more than the copy itself.
     """
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ def plain_tensors(contents: Any) -> Iterator[torch.Tensor]:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether it is a tensor that its storage, shape and strides describe in full."""
+    """Whether `value` is a tensor that its storage, shape and strides describe in full."""
     is_dense = type(value) is torch.Tensor and value.layout == torch.strided
     return is_dense and not (value.is_quantized or value.is_meta or value.is_conj())
 

@@ -18,7 +18,7 @@ def with_reachable_nodes(placement: Placement, env: Environment) -> Placement:
     if placement.nnodes == 1 or not listed:
         return placement
     for name in set(expand_hosts(listed)).intersection(addresses):
-        if _resolves(name):  # so that a thousand ranks seldom ask the controller at once
+        if _resolves(name):  # scontrol is a last resort: a thousand ranks would call it at once
             continue
         with contextlib.suppress(LaunchError):
             node = scontrol.show("node", name)

@@ -32,7 +32,7 @@ def lineage(env: Environment) -> list[Process]:
 def _strings(pid: int, name: str) -> list[str]:
     try:
         return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).rstrip("\0").split("\0")
-    except OSError:  # another user's, such as slurmstepd's
+    except OSError:  # another user's process, such as slurmstepd
         return []
 
 

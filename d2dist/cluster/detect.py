@@ -22,7 +22,7 @@ def detect(
     flags: Flags | None = None,
     processes: Sequence[Process] | None = None,
 ) -> Placement:
-    """This process's placement. `processes` are it and its ancestors, by default from /proc."""
+    """This process's placement. `processes` is its `lineage`, which by default comes from /proc."""
     require_choice("d2dist.launch.launcher", launcher, launchers.choices())
     found = launchers.registry().get(launcher)
     if launcher == "auto":
@@ -39,7 +39,7 @@ def detect(
 
 
 def _innermost(env: Environment, processes: Sequence[Process]) -> Launcher | None:
-    """Launchers nest, and variables are inherited. So the one that set its own last counts."""
+    """The launcher that set its variables last. Launchers nest, and the outer's are inherited."""
     present = [
         each
         for each in launchers.registry().values()
@@ -49,7 +49,7 @@ def _innermost(env: Environment, processes: Sequence[Process]) -> Launcher | Non
         return next(iter(present), None)
     ages = {each: age(each.variables, processes) for each in present}
     latest = [each for each in present if ages[each] == min(ages.values())]
-    # One that started an ancestor, as srun does, passed on any variables as old as its own.
+    # A launcher that started an ancestor, as srun does, only passed on the equally old variables.
     if ancestor := next((each for each in latest if each.is_ancestor(env, processes)), None):
         return ancestor
     if latest[0].may_be_imitated(env):

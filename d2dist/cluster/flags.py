@@ -13,7 +13,7 @@ from d2dist.errors import ConfigError, LaunchError, require_int
 
 @dataclass
 class Flags:
-    """As detectron2's `launch` takes them, and `d2dist.launch.port`."""
+    """The launch flags as detectron2's `launch` takes them, and `d2dist.launch.port`."""
 
     num_gpus: int = 1
     num_machines: int = 1

@@ -33,7 +33,7 @@ def expand_hosts(hostlist: str) -> list[str]:
 
 
 def expand_counts(counts: str) -> list[int]:
-    """Tasks on each node: `2(x3),1` gives 2, 2, 2 and 1."""
+    """The number of tasks on each node: `2(x3),1` gives 2, 2, 2 and 1."""
     expanded: list[int] = []
     for part in counts.split(","):
         match = _COUNT.fullmatch(part)
@@ -44,7 +44,7 @@ def expand_counts(counts: str) -> list[int]:
 
 
 def _in_slurm_order(parts: list[list[str]]) -> list[tuple[str, ...]]:
-    """The last bracket runs fastest. The others follow from the first on, not from the last."""
+    """All combinations. The last bracket varies fastest, then the first, the second and so on."""
     leading = [choice[::-1] for choice in itertools.product(*reversed(parts[:-1]))]
     return [(*head, *tail) for head in leading for tail in itertools.product(*parts[-1:])]
 

@@ -55,7 +55,7 @@ class Status:
 
     @property
     def ended_by(self) -> str | None:
-        """What has ended this attempt: "slurm", "scancel" or "script". All send the same TERM.
+        """What has ended this attempt: "slurm", "scancel" or "script". All three send SIGTERM.
 
         While its tasks live, an ended job's state is COMPLETING whatever the cause.
         """
@@ -64,7 +64,7 @@ class Status:
             return None
         if state in ("PREEMPTED", "TIMEOUT") or reason == "TimeLimit":
             return "slurm"
-        if reason.startswith(("RaisedSignal", "JobLaunchFailure")):  # the second before 23.02
+        if reason.startswith(("RaisedSignal", "JobLaunchFailure")):  # the latter before 23.02
             # `--signal=B:...` warns the batch shell alone, which dies of it unless it has a trap.
             return "slurm" if self.fields.get("ExitCode") in _DIED_OF_A_STOP_SIGNAL else "script"
         # A preemption that ends a job sets both times. After scancel in the grace time they differ.
@@ -82,10 +82,11 @@ class Job:
     apply to it. So the array and the restart count there may be those of the job that submitted it.
 
     Attributes:
-        id: for scontrol. One element of an array has the array's id, and is named as an element.
+        id: what scontrol calls the job. The array element that has the array's own id is named
+            `ARRAY_TASK`, since the bare id would mean the whole array.
         name: the same for all attempts of this job, and for no other job.
-        former_name: what release 0.1.0 stored for an array's element instead.
-        start_time, end_time: known from SLURM 23.02 on.
+        former_name: the name that release 0.1.0 stored for an array's element.
+        start_time, end_time: None before SLURM 23.02, which added them to the environment.
     """
 
     id: str
@@ -114,7 +115,7 @@ class Job:
 
     @property
     def restarts(self) -> int:
-        """How often it had been requeued when this attempt began. The first call may ask SLURM."""
+        """How often the job was requeued before this attempt. The first call may ask SLURM."""
         return _restarts(self)
 
     def is_among(self, names: list[str]) -> bool:
@@ -132,7 +133,7 @@ class Job:
 
 @functools.cache
 def _restarts(job: Job) -> int:
-    """SLURM sets the variable from the first restart on. Before that, a count is inherited."""
+    """The true restart count. Until a job's first restart, SLURM_RESTART_COUNT may be inherited."""
     if job.restarts_in_env:
         with contextlib.suppress(LaunchError):
             known = job.status().restarts

@@ -18,10 +18,10 @@ class Endpoint:
     """Where the coordinator listens. It takes the first free port, and other ranks try them all.
 
     Attributes:
-        addresses: where it may be.
-        first_ports: to try before those that are derived from the run's id.
+        addresses: the hosts on which the coordinator may be.
+        first_ports: ports to try before those that are derived from the run's id.
         fixed: try no port but `first_ports`.
-        file: where it writes its address, for a `file://` URL.
+        file: for a `file://` URL, the file into which the coordinator writes its address.
     """
 
     addresses: tuple[str, ...] = (LOOPBACK,)
@@ -31,7 +31,7 @@ class Endpoint:
 
     @classmethod
     def from_env(cls, env: Environment, *addresses: str, ports: tuple[int, ...] = ()) -> "Endpoint":
-        """MASTER_ADDR and MASTER_PORT first. They may be stale, so the arguments are tried too."""
+        """Try MASTER_ADDR and MASTER_PORT first. They may be stale, so try the arguments too."""
         if env.get("MASTER_ADDR"):
             addresses = (env["MASTER_ADDR"], *addresses)
         if 0 < (port := optional_int(env, "MASTER_PORT") or 0) < 2**16:
@@ -41,12 +41,12 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Placement:
-    """One process's place. Its local ranks are settled in the rendezvous, by `node`.
+    """One process's place in the run. The rendezvous settles the local ranks, by `node`.
 
     Attributes:
         run_id: the same for all ranks of this run, and for no other job, step or restart.
-        is_coordinator: whether it hosts the rendezvous, as exactly one rank does.
-        rank_0_coordinates: whether that is known to be rank 0.
+        is_coordinator: whether this process hosts the rendezvous, as exactly one rank does.
+        rank_0_coordinates: whether the coordinator is known to be rank 0.
         node: this node's name, if the launcher knows it better than `gethostname`.
         local_rank, local_size, node_rank, nnodes: as the launcher says, for a process group that
             d2dist did not start.

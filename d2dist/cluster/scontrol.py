@@ -1,4 +1,4 @@
-"""Asks SLURM's controller, and tells it, through scontrol."""
+"""Runs scontrol, to query SLURM's controller and to send it commands."""
 
 import os
 import re
@@ -13,7 +13,8 @@ _PAUSE_S = 1
 def show(entity: str, name: str, tries: int = 3, timeout_s: float = 20) -> dict[str, str]:
     """The fields of a job or a node. Times are in seconds since the epoch."""
     line = run("--oneliner", "show", entity, name, tries=tries, timeout_s=timeout_s)
-    # Free text may look like fields. A job's name is cut out, and the rest follows the real ones.
+    # Free text may look like fields. So JobName is cut out. Other free text follows the real
+    # fields, so the first value of each key is kept.
     line = re.sub(r"JobName=.*? UserId=", "UserId=", line)
     return dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", line)))
 

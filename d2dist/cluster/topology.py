@@ -1,4 +1,4 @@
-"""Where the ranks really are, and which device each takes, from what they say of themselves."""
+"""Each rank's node and device, worked out from what the ranks report in the rendezvous."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -13,12 +13,12 @@ class RankInfo:
     """What a rank tells the others in the rendezvous.
 
     Attributes:
-        node: ranks with the same one form a local group.
+        node: the name of its node. Ranks with the same name form a local group.
         gpus: an id for each GPU that it sees; none on the CPU. An index would not do, since
             under `--gpus-per-task=1` every task calls its own GPU 0.
         local_ranks: the ranks that the launcher says are on its node.
-        cpus: those that it may run on.
-        cpus_on_node: how many SLURM has given the step here. It need not bind tasks to them.
+        cpus: the ids of the CPUs that it may run on.
+        cpus_on_node: how many CPUs SLURM gave the step on this node. Tasks may not be bound to any.
     """
 
     rank: int
@@ -41,7 +41,7 @@ class Topology:
     fewest_cpus: int | None = None
 
     def ranks_by_node(self) -> dict[str, list[int]]:
-        """Nodes come in the order of their lowest ranks."""
+        """Each node's ranks. The nodes come in the order of their lowest ranks."""
         ranks = defaultdict(list)
         for rank, node in enumerate(self.nodes):
             ranks[node].append(rank)
@@ -60,7 +60,7 @@ class Topology:
 
 
 def build_topology(infos: Sequence[RankInfo]) -> Topology:
-    """`infos` are those of all ranks, in rank order."""
+    """Assign the GPUs and check the backends, given every rank's `RankInfo` in rank order."""
     main = infos[0]
     if odd := next((each for each in infos if each.backend != main.backend), None):
         raise LaunchError(
@@ -69,7 +69,7 @@ def build_topology(infos: Sequence[RankInfo]) -> Topology:
         )
     taken: dict[str, RankInfo] = {}
     indices: dict[int, int] = {}
-    for each in sorted(infos, key=lambda each: len(each.gpus)):  # least choice first
+    for each in sorted(infos, key=lambda each: len(each.gpus)):  # the fewest GPUs choose first
         if not each.gpus:
             continue
         free = [index for index, gpu in enumerate(each.gpus) if gpu not in taken]
@@ -95,7 +95,7 @@ def build_topology(infos: Sequence[RankInfo]) -> Topology:
 
 
 def _fewest_cpus(infos: Sequence[RankInfo]) -> int | None:
-    """Ranks that may run on the same CPUs divide them."""
+    """The fewest CPUs that any rank has. Ranks that may run on the same CPUs divide them."""
     ranks_on = Counter(each.node for each in infos)
     per_mask = Counter((each.node, tuple(each.cpus)) for each in infos)
     counts = [len(cpus) // ranks for (_, cpus), ranks in per_mask.items() if cpus]

@@ -9,7 +9,7 @@ from d2dist.distributed import identity, world
 from d2dist.distributed.headers import Group
 from d2dist.errors import is_int
 
-# By a group that lasts as long as the world. An evaluation may replace the default one.
+# Keyed by a group that lasts as long as the world, since an evaluation may replace the default one.
 _made: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -40,7 +40,7 @@ def new_group(ranks: Any) -> Any:
 
 
 def as_group(group: Any) -> Group:
-    """The ranks of a `group=` argument. A bad one raises on this rank alone."""
+    """The `Group` for a `group=` argument. A bad argument raises on this rank alone."""
     if group is None:
         return Group(dist.group.WORLD)
     if not (isinstance(group, dist.ProcessGroup) or _is_non_member(group)):

@@ -20,7 +20,7 @@ _SLOT = 192
 _LENGTH = 8
 _ALONE = [0], 0, torch.device("cpu")
 
-# Kept, since asking torch takes about as long as a small collective.
+# Each group's layout is cached, since asking torch takes about as long as a small collective.
 _layouts: MutableMapping[Any, tuple[list[int], int, torch.device]] = weakref.WeakKeyDictionary()
 
 
@@ -71,7 +71,7 @@ class Group:
         message, size = message.ljust(width, b"\0"), len(self.ranks)
         joined = bytearray(size * width)
         if self.device.type == "cpu" and width == _SLOT:
-            # One hop, where gloo's all_gather goes round a ring. That halves a scalar's cost.
+            # all_to_all takes one hop, and gloo's all_gather a ring. That halves a scalar's cost.
             copies = _view(bytearray(message * size))
             dist.all_to_all_single(_view(joined), copies, group=self.handle)
         else:

@@ -80,12 +80,12 @@ def device() -> torch.device:
 
 
 def fewest_cpus() -> int | None:
-    """The CPUs of the rank that has the fewest to itself. It is known only inside a launch."""
+    """The fewest CPUs that any rank has to itself, or None outside a launch."""
     return _place().fewest_cpus
 
 
 def node_names() -> list[str]:
-    """They are known only inside a launch."""
+    """The names of the run's nodes, or an empty list outside a launch."""
     return list(_place().node_names)
 
 
@@ -100,7 +100,7 @@ def _place() -> LocalPlace:
 
 @functools.cache
 def _place_by_launcher(rank: int, world_size: int) -> LocalPlace | None:
-    """In someone else's group, the launcher's variables count, if they describe that group."""
+    """The place in a group that d2dist did not make, if the launcher's variables describe it."""
     with contextlib.suppress(D2DistError):
         place = detect(os.environ)
         if (place.rank, place.world_size) == (rank, world_size):
@@ -109,7 +109,7 @@ def _place_by_launcher(rank: int, world_size: int) -> LocalPlace | None:
 
 
 def _place_by_arithmetic(rank: int, world_size: int) -> LocalPlace:
-    """Spawned ranks: on equal nodes under detectron2's own `launch`, and otherwise on one."""
+    """A spawned rank's place: assume equal nodes under detectron2's `launch`, or else one node."""
     size = world_size
     if (comm := sys.modules.get("detectron2.utils.comm")) is not None:
         with contextlib.suppress(AssertionError):  # it has no local group

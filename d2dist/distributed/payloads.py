@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from d2dist.distributed.headers import Group, Header
 
-# JSON holds these exactly.
+# JSON holds these dtypes exactly, so a tiny tensor of one can travel inside its header.
 _INLINE = {"float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"}
 _MOST_INLINE = 3
 
@@ -48,7 +48,7 @@ def collect(group: Group, headers: dict[int, Header], mine: Any) -> torch.Tensor
     Each is sent straight into its place, so nothing is padded, and nothing is copied twice.
 
     Args:
-        headers: of the ranks that send, by their place in the group. They agree on the dtype.
+        headers: the senders' headers, by their rank in the group. They agree on the dtype.
     """
     dtype = getattr(torch, next(iter(headers.values()))["dtype"])
     if all("values" in each for each in headers.values()):

@@ -23,8 +23,8 @@ class World:
         cpu: for detectron2's `comm`.
         own: for d2dist. detectron2's main branch may use `cpu` from a thread, and collectives
             that two threads make on one group can pair up wrongly.
-        evaluation: takes the place of both in an evaluation, with `eval_timeout`.
-        store: held, since one rank hosts it until all have left.
+        evaluation: replaces `cpu` and `own` in an evaluation, and waits for `eval_timeout`.
+        store: torch's store, kept alive because one rank hosts it until all have left.
         evaluator: the thread that is inside `evaluating`, if any.
     """
 
@@ -45,13 +45,13 @@ class World:
         return self.evaluator is threading.current_thread()
 
     def release_groups(self) -> None:
-        """Nothing may keep gloo's sockets open when a rank leaves, or others would wait in vain."""
+        """Drop the groups, so that gloo's sockets close and no rank waits for one that has left."""
         self.local = self.cpu = self.own = self.evaluation = None
 
 
 current: World | None = None
 
-# Under another launcher, by its default group.
+# d2dist's own group where `launch` did not make the groups, keyed by the default group.
 _own_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 

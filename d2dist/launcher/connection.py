@@ -18,7 +18,7 @@ _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 def token(run_id: str, speaker: str) -> str:
-    """Tells this run's processes from any others. It is a check for accidents, not a secret."""
+    """A token that tells this run's processes from others. It catches accidents: it's no secret."""
     return hashlib.sha256(f"d2dist {VERSION} {speaker} {run_id}".encode()).hexdigest()
 
 
@@ -61,7 +61,7 @@ def encode(kind: str, **fields: Any) -> bytes:
 
 
 def _disconnect_child() -> None:
-    """A loader worker that kept the socket open would hide its rank's death."""
+    """Drop the sockets in a forked child: a worker that kept one would hide its rank's death."""
     for descriptor in {connection.socket.fileno() for connection in _open} - {-1}:
         with open(os.devnull) as null:
             os.dup2(null.fileno(), descriptor, inheritable=False)

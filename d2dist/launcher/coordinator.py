@@ -1,6 +1,6 @@
 """Hosts the rendezvous, and then stays connected to every rank, to see which fails first.
 
-A rank sends it one message to join and one to leave, however large the world is.
+A rank sends the coordinator one message to join and one to leave, however large the world is.
 """
 
 import asyncio
@@ -34,7 +34,7 @@ class Coordinator:
         self._failure: bytes | None = None
 
     async def start(self) -> None:
-        # On a duplicate, because torch's store takes the port over once everyone is here.
+        # Serve on a duplicate socket: torch's store takes the port over after the rendezvous.
         self.server = await asyncio.start_server(
             self._talk_to_rank, sock=self._listener.dup(), limit=LONGEST_MESSAGE, backlog=4096
         )
@@ -59,7 +59,7 @@ class Coordinator:
             connection.close()
 
     async def _greet(self, connection: Connection) -> RankInfo | None:
-        """This side speaks first, so that a rank never sends a byte to someone else's server."""
+        """Exchange tokens. The coordinator speaks first, so no rank writes to a foreign server."""
         connection.send("coordinator", token=token(self._placement.run_id, "coordinator"))
         with contextlib.suppress(asyncio.TimeoutError, KeyError, TypeError):
             hello = await asyncio.wait_for(connection.receive(), _HELLO_S)

@@ -47,7 +47,7 @@ def take(gpu_index: int | None, ranks_on_node: int) -> torch.device:
 
 
 def _gpu_id(index: int) -> str:
-    # MIG slices of one card may share its UUID, so theirs come from the variable that names them.
+    # MIG slices of one card may share its UUID, so their ids come from CUDA_VISIBLE_DEVICES.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     if index < len(visible) and visible[index].startswith("MIG-"):
         return visible[index]

@@ -1,4 +1,4 @@
-"""From what every rank reports after a fault, to the one rank that caused it."""
+"""Finds the rank that caused a fault, from what every rank reports afterwards."""
 
 import dis
 import re
@@ -21,15 +21,15 @@ _TIMED_OUT = re.compile(r"[Tt]imed? ?out")
 _MOST_NAMED = 4
 
 State = Literal[
-    "running",  # it answered, from outside any collective
-    "waiting",  # it answered, from inside one
+    "running",  # the rank answered, from outside any collective
+    "waiting",  # it answered, from inside a collective
     "silent",  # it did not answer
     "returned",  # it left in good order
     "died",  # its connection closed without a report
     "refused",  # it raised an error whose message says it all
     "raised",  # it raised anything else
-    "timed out",  # a collective failed, which is usually another rank's doing
-    "cut off",  # likewise
+    "timed out",  # its collective timed out, which is usually another rank's doing
+    "cut off",  # it could not reach another rank, which is usually that rank's doing
 ]
 
 
@@ -41,7 +41,7 @@ class GroupError(RuntimeError):
 class Report:
     state: State
     text: str = ""  # the exception, or the stack of a rank that has none
-    collectives: int | None = None  # how many it has entered on the default group
+    collectives: int | None = None  # how many the rank has entered on the default group
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,15 @@ def is_network_error(error: BaseException) -> bool:
         origin = origin.tb_next
     if origin is None or _COMMUNICATES.search(origin.tb_frame.f_code.co_filename):
         return describes_network(error)
-    # A user's code can still meet a backend's error, in `.backward()`, `.wait()` or `.item()`.
-    # That comes from C++, though, and never from a `raise` statement.
+    # A backend's C++ error can surface in a user's code, in `.backward()`, `.wait()` or `.item()`.
+    # It has the same type as a user's `raise RuntimeError`, and can have the same text. Only the
+    # opcode tells them apart: an error from C++ never comes from a `raise` statement.
     raised = dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
     return not raised and _names_backend(error)
 
 
 def describes_network(error: RuntimeError) -> bool:
-    """The same, for an error that is known to come from a backend or the store."""
+    """Whether an error that is known to come from a backend or the store is a network error."""
     return _names_backend(error) or bool(_ANY_SOCKETS_ERROR.search(str(error)))
 
 
@@ -90,13 +91,13 @@ def death_of(name: str) -> str:
 
 
 def _furthest_behind(ranks: list[int], reports: Mapping[int, Report]) -> list[int]:
-    """A rank that has entered a collective that another has not is only waiting for that one."""
+    """The `ranks` that have entered the fewest collectives. The others only wait for those."""
     counts = {rank: count for rank in ranks if (count := reports[rank].collectives) is not None}
     return [rank for rank in ranks if rank not in counts or counts[rank] == min(counts.values())]
 
 
 def diagnose(reports: Mapping[int, Report], name: Callable[[int], str]) -> str:
-    """What went wrong. One fault makes the others fail too, so causes come before effects."""
+    """Say what went wrong. One fault makes other ranks fail too, so causes are looked for first."""
 
     def having(*states: State) -> list[int]:
         return sorted(rank for rank, report in reports.items() if report.state in states)

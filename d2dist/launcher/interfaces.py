@@ -12,7 +12,7 @@ _SIOCGIFADDR = 0x8915  # netdevice(7): takes a 40-byte ifreq, and puts the addre
 
 
 def routable_ipv4(address: str) -> str | None:
-    """`address`, if other nodes can use it. A dual-stack socket writes it after `::ffff:`."""
+    """`address` if other nodes can use it, without the `::ffff:` that a dual-stack socket adds."""
     try:
         parsed = ipaddress.IPv4Address(address.removeprefix("::ffff:"))
     except ipaddress.AddressValueError:
@@ -24,7 +24,7 @@ def routable_ipv4(address: str) -> str | None:
 def gloo_reaching(peer: str | None) -> Iterator[None]:
     """Have gloo listen on the interface that leads to `peer`, unless it can choose for itself.
 
-    It listens at the host name's address. If there is none, or only loopback, no node can reach it.
+    gloo uses the host name's address. If there is none, or only loopback, no node can reach it.
     """
     needed = peer and _VARIABLE not in os.environ and not _host_name_is_routable()
     with contextlib.ExitStack() as undo:

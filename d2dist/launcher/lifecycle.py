@@ -27,10 +27,10 @@ from d2dist.settings import LaunchSettings
 logger = logging.getLogger(__name__)
 
 Show = Callable[[str], None]  # says why the run failed, where no exception can carry that
-watchdog: Watchdog | None = None  # this rank's, inside a launch of several ranks
-limits = LaunchSettings()  # those of the launch, inside one
+watchdog: Watchdog | None = None  # set only inside a launch of several ranks
+limits = LaunchSettings()  # the current launch's settings, or the defaults outside a launch
 advice = ""  # how to continue the run, once it has a checkpoint
-on_failure: Show | None = None  # also gets the diagnosis
+on_failure: Show | None = None  # a callback that is also told why the run failed
 
 
 def with_advice(failure: str) -> str:

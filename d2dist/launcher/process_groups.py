@@ -1,4 +1,4 @@
-"""Makes a launch's process groups within the start-up deadline, and destroys them within one."""
+"""Makes a launch's process groups and destroys them, each within a deadline."""
 
 import contextlib
 import logging
@@ -62,7 +62,7 @@ def create(
 
 
 def _connect_nccl() -> None:
-    """NCCL connects in its first collective. Left to DDP, that would have no deadline."""
+    """Run a first collective, in which NCCL connects. Left to DDP, that would have no deadline."""
     ones = torch.ones(1, device="cuda")
     dist.all_reduce(ones)
     ones.item()
@@ -98,7 +98,7 @@ def destroy(gpu_index: int | None) -> None:
         return
 
     def destroy_on_device() -> None:
-        torch.cuda.set_device(gpu_index)  # each thread has its own
+        torch.cuda.set_device(gpu_index)  # each thread has its own current device
         compat.destroy_process_groups()
 
     processes.bound_shutdown()  # a model may still hold a group, whose destructor can wait too

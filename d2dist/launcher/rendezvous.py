@@ -20,7 +20,7 @@ _ANSWER_S = 10
 def listen(placement: Placement) -> socket.socket:
     """The coordinator's socket. If all ranks are on this machine, nothing outside can connect."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < 4 * placement.world_size + 1024:  # its sockets, the store's and gloo's
+    if 0 <= soft < 4 * placement.world_size + 1024:  # for the coordinator, the store and gloo
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     failure = None
     for port in placement.ports:

@@ -35,7 +35,7 @@ def spawn(placement: Placement, run_rank: RunRank) -> None:
     ]
     said: list[str] = []
 
-    def read_diagnoses() -> None:  # a child blocks while their pipe is full
+    def read_diagnoses() -> None:  # a child would block once the queue's pipe is full
         said.extend(diagnoses.get() for _ in iter(diagnoses.empty, True))
 
     try:

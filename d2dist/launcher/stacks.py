@@ -34,9 +34,10 @@ def main_thread_report() -> Report:
 
 
 def _waits_for_nccl() -> bool:
-    """NCCL's calls return at once, so a rank waits in its next `.cpu()` or `.item()`.
+    """Whether this rank is waiting for an NCCL collective, judged by whether its GPU stays busy.
 
-    That looks like running code. But its GPU has work that never ends, and a stuck rank's is idle.
+    NCCL's calls return at once, so a rank waits in its next `.cpu()` or `.item()`, which looks like
+    running code. But its GPU has work that never ends, whereas a stuck rank's GPU is idle.
     """
     drained = threading.Event()
 
@@ -52,7 +53,10 @@ def _waits_for_nccl() -> bool:
 
 
 class Heartbeat:
-    """Gets a stuck rank's stack out in the two cases where the coordinator cannot ask for it."""
+    """Shows a stuck rank's stack in the two cases where the coordinator cannot ask for it.
+
+    Either NCCL has aborted the ranks that waited, or C code on this rank holds the GIL.
+    """
 
     def __init__(self, timeout_s: float) -> None:
         self._patience_s = max(_SHORTEST_SILENCE_S, 0.9 * timeout_s)
@@ -72,7 +76,7 @@ class Heartbeat:
     def stack_dump(self) -> str:
         """This rank's stack, if it has long been idle outside a collective.
 
-        At a timeout NCCL aborts the ranks that wait, so they look killed, and nobody asks for it.
+        At a timeout NCCL aborts the waiting ranks. They look killed, so the diagnosis has no stack.
         """
         idle_s = time.monotonic() - self._since
         if idle_s < self._patience_s or (report := main_thread_report()).state == "waiting":
@@ -87,7 +91,7 @@ class Heartbeat:
         self._beating_pid = None
 
     def _restart_timer(self) -> None:
-        """If C code holds the GIL, beats stop. This timer needs no GIL to print the stacks."""
+        """If C code holds the GIL, beats stop. This timer then prints the stacks without it."""
         if self._beating_pid == os.getpid():
             with contextlib.suppress(OSError, RuntimeError, ValueError):
                 faulthandler.dump_traceback_later(self._patience_s, file=2)

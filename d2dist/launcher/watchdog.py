@@ -33,7 +33,7 @@ class Watchdog(contextlib.AbstractContextManager):
         announce: shows a diagnosis, just before this thread ends the process.
 
     Attributes:
-        routable_address: the coordinator's, if some rank has reached it from another node.
+        routable_address: the coordinator's address, if some rank has reached it from another node.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class Watchdog(contextlib.AbstractContextManager):
         self._loop.call_soon_threadsafe(lambda: self._connection.send(kind, **fields))
 
     def all_ranks_are_sound(self) -> bool:
-        """Whether none has failed so far. If one has, this process will most likely end in here."""
+        """Whether no rank has failed. If one has, this process will most likely end in here."""
         self._no_fault.clear()
         self.tell("any fault?")
         return self._no_fault.wait(_DIAGNOSIS_S)

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 FILE_NAME = "bad_samples.jsonl"
 _VERSION = 1
 _UNREADABLE = (EOFError, zipfile.BadZipFile, zlib.error, Image.DecompressionBombError)
-# Any other number is the filesystem's or the network's fault, and may pass.
+# These errnos are the file's fault. Any other is the filesystem's or the network's, and may pass.
 _OF_THE_FILE = (None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EACCES, errno.EINVAL)
 _PHOTOGRAPHS = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 
@@ -29,7 +29,7 @@ class BadSample(NamedTuple):
     name: str
     problem: str
     rank: int
-    sample: int | None = None  # its index, since many may share a file
+    sample: int | None = None  # the dataset index, since many samples may share a file
     step: int = 0
 
     @property
@@ -47,7 +47,7 @@ def name_of(record: Any, index: int | None = None) -> str:
 
 
 def problem_behind(error: Exception, name: str) -> str | None:
-    """What is wrong with the sample on which a mapper raised. None if the fault may be another."""
+    """What is wrong with the sample on which a mapper raised, or None if it may not be at fault."""
     if isinstance(error, SizeMismatchError):
         sizes = str(error).rpartition(", got ")[2].partition(" Please")[0].rstrip(".")
         return (
@@ -70,7 +70,7 @@ def problem_behind(error: Exception, name: str) -> str | None:
 
 
 def _problem_with_file(path: Path) -> str | None:
-    """OpenCV gives None for a bad file, and the mapper then fails on that in any way."""
+    """Check the file itself: OpenCV gives None for a bad one, and a mapper may fail in any way."""
     if not (path.suffix and path.parent.name and path.parent.is_dir()):
         return None
     if not path.exists():
@@ -90,11 +90,11 @@ def _problem_with_file(path: Path) -> str | None:
 
 
 class BadSamples:
-    """Those that a run has replaced. Each counts once, in however many epochs it is drawn.
+    """The bad samples that a run has replaced. Each counts once, however often it is drawn.
 
     Attributes:
-        known: by key.
-        unshared: those that this rank has found, and the other ranks have not heard of.
+        known: the samples that count towards `limit`, by `BadSample.key`.
+        unshared: the samples that this rank has found, and the other ranks have not heard of.
     """
 
     def __init__(self, limit: int) -> None:
@@ -104,7 +104,7 @@ class BadSamples:
         self._warned_of: set[tuple] = set()
 
     def add(self, found: Iterable[BadSample], *, is_own: bool = True) -> None:
-        """Count them, or raise and count none."""
+        """Count the samples in `found`. If that would exceed the limit, raise and count none."""
         found = list(found)
         new = list({each.key: each for each in found if each.key not in self.known}.values())
         if found and len(self.known) + len(new) > self.limit:
@@ -117,7 +117,7 @@ class BadSamples:
         self.unshared += new * is_own
 
     def take_unshared(self) -> list[BadSample]:
-        """They no longer count, until they are added with the other ranks'."""
+        """Remove and return `unshared`. They count again once added with the other ranks' finds."""
         own, self.unshared = self.unshared, []
         return [self.known.pop(each.key) for each in own]
 

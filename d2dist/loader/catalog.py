@@ -52,7 +52,11 @@ def dataset_errors_explained() -> Iterator[None]:
 
 
 def _file_being_read(error: Exception) -> str | None:
-    """A parser's error does not name its file, but the frames that called the parser hold it."""
+    """The file that failed to parse, found among the local variables of the traceback's frames.
+
+    A parser's error carries no file name, and a dataset's function can be any user code, so only
+    its frames know the file.
+    """
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         values = list(frame.f_locals.values())
         names = [getattr(each, "name", None) for each in values if isinstance(each, io.IOBase)]

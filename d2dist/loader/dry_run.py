@@ -76,7 +76,7 @@ class DryRun:
     It takes the same random draws as the real augmentations, up to the last that changes a shape.
 
     Attributes:
-        numpy_only: whether all that it runs is detectron2's own, which draws from `np.random`.
+        numpy_only: whether it runs only detectron2's augmentations, which draw from `np.random`.
     """
 
     def __init__(self, augmentations: Iterable[Any]) -> None:
@@ -112,12 +112,12 @@ class _Step(T.Augmentation):
 
 
 def lightened(augmentations: Iterable[Any]) -> list[_Step]:
-    """They can be joined into any number of `DryRun`s, which then have nothing to probe."""
+    """Cheap copies of `augmentations`, probed once here, to be joined into any `DryRun`s."""
     return [_lighten(each) for each in T.AugmentationList(augmentations).augs]
 
 
 def with_every_branch(augmentations: Iterable[_Step]) -> Iterator["DryRun"]:
-    """Each augmentation that is not detectron2's own alone, however seldom it is applied."""
+    """A `DryRun` for each augmentation that is not detectron2's, however seldom it is applied."""
     for step in augmentations:
         if type(step.inner) is T.AugmentationList:
             yield from with_every_branch(step.inner.augs)
@@ -139,20 +139,20 @@ def _lighten(original: Any) -> _Step:
         parts = [twin.aug]
     else:
         for name, value in vars(original).items():
-            if isinstance(value, ListConfig):  # reading one takes longer than all the rest
+            if isinstance(value, ListConfig):  # reading a ListConfig takes longer than all the rest
                 setattr(twin, name, OmegaConf.to_container(value, resolve=True))
         if kind.__module__ == T.RandomFlip.__module__:
             return _Step(twin, kind in _SHAPE_KEEPERS, numpy_only=True)
         try:
             recolours, draws = in_a_fork(lambda: _probe(twin), PROBE_TIMEOUT_S)
-        except ForkFailed:  # it needs more than a shape, or a larger one
+        except ForkFailed:  # the augmentation needs more than a shape, or a larger image
             recolours, draws = False, True
         return _Step(twin, recolours, numpy_only=False, is_idle=recolours and not draws)
     return _Step(twin, all(p.keeps_shape for p in parts), all(p.numpy_only for p in parts))
 
 
 def _probe(augmentation: Any) -> tuple[bool, bool]:
-    """Whether it acts, yet never moves a pixel, and whether it draws from a global generator."""
+    """Whether `augmentation` acts but moves no pixel, and whether it uses a global generator."""
     acted = draws = False
     for seed, (height, width) in enumerate(_PROBE_SHAPES):
         rng.seed_all(seed)

@@ -25,11 +25,11 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_MOST_UNKNOWN = 0.1  # of the sizes
+_MOST_UNKNOWN = 0.1  # the largest share of samples whose size may be unknown
 
 
 class Unplannable(DataError):
-    """Its message says why the stock loader has to take over. All ranks raise it together."""
+    """The stock loader must take over, for the reason in the message. All ranks raise together."""
 
 
 def read(dataset: Any, work: Callable[[], T], timeout_s: float | None = None) -> T:
@@ -95,7 +95,7 @@ def planning_sizes(dataset: Any, found: Survey, mapper: Any, may_be_bad: bool) -
     first = int(unknown.argmax())
     problem = read(dataset, lambda: sizes.problem_with_size(dataset[first], first))
     if type(mapper) is DatasetMapper and not may_be_bad:
-        raise DataError(problem)  # now, since that mapper would fail on it too
+        raise DataError(problem)  # fail early, since DatasetMapper would fail on that sample
     if unknown.mean() > _MOST_UNKNOWN:
         raise Unplannable(f"The size of {unknown.sum()} samples is not known. {problem}")
     logger.warning(f"{unknown.sum()} samples are planned at a typical size. {problem}")
@@ -108,7 +108,7 @@ def _require_the_same(dataset: Any, views: list[str]) -> None:
         return
     difference = f"rank 0 has {views[0]}, and rank {odd} has {views[odd]}"
 
-    def some() -> set[int]:  # the smallest, so that ranks with a sample in common both choose it
+    def some() -> set[int]:  # the smallest hashes, so that ranks choose a common sample alike
         return set(heapq.nsmallest(256, (fingerprint(dataset[n]) for n in range(len(dataset)))))
 
     prints = on_all_ranks(lambda: read(dataset, some))

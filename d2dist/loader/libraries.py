@@ -1,4 +1,4 @@
-"""albumentations and torchvision's transforms, inside a mapper. Neither is imported here."""
+"""Supports albumentations and torchvision transforms in a mapper, without importing either."""
 
 import functools
 import inspect
@@ -13,11 +13,11 @@ from omegaconf import ListConfig
 
 from d2dist.batching.shuffle import derive
 
-_DEEPEST, _LONGEST = 8, 200  # a mapper may hold a whole dataset
+_DEEPEST, _LONGEST = 8, 200  # limits on the search, since a mapper may hold a whole dataset
 
 
 class OwnGenerators:
-    """The albumentations objects that some objects hold, each of which has generators of its own.
+    """The albumentations objects that `holders` hold, each of which has generators of its own.
 
     Each gets its own seed, so leaving a colour transform out changes no other's draws. Before
     1.4.19 they draw from the global generators, as torchvision does, and need none of this.
@@ -33,14 +33,14 @@ class OwnGenerators:
             each.set_random_seed(derive(seed, "albumentations", number))
 
     def skip_pixel_work(self) -> None:
-        """For a copy that is run only for its shapes."""
+        """Turn off the transforms that only change pixels, in a copy that is run for its shapes."""
         for each in self._found:
             if isinstance(each, sys.modules["albumentations"].ImageOnlyTransform):
                 each.p = 0
 
 
 def as_augmentations(value: Any) -> list[T.Augmentation]:
-    """A library's pipeline as detectron2's augmentations, for a dry run. Empty if it is none."""
+    """An albumentations or torchvision pipeline as augmentations for a dry run, or else []."""
     if _is_albumentations(value, "transforms"):
         return [_Reshaping(_albumentations_shape, value)]
     if not type(value).__module__.startswith("torchvision.transforms") or not callable(value):
@@ -70,7 +70,7 @@ def _albumentations_shape(pipeline: Any, image: np.ndarray) -> Any:
 
 
 def _torchvision_shape(transform: Any, image: np.ndarray) -> Any:
-    device = "cpu" if image.size < 1000 else "meta"  # recolouring is slow there, and resizing free
+    device = "cpu" if image.size < 1000 else "meta"  # on meta, recolouring is slow, resizing free
     return transform(torch.zeros(3, *image.shape[:2], device=device)).shape[-2:]
 
 
@@ -80,6 +80,12 @@ def _is_albumentations(value: Any, attribute: str) -> bool:
 
 
 def _reachable(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
+    """`value` and all that it holds in attributes, closures or globals, recursively.
+
+    docs/batching.md promises that every albumentations object that a mapper holds is seeded for
+    each draw, with no change to the user's config. Only a search finds them all: albumentations
+    keeps no registry of its objects, and does not draw from the global generators.
+    """
     if id(value) in seen or depth > _DEEPEST or inspect.ismodule(value) or inspect.isclass(value):
         return
     seen.add(id(value))
@@ -116,7 +122,7 @@ def _used_by(function: Any) -> list[Any]:
 
 
 def _is_users(definition: Any) -> bool:
-    """A config file's code counts, though detectron2 loads it under its own name."""
+    """Whether the user wrote `definition`. A config counts, though detectron2 names its module."""
     module = str(definition.__module__)
     libraries = {*sys.stdlib_module_names, "albumentations", "detectron2", "fvcore", "numpy"}
     libraries |= {"omegaconf", "torch", "torchvision"}

@@ -24,7 +24,7 @@ _MOST_SUBSTITUTES = 1000
 
 
 class Unreadable(Exception):
-    """Its arguments are the sample's name and its problem."""
+    """A sample cannot be read. The arguments are the sample's name and its problem."""
 
 
 class SeededMapper:
@@ -32,16 +32,16 @@ class SeededMapper:
 
     def __init__(self, dataset: Any, mapper: Callable | None, sizes: np.ndarray) -> None:
         self._dataset, self._sizes = dataset, sizes
-        # In one wrapper, so that a spawned worker seeds the objects that its mapper holds.
+        # Mapper and generators are pickled together, so a spawned worker seeds its mapper's copies.
         self._map = PicklableWrapper(_Seeding(mapper))
 
     def __call__(self, index: int, seed: int) -> Any:
-        """This reseeds the global generators. Call it under `rng.preserved`."""
+        """The mapped sample. This reseeds the global generators: call it under `rng.preserved`."""
         rng.seed_all(seed)
         record = None
         try:
             record = with_plain_size(self._dataset[index], self._sizes[index].tolist())
-            name = name_of(record, index)  # a mapper may remove it
+            name = name_of(record, index)  # read first, since a mapper may remove `file_name`
             return self._map(record, seed)
         except Exception as error:
             name = name_of(None, index) if record is None else name
@@ -77,7 +77,7 @@ class Report:
 
 @dataclass
 class Steps(Dataset):
-    """A batch for each list of draws, unless too many samples are bad, and a `Report`."""
+    """Loads a step: a batch for each pass, unless too many samples are bad, and a `Report`."""
 
     load_sample: SeededMapper
     planner: Planner

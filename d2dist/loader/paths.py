@@ -1,4 +1,4 @@
-"""Checks a sample of a dataset's paths. A name may be a key, so finding none is no error."""
+"""Checks that some of a dataset's files exist. A name may be a key, so finding none only warns."""
 
 import os
 from collections.abc import Mapping

@@ -39,13 +39,13 @@ class PlannedLoader(contextlib.AbstractContextManager):
         description: all else that decides the batches. A resume compares it with the saved one.
         annotations: a digest of the dataset's labels, which decide no batch.
         seed_was_drawn: nobody chose the seed, so a saved one may take its place.
-        window_was_given: otherwise a saved `window_steps` may take its place too.
+        window_was_given: the user chose `window_steps`. Otherwise a saved value may take its place.
         stock_orients: the stock loader would give each batch one orientation.
         start_step: where iteration starts. It is read when the first batch is asked for.
-        rank: this process's, for messages.
+        rank: this process's rank, for messages.
         alone: this process only acts as a rank, and must not communicate.
         oriented: how many draws in a row have one orientation, or 0 for a plain random draw.
-        saved_split: that of the loaded state, unless that was of other batches.
+        saved_split: the split in the loaded state, or None if that state was of other batches.
     """
 
     sampling: Sampling
@@ -69,7 +69,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
         self.oriented = self._default_orientation()
         self.saved_split: Split | None = None
         self._micro_batch_size: int | None = None
-        self._is_settled = False  # a trainer has given that size, or has begun without
+        self._is_settled = False  # true once a trainer has set that size, or loading has begun
         self._next_step: int | None = None  # None until a batch has been taken
         self._reports = _Reports()
         self._open: weakref.WeakSet[PlannedBatches] = weakref.WeakSet()
@@ -113,7 +113,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
         return Estimate(self.sampling.order_for(0), grouping, self.sampling.ranks, oriented)
 
     def split_into(self, micro_batch_size: int | None) -> None:
-        """Give `MicroBatches` of this size. Only a trainer that runs them as such may ask."""
+        """Yield `MicroBatches` of this size. Only a trainer that can run them may call this."""
         self._is_settled = True
         if micro_batch_size != self._micro_batch_size:
             self._micro_batch_size = micro_batch_size
@@ -122,7 +122,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
             self._restart_at(self.start_step)
 
     def unsplit_from(self, step: int) -> Iterator[Any]:
-        """Plain batches, from an iterator that leaves this loader's state alone."""
+        """An iterator of unsplit batches from `step` on, which leaves this loader's state alone."""
         return iter(replace(self, start_step=step))
 
     def plan(self, first_step: int | None = None) -> Iterator[Batch]:
@@ -189,7 +189,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
         self._next_step = next_step
 
     def _default_orientation(self) -> int:
-        """One rank's batch size, where unsplit random steps would pad far more than stock's."""
+        """One rank's batch size if unsplit random steps would pad far more than stock's, or 0."""
         size, left = divmod(self.sampling.batch_size, self.sampling.ranks)
         is_open = self._is_random and self.window_steps == 1 and not self.window_was_given
         is_needed = self.sampling.ranks <= orientation.MOST_RANKS and size > 1 and not left
@@ -202,7 +202,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
             batches.close()
 
     def _plan(self, first_step: int) -> Iterator[tuple[Batch, int]]:
-        """With a digest of all ranks' draws, or 0 where each rank has an order of its own."""
+        """This rank's draws in each step, and a digest of all ranks' (0 if no plan is shared)."""
         split = self.split
         for step in self.planner.batches(first_step):
             rows = split.arrange(step.sort_keys, self.grouping)
@@ -227,7 +227,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
             sampler=draws(),
             batch_size=None,
             collate_fn=_unchanged,
-            # Without its own, starting the loader would take a draw from the model's generator.
+            # Without a generator of its own, the loader would take a draw from the global one.
             generator=torch.Generator().manual_seed(self.seed % 2**63),
             **self.loader_options,
         )
@@ -249,7 +249,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
 
 
 class _Reports:
-    """Warns once of each thing that the workers have met."""
+    """Adds up the workers' reports, and warns once of wrong shapes and once of many refusals."""
 
     def __init__(self) -> None:
         self._tried = self._refused = 0

@@ -22,13 +22,13 @@ class Sampling:
 
     Attributes:
         order_for: makes the order from a seed.
-        batch_size: of that order.
-        rank, ranks: who this is, of how many that share each of its batches.
-        description: changes when the order would.
-        seed: the sampler's own, if it has one.
+        batch_size: the batch size of that order.
+        rank, ranks: this rank's number, and how many ranks share each of the order's batches.
+        description: a text that changes when the order would.
+        seed: the sampler's own seed, if it has one.
         is_users: the sampler is not one of detectron2's, so its steps may have a meaning.
-        drawn_seeds: those that the sampler drew for itself, by attribute.
-        reseeded: this sampling, had the sampler drawn other seeds.
+        drawn_seeds: the seeds that the sampler drew for itself, by attribute name.
+        reseeded: makes this sampling again, as if the sampler had drawn the given seeds.
     """
 
     order_for: Callable[[int], Order]
@@ -43,7 +43,7 @@ class Sampling:
     reseeded: Callable[[dict[str, int]], "Sampling"] | None = None
 
     def recalling(self, saved: dict[str, int]) -> "Sampling":
-        """With the saved seeds in the place of those that the sampler drew this time."""
+        """This sampling, with the `saved` seeds in place of those that the sampler drew now."""
         seeds = {name: saved.get(name, seed) for name, seed in self.drawn_seeds.items()}
         return self.reseeded(seeds) if self.reseeded and seeds != self.drawn_seeds else self
 

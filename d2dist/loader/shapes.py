@@ -57,7 +57,7 @@ class Predictor:
         return np.array(shapes, np.int64).reshape(-1, 2)
 
     def aside(self, sizes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        """The same, before the workers have started, so that they inherit nothing of it."""
+        """Predict shapes, running user code in a fork so that later workers inherit no changes."""
         return self(sizes, seeds) if self.numpy_only else in_a_fork(lambda: self(sizes, seeds))
 
 
@@ -66,7 +66,7 @@ def _toss_a_coin(heads: DryRun, tails: DryRun, height: int, width: int) -> Shape
 
 
 class _Unpredictable(Exception):
-    """Its message says why."""
+    """The mapper's shapes cannot be predicted, for the reason in the message."""
 
 
 def find_predictor(
@@ -102,7 +102,7 @@ def _find(mapper: Any, sizes: np.ndarray, load_sample: Callable[[int, int], Any]
     else:
         runs = [(run, False) for run in with_every_branch(itertools.chain(*lists))]
         found: Any = [[*_guesses(lists)], runs]
-        try:  # so that planning advances no generator, and fills no cache, of the mapper's
+        try:  # use copies, so that planning leaves the mapper's generators and caches alone
             found, generators = copy.deepcopy((found, generators))
         except Exception as error:
             raise _Unpredictable(f"its augmentations cannot be copied ({error})") from None
@@ -142,14 +142,14 @@ def _best_guess(
             reason = _OWN_GENERATOR
     if load_sample is None:
         return min(expected, default=reason)
-    logging.disable()  # this is a fork
+    logging.disable()  # this runs in a fork, so the rank's own logging stays on
     tried = 0
     for place, (index, seed) in enumerate(zip(indices.tolist(), seeds.tolist(), strict=True)):
         if not expected or tried == _PROBES:
             break
         try:
             shape = image_shape(load_sample(index, seed))
-        except Exception as error:  # training will meet it again, and say more
+        except Exception as error:  # training will meet this error again, and explain it
             reason = reason if tried else f"it fails on the images that were tried ({error!r})"
             continue
         if shape:
@@ -178,7 +178,7 @@ def agreed_predictor(
 
 
 def aspect_ratios(sizes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """The fallback for an unknown mapper: all images at one scale, so only their ratios differ."""
+    """Shapes for an unknown mapper: all images at one scale, so only their ratios differ."""
     return np.minimum(800.0 * sizes / sizes.min(axis=1, keepdims=True), 8000).astype(np.int64)
 
 

@@ -128,11 +128,11 @@ def get_shared_dataset_dicts(names: Any, *, read_headers: bool = True, **options
 
 
 class _NeedsAllRanks(BaseException):
-    """Not an `Exception`, so that it passes through the user's own handlers."""
+    """Loading needs all ranks. Not an `Exception`, so that the user's handlers let it through."""
 
 
 def _anonymous_file() -> IO[bytes]:
-    # Through libc, because conda's Python is built without os.memfd_create.
+    # memfd_create is called through libc, because conda's Python is built without os.memfd_create.
     create = getattr(ctypes.CDLL(None), "memfd_create", None)
     descriptor = create(b"d2dist-dataset", _CLOSE_ON_EXEC) if create else -1
     return open(descriptor, "w+b", 0) if descriptor >= 0 else tempfile.TemporaryFile(buffering=0)
@@ -144,14 +144,14 @@ def _store(file: IO[bytes], dicts: Sequence, read_headers: bool) -> Records:
         with open(file.fileno(), "wb", 2**20, closefd=False) as buffered:
             found = _write(buffered, dicts, read_headers)
         buffer = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    except OSError:  # no room there, so it stays in this process
+    except OSError:  # the file has no room, so the records stay in this process's own memory
         found = _write(private := io.BytesIO(), dicts, read_headers)
         buffer = private.getvalue()
     return Records(buffer, len(dicts), (found.digest, found.annotations))
 
 
 def _write(file: IO[bytes], dicts: Sequence, read_headers: bool) -> Survey:
-    """The records' offsets, their sizes, and then their pickles."""
+    """Write the records' offsets, their image sizes and their pickles, and return their survey."""
     offsets = array("q", [file.seek(8 * (len(dicts) + 1) + 8 * len(dicts))])
 
     def write(record: Any) -> None:

@@ -30,9 +30,9 @@ class Survey:
 
     Attributes:
         sizes: (height, width) of each sample; 0 where that is not known, and -1 where the dict
-            gives what is no size.
+            gives an invalid size.
         digest: changes when the samples or their order do, but not when their folder moves.
-        annotations: changes when their classes, boxes, masks or keypoints do.
+        annotations: a checksum that changes when the classes, boxes, masks or keypoints do.
     """
 
     sizes: np.ndarray
@@ -68,7 +68,7 @@ class _Labels(pickle.Pickler):
 
 
 def _labels_of(annotation: dict) -> tuple:
-    """Polygons count by their sum, which takes a third of the time that pickling them would."""
+    """The labels to checksum. Polygons are summed, which takes a third of the time of pickling."""
     get, mask = annotation.get, annotation.get("segmentation")
     try:
         if type(mask) is list and type(mask[0]) is list:
@@ -89,7 +89,7 @@ def _is_pixels(value: Any) -> bool:
 
 
 def with_plain_size(record: Any, size: list[int]) -> Any:
-    """The stock mapper refuses "640" for 640, and None for a size that is not known."""
+    """`record` with an int height and width, as the stock mapper refuses "640" and None."""
     if not (isinstance(record, dict) and "height" in record and "width" in record):
         return record
     given = _size_in(record)
@@ -118,7 +118,7 @@ def problem_with_size(record: Any, index: int) -> str:
 
 
 def survey(dataset: Any, also: Callable[[Any], None] = lambda _: None) -> Survey:
-    """`also` gets each record in the same pass, while it is in the CPU's cache."""
+    """Read the sizes and digests in one pass. `also` gets each record while it is in CPU cache."""
     sizes = np.zeros((len(dataset), 2), np.int32)
     digest, labels = hashlib.blake2b(digest_size=8), _Labels()
     for index, record in _records(dataset):
@@ -144,7 +144,7 @@ def fill_in_sizes(dataset: Any, sizes: np.ndarray) -> None:
         for start in range(0, len(missing), _HEADERS_AT_ONCE):
             indices = missing[start : start + _HEADERS_AT_ONCE]
             sizes[indices] = list(pool.map(_size_if_any, [dataset[n] for n in indices.tolist()]))
-            if not sizes[indices].any():  # they are keys, or in another format
+            if not sizes[indices].any():  # the names are keys, or Pillow lacks the format
                 return
             progress.update(len(indices))
 
@@ -208,7 +208,7 @@ def _describe(record: Mapping, index: int) -> str:
 def _size_if_any(record: Any) -> tuple[int, int]:
     try:
         return _size_on_disk(record["file_name"])
-    except Exception:  # the mapper may know better
+    except Exception:  # the mapper may still be able to read it
         return 0, 0
 
 

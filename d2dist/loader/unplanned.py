@@ -48,12 +48,12 @@ def batches_after(loader: Iterable, steps: int) -> Iterator:
     with contextlib.ExitStack() as undo:  # so that a later pass over the loader is whole
         batches = iter(loader) if _seek(loader, steps, undo) else _skipped(loader, steps)
         first = list(itertools.islice(batches, 1))
-    # With none left, the run had gone round a finite loader.
+    # If no batch is left, the run had gone round a finite loader, so start the loader again.
     yield from itertools.chain(first, batches) if first else loader
 
 
 def steps_per_epoch_of(loader: Any) -> int | None:
-    """From the length of the dataset in a stock loader, or else of the loader itself."""
+    """An epoch's steps, from the length of a stock loader's dataset, or else of the loader."""
     inner, size = _data_loader_in(loader)
     if inner is None or not isinstance(inner.dataset, IterableDataset):
         return _length(loader)
@@ -69,7 +69,7 @@ def _length(source: Any) -> int | None:
 
 
 def _data_loader_in(loader: Any) -> tuple[DataLoader | None, int]:
-    """And how many of its items make one of `loader`'s batches."""
+    """The DataLoader inside `loader`, if any, and how many of its items make one batch."""
     loader, size = loader.loader if isinstance(loader, StreamLoader) else loader, 1
     loader = getattr(loader, d2compat.source_of_mapped_stream(loader) or "", loader)  # collate_fn
     if isinstance(loader, AspectRatioGroupedDataset):
@@ -91,7 +91,7 @@ def _seek(loader: Any, count: int, undo: contextlib.ExitStack) -> bool:
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         return replace(loader, name, _LaterIndices(getattr(loader, name), count))
     if loader.worker_init_fn not in (None, worker_init_reset_seed):
-        return False  # it may split the stream, through `get_worker_info().dataset`
+        return False  # that function may split the stream, through `get_worker_info().dataset`
     owner, name, size = loader, "dataset", loader.batch_size or 1
     while inner := d2compat.source_of_mapped_stream(getattr(owner, name)):
         owner, name = getattr(owner, name), inner
@@ -129,7 +129,7 @@ def _skipped(loader: Any, steps: int) -> Iterator:
 
 
 def _reshuffle_if_far(source: Any, count: int) -> None:
-    source = getattr(source, "source", source)  # behind the guard
+    source = getattr(source, "source", source)  # unwrap the split guard's `Fingerprinted`
     if count > _TOO_MANY_TO_READ and hasattr(source, "set_epoch"):
         source.set_epoch(count)
 

@@ -1,4 +1,4 @@
-"""d2dist_attempts.jsonl: a line for each time that a run began to train. It needs no torch."""
+"""d2dist_attempts.jsonl: a line for each time that a run began to train. No torch."""
 
 import contextlib
 import json
@@ -14,14 +14,14 @@ VERSION = 1
 
 @dataclass
 class Attempt:
-    """Times are in seconds, and dates in seconds since the epoch. None is not known.
+    """One line of the file. Durations are in seconds, dates in Unix time, and None is unknown.
 
     Attributes:
-        start_step, end_step: how many steps were done at its start, and are now.
-        saved_step: how many its newest checkpoint holds.
-        state: "running" until it has ended as "stopped", "failed" or "finished".
-        seconds: spent on "training", "data", "saving" and "evaluating".
-        metrics: the names that its evaluations gave.
+        start_step, end_step: how many steps were done when the attempt began, and are done now.
+        saved_step: how many steps the newest checkpoint holds.
+        state: "running" until the attempt has ended as "stopped", "failed" or "finished".
+        seconds: the time spent on "training", "data", "saving" and "evaluating".
+        metrics: the names of the scores that the latest evaluation gave.
         best: the `metric` and `mode` of `train.best_checkpoint`.
     """
 
@@ -43,7 +43,7 @@ class Attempt:
 
 
 class AttemptLine:
-    """The file's last line, rewritten in place: quick enough for each step, and never fatal."""
+    """This attempt's line, rewritten in place, quickly enough for each step. It ignores OSError."""
 
     def __init__(self, folder: Path) -> None:
         self._file: int | None = None

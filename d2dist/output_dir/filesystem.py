@@ -24,7 +24,7 @@ _TRANSIENT = (
 
 
 def os_error_behind(error: BaseException | None) -> OSError | None:
-    """zipfile and torch both turn a failed system call into an error of their own."""
+    """The `OSError` that caused `error`, if any. zipfile and torch hide it in their own errors."""
     if isinstance(error, RuntimeError) and not isinstance(error, D2DistError):
         for number in _TRANSIENT:
             if os.strerror(number) in str(error):
@@ -55,7 +55,7 @@ def retrying(path: Path, work: Callable[[], T]) -> T:
 
 
 def reading(weights: str, load: Callable[[], T]) -> T:
-    """With retries, unless `weights` is a URL, whose errors are not the filesystem's."""
+    """Call `load` with retries, unless `weights` is a URL, whose errors aren't the filesystem's."""
     return load() if "://" in weights else retrying(Path(weights), load)
 
 
@@ -85,7 +85,7 @@ def cannot_write(path: Path, cause: OSError) -> CheckpointError:
 
 
 def write_atomically(path: Path, contents: bytes | Callable[[IO[bytes]], Any]) -> None:
-    """The file takes its name only once it is complete and on the disk."""
+    """Write to a temporary file, which takes the name `path` once it is complete and on disk."""
     draft = path.with_name(f".{path.name}.partial")
 
     def write() -> None:
@@ -107,6 +107,6 @@ def write_atomically(path: Path, contents: bytes | Callable[[IO[bytes]], Any]) -
 
 
 def remove_drafts(folder: Path) -> None:
-    """Those that a killed run has left."""
+    """Delete the temporary files that `write_atomically` left when a run was killed."""
     for draft in retrying(folder, lambda: list(folder.glob(".*.partial"))):
         retrying(draft, draft.unlink)

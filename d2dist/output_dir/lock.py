@@ -1,4 +1,4 @@
-"""Keeps a second live run out of an output folder. The lock goes however its process ends."""
+"""Keeps a second live run out of an output folder, with a lock that ends with its process."""
 
 import contextlib
 import fcntl
@@ -54,7 +54,7 @@ def sign(folder: Path, job: Job | None) -> None:
 
 
 def holder(folder: Path) -> str | None:
-    """Who holds the lock. It only asks, so it cannot keep a starting run out."""
+    """Who holds the lock, if anyone. The query takes no lock, so it keeps no starting run out."""
     query = struct.pack(_FLOCK, fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
     with contextlib.suppress(OSError), (folder / _NAME).open(errors="replace") as file:
         if struct.unpack(_FLOCK, fcntl.fcntl(file, fcntl.F_GETLK, query))[0] != fcntl.F_UNLCK:
@@ -71,7 +71,7 @@ def _open(path: Path) -> IO[str]:
 
 
 def _lock(file: IO[str]) -> str | None:
-    """Who else holds the lock, if anyone does."""
+    """Try to take the lock. If another process holds it, return what that one wrote into it."""
 
     def attempt() -> str | None:
         try:

@@ -26,7 +26,7 @@ def holds_results(folder: Path) -> bool:
 
 
 def files_of_a_run(folder: Path, also: Iterable[str]) -> list[Path]:
-    """All but the logs, which are appended to, and this process's own TensorBoard file."""
+    """A run's files, except the logs, which are appended to, and this process's TensorBoard log."""
     own = f".{socket.gethostname()}.{os.getpid()}."
     found = matching(folder, (*_RESULTS, *_BESIDE_THEM, *also))
     return [each for each in found if own not in each.name]
@@ -43,7 +43,7 @@ def move(files: Iterable[Path], destination: Path) -> None:
 
 
 def keep_side_files(folder: Path, destination: Path) -> None:
-    """Any other `.pth` may be a hook's, to be overwritten, or an input, which has to stay."""
+    """Link or copy each `.pth` that is left. A hook may overwrite it, but an input has to stay."""
 
     def keep(file: Path) -> None:
         try:

@@ -22,7 +22,7 @@ MANIFEST_VERSION = 1
 _MANIFEST = "d2dist_run.json"
 _POINTER = "last_checkpoint"
 
-changing = threading.RLock()  # a background write, and another checkpointer's in the same folder
+changing = threading.RLock()  # keeps a background write apart from another checkpointer's
 
 
 @dataclass
@@ -32,9 +32,9 @@ class Manifest:
     Attributes:
         jobs: the SLURM jobs that have run the experiment. The last ran it most recently.
         checkpoints: file names, oldest first.
-        progress_at: the last restart of that job in which a checkpoint was added.
-        former_jobs: those of the experiments that the folder held before.
-        is_guessed: the stored one could not be read.
+        progress_at: the most recent job's restart count when it last added a checkpoint, or -1.
+        former_jobs: the jobs of the experiments that the folder held before.
+        is_guessed: the stored manifest could not be read, and this one stands in for it.
     """
 
     jobs: list[str] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Manifest:
 
 
 class RunFolder:
-    """For the main rank's use."""
+    """Reads and changes the output folder and its manifest. Only the main rank may use it."""
 
     def __init__(self, path: str) -> None:
         if "://" in str(path) or not path:
@@ -58,7 +58,7 @@ class RunFolder:
         self.job = Job.from_env(os.environ)
 
     def claim(self, check: Callable[[], Any] = lambda: None) -> Any:
-        """Refuse a folder that a live run writes to. If `check` raises, nothing has changed."""
+        """Lock the folder against other runs, and call `check` before anything in it changes."""
         lock.acquire(self.path, self.job)
         result = check()
         with changing:
@@ -122,7 +122,7 @@ class RunFolder:
         return not self.is_requeued_here() and previous.holds_results(self.path)
 
     def begin(self, resumed_from: str | None, files: Mapping[str, bytes], is_fresh: bool) -> None:
-        """Make the folder this job's, with `files` in it."""
+        """Record this job as the folder's, and write `files`. A fresh run moves old results."""
         if is_fresh and self.is_used():
             previous.move(previous.files_of_a_run(self.path, also=files), self._previous)
             previous.keep_side_files(self.path, self._previous)

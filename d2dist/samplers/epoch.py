@@ -31,9 +31,9 @@ def as_lengths(lengths: Any) -> np.ndarray:
 class LengthGroupedSampler(Sampler[int]):
     """Every index once an epoch, in an order where each batch holds similar lengths.
 
-    It shuffles, sorts each window by length, cuts it into batches and shuffles those. A partial
-    batch comes last. Give the DataLoader the same `batch_size`, and call `set_epoch` before
-    each epoch for a new order.
+    The sampler shuffles, sorts each window by length, cuts it into batches and shuffles those. A
+    partial batch comes last. Give the DataLoader the same `batch_size`, and call `set_epoch`
+    before each epoch for a new order.
 
     Args:
         lengths: one number for each sample.
@@ -78,7 +78,7 @@ class DistributedLengthGroupedSampler(LengthGroupedSampler):
     Samples that do not fill a last step on all ranks are dropped, at random, anew each epoch.
 
     Args:
-        batch_size: one rank's.
+        batch_size: the number of samples that one rank takes in a step.
         num_replicas, rank: by default, those of the process group.
     """
 
@@ -114,5 +114,5 @@ class DistributedLengthGroupedSampler(LengthGroupedSampler):
 
     def __iter__(self) -> Iterator[int]:
         steps, _ = self._plan(self.batch_size * self.num_replicas)
-        # Dealt like cards, so that no rank always holds a step's longest samples.
+        # Samples are dealt to the ranks in turn, so that no rank always holds a step's longest.
         return iter(steps[self.rank :: self.num_replicas].tolist())

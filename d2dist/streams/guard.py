@@ -49,7 +49,7 @@ class Fingerprinted(IterableDataset):
         yield from items
 
     def fingerprints(self) -> list[list[int]]:
-        """One list for each worker. Call it once the loader has started."""
+        """Each worker's fingerprints. This waits for them, so call it once the loader has begun."""
         while (self._counts < 0).any():
             time.sleep(0.01)
         return [row[:n].tolist() for row, n in zip(self._prints, self._counts, strict=True)]

@@ -16,7 +16,7 @@ AXES = ("rank", "worker")
 class _Pull(NamedTuple):
     """What the stages of a pipeline learn of each other while its first item is pulled.
 
-    That finds a split however deeply the user's own wrappers and generators hide it.
+    A context variable finds a split however deeply the user's own wrappers and generators hide it.
     """
 
     outer: frozenset[str]  # the axes that stages around the current one split on

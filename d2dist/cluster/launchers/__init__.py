@@ -16,8 +16,8 @@ class Launcher(Protocol):
     Attributes:
         name: its value of `d2dist.launch.launcher`.
         command: what users type to start ranks with it.
-        variables: those that it sets anew for each rank. They show when it was started.
-        priority: of launchers whose variables are equally old, the lowest wins.
+        variables: the names that it sets anew for each rank. Their age shows when it was started.
+        priority: among launchers whose variables are equally old, the lowest number wins.
         is_scheduler: other launchers run inside its jobs, and it decides which nodes there are.
     """
 
@@ -28,17 +28,17 @@ class Launcher(Protocol):
     is_scheduler: bool = False
 
     def is_present(self, env: Environment) -> bool:
-        """Whether its variables are set. They may have been inherited."""
+        """Whether this launcher's variables are set. They may have been inherited."""
 
     def place(self, env: Environment) -> Placement:
-        """What they say of this process."""
+        """This process's placement, according to this launcher's variables."""
 
     def runs_on_every_rank(self, env: Environment, processes: Sequence[Process]) -> bool:
         """Whether the other ranks run this command too, given this process and its ancestors."""
         return True
 
     def is_ancestor(self, env: Environment, processes: Sequence[Process]) -> bool:
-        """Whether it is known to have started one of `processes`."""
+        """Whether this launcher is known to have started one of `processes`."""
         return False
 
     def may_be_imitated(self, env: Environment) -> bool:

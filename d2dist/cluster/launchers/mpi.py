@@ -21,7 +21,7 @@ _DIALECTS = (
     _Dialect("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),  # MPICH, Intel MPI
     _Dialect(*(f"SUBMITIT_LOCAL_{name}" for name in ("GLOBALRANK", "NTASKS", "LOCALID", "NTASKS"))),
 )
-# What names the run on every node. SLURM's step id does not: mpirun starts a step per node.
+# These name the run on every node. SLURM's step id does not: mpirun starts a step per node.
 _RUN_NAMES = ("PMIX_NAMESPACE", "HOROVOD_GLOO_RENDEZVOUS_PORT", "SUBMITIT_LOCAL_JOB_ID")
 
 
@@ -64,7 +64,7 @@ def _dialect(env: Environment) -> _Dialect | None:
 
 
 def _likely_main_hosts(env: Environment) -> list[str]:
-    """Rank 0 is on the job's first node, or where the launcher itself runs."""
+    """Where rank 0 may be: on the job's first node, or on the host where the launcher runs."""
     hosts = expand_hosts(env.get("SLURM_JOB_NODELIST", ""))[:1]
     hosts += re.findall(r"^(?:prterun|mpirun)-(.+)-\d+@", env.get("PMIX_NAMESPACE", ""))
     hosts += re.findall(r"tcp://([\d.]+)", env.get("OMPI_MCA_orte_hnp_uri", ""))

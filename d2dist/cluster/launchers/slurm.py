@@ -9,7 +9,7 @@ from d2dist.cluster.launchers import Launcher
 from d2dist.cluster.placement import LOOPBACK, Endpoint, Environment, Placement, read_int
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, salloc's interactive shell and the like
-_STEP_DAEMON = re.compile(r"slurmstepd: \[[^.]*\.(\w+)")  # its title, with the step's id or name
+_STEP_DAEMON = re.compile(r"slurmstepd: \[[^.]*\.(\w+)")  # its process title names the step
 
 
 class Slurm(Launcher):
@@ -34,7 +34,7 @@ class Slurm(Launcher):
         # Under `srun --pty bash`, only the first task has a terminal to type this command into.
         if "SLURM_PTY_PORT" not in env or not any(p.has_terminal for p in processes[: depth + 1]):
             return True
-        # Unless srun was given the command itself, perhaps behind a wrapper such as `conda run`.
+        # But all tasks run a command given to srun itself, even behind a wrapper like `conda run`.
         arguments = list(processes[0].command[1:])
         given = list(task_and_parent[0].command) if task_and_parent else []
         return depth == 0 or (bool(arguments) and given[-len(arguments) :] == arguments)
@@ -79,7 +79,7 @@ def _step(env: Environment) -> str:
 
 
 def _depth_of_task(env: Environment, processes: Sequence[Process]) -> int:
-    """The place in `processes` of the one that SLURM started, or their number if none is."""
+    """The index in `processes` of the task that SLURM started, or `len(processes)` if absent."""
     pids, task = [str(each.pid) for each in processes], env.get("SLURM_TASK_PID", "")
     return pids.index(task) if task in pids else len(pids)
 

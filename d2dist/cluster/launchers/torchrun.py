@@ -24,7 +24,7 @@ class Torchrun(Launcher):
         names = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
         return Placement(
             launcher=self.name,
-            # Not MASTER_ADDR: nodes may spell it differently.
+            # MASTER_ADDR is left out of the id, because nodes may spell it differently.
             run_id=" ".join([self.name, *(env.get(name, "") for name in names)]),
             rank=rank,
             world_size=world_size,
