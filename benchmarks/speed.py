@@ -21,6 +21,8 @@ from passes import build_model
 from workloads import WIDE, demo_with_group_norm, photographs, resize
 
 import d2dist
+from d2dist import signals
+from d2dist.distributed.step_message import exchange
 from d2dist.preemption.stopper import Stopper
 from d2dist.settings import PreemptionSettings
 
@@ -67,11 +69,11 @@ def race(model: Any, dicts: list[dict], augmentation: Any, steps: int) -> str:
 def watching(model: Any, cfg: Any) -> str:
     demo = Contestant(SimpleTrainer, model, instantiate(cfg.dataloader.train))
     costs = []
-    with Stopper(None, PreemptionSettings()) as stopper:
+    with Stopper(None, PreemptionSettings()):
         for _ in range(200):
             demo.step()
             start = time.perf_counter()
-            stopper.is_due()
+            exchange(stop_signal=signals.received() or 0)
             costs.append(time.perf_counter() - start)
     # The rank that comes first waits for the other, as it would in the next step anyway.
     cost = statistics.mean(map(min, *comm.all_gather(costs)))

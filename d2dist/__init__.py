@@ -16,11 +16,11 @@ if sys.version_info < (3, 10):  # noqa: UP036  # nothing else in d2dist would ev
 
 from d2dist.errors import explain_missing_detectron2
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from d2dist.checkpoint.checkpointer import Checkpointer
-    from d2dist.config.changes import config_values
+    from d2dist.config.values import config_values
     from d2dist.distributed.collectives import (
         all_gather,
         all_reduce,
@@ -58,7 +58,7 @@ if TYPE_CHECKING:
     from d2dist.training.ddp import create_ddp_model
     from d2dist.training.trainer import Trainer
 
-# Read from the imports above, as Scientific Python's lazy loader reads a stub file.
+# The imports above declare the exports once, for type checkers and for `__getattr__` alike.
 _MODULE_OF = {
     alias.name: str(node.module)
     for node in ast.walk(ast.parse(pkgutil.get_data(__name__, "__init__.py") or ""))

@@ -48,21 +48,42 @@ def replace_hooks(trainer: Any, hooks: list) -> None:
     trainer._hooks = hooks
 
 
-def acts_before_a_step(hook: Any) -> bool:
+def take_over_loop(trainer: Any, hook: Any) -> list:
+    """End the trainer's loop over its hooks, which has reached `hook`. Returns those it had left.
+
+    Replacing the trainer's method would bypass a subclass's override, and taking the hooks out
+    would drop them from its `state_dict`. So the list that it loops over is swapped and emptied.
+    """
+    looped = trainer._hooks
+    trainer._hooks = looped.copy()
+    rest = looped[looped.index(hook) + 1 :]
+    looped.clear()
+    return rest
+
+
+def acts_in(hook: Any, method: str) -> bool:
+    """Whether `hook` does anything in `method`, such as "before_step"."""
     from detectron2.engine import CallbackHook, HookBase
 
     if type(hook) is CallbackHook:
-        return getattr(hook, "_before_step", None) is not None
-    return type(hook).before_step is not HookBase.before_step
+        return getattr(hook, f"_{method}", None) is not None
+    return getattr(getattr(hook, method), "__func__", None) is not getattr(HookBase, method)
+
+
+def metric_of(hook: Any) -> str | None:
+    """The metric by which `hook` chooses its file, if it is a `BestCheckpointer`."""
+    from detectron2.engine import BestCheckpointer
+
+    return getattr(hook, "_val_metric", None) if isinstance(hook, BestCheckpointer) else None
 
 
 def loader_of(precise_bn: Any) -> Any:
-    """None if the hook has disabled itself."""
+    """A `PreciseBN`'s loader, or None if the hook has disabled itself."""
     return getattr(precise_bn, "_data_loader", None)
 
 
 def batches_of_hook(hook: Any) -> Iterator | None:
-    """A `PreciseBN`'s, once it has begun."""
+    """A `PreciseBN`'s iterator, once it has begun to load."""
     return getattr(hook, "_data_iter", None)
 
 
@@ -101,14 +122,16 @@ def wrapping(owner: Any, name: str, wrapper: Callable) -> Iterator[None]:
 
 
 def adding_to_data_time(stepper: Any, seconds: Callable[[], float]) -> AbstractContextManager:
+    """Have the trainer log `seconds()` more as its wait for each batch."""
+
     def write(method: Callable, loss_dict: Any, data_time: float, *args: Any, **kwargs: Any) -> Any:
         return method(loss_dict, data_time + seconds(), *args, **kwargs)
 
     return wrapping(stepper, "_write_metrics", write)
 
 
-def setup_without_saving(cfg: Any, args: Any) -> dict[str, bytes]:
-    """`default_setup`. Returns the config's files, which it would write over an earlier run's."""
+def default_setup(cfg: Any, args: Any) -> dict[str, bytes]:
+    """Call detectron2's, but return the config's files, which might overwrite an earlier run's."""
     from detectron2.engine import defaults
 
     def is_true(record: logging.LogRecord) -> bool:
@@ -132,9 +155,9 @@ def config_files(cfg: Any) -> dict[str, bytes]:
 
 @contextlib.contextmanager
 def noting_drawn_seeds() -> Iterator[None]:
-    """A sampler does not show whether it was given its seed, so the draws are noted.
+    """Note the seeds that samplers draw, since a sampler does not show whether it was given one.
 
-    One that follows from a seed that `default_setup` was given counts as given.
+    A seed that follows from the one that `default_setup` was given counts as given.
     """
     draw, is_seeded = comm.shared_random_seed, False
 
@@ -166,7 +189,7 @@ def drawn_seeds_of(sampler: Any) -> dict[str, int]:
 
 
 def reseed_sampler(sampler: Any, seeds: dict[str, int]) -> None:
-    """Make it the sampler that had these `drawn_seeds_of`."""
+    """Give `sampler` the seeds that `drawn_seeds_of` found in an earlier attempt."""
     vars(sampler).update(seeds)
     if "_seed_subset" in seeds and hasattr(sampler, "_indexes_subset"):
         generator = torch.Generator().manual_seed(sampler._seed_subset)
@@ -206,14 +229,14 @@ def indices_dealt_at_once(worker_dataset: Any) -> int | None:
 
 
 def source_of_mapped_stream(dataset: Any) -> str | None:
-    """The attribute that holds its source, if it is what `MapDataset` makes of a stream."""
+    """The attribute that holds the stream, if `dataset` is what `MapDataset` makes of one."""
     from detectron2.data import common
 
     return "_dataset" if type(dataset) is common._MapIterableDataset else None
 
 
 def stock_loader_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Those of `options` that the stock builder takes. 0.6 has no `pin_memory`, for one."""
+    """The `options` that the stock builder takes. 0.6 has no `pin_memory`, for one."""
     from detectron2.data import build_detection_train_loader
 
     accepted = inspect.signature(build_detection_train_loader).parameters
@@ -243,6 +266,14 @@ def keys_that_do_not_fit(model: Any, weights: str) -> tuple[list[str], list[str]
     return missing, misshapen, [key for each in found for key in each.unexpected_keys]
 
 
+def opening_log_files_with(wrap: Callable[[Any], Any]) -> AbstractContextManager:
+    """Have `setup_logger` write its files through `wrap(stream)`."""
+    from detectron2.utils import logger
+
+    stream_of = logger._cached_log_stream
+    return patched(logger, _cached_log_stream=lambda name: wrap(stream_of(name)))
+
+
 def square_size(backbone: Any) -> int:
     """The square that a backbone has every batch padded to. 0.6 has no such thing."""
     return getattr(backbone, "padding_constraints", {}).get("square_size", 0)
@@ -256,7 +287,7 @@ def end_backward(trainer: Any, losses: dict[str, Any], data_time: float) -> None
 
 
 def default_trainer_using(wrap: Callable, trainer: Callable) -> AbstractContextManager:
-    """`DefaultTrainer` has a method to override for everything but its DDP and its train step."""
+    """Have `DefaultTrainer` use this DDP and this train step, for which it has no method."""
     from detectron2.engine import defaults, train_loop
 
     names = "SimpleTrainer", "AMPTrainer"  # a script may have put its own class there
@@ -265,7 +296,7 @@ def default_trainer_using(wrap: Callable, trainer: Callable) -> AbstractContextM
 
 
 def silence_iopath() -> None:
-    """Some releases of iopath print a harmless traceback from their telemetry."""
+    """Turn off iopath's telemetry, from which some of its releases print a harmless traceback."""
     from detectron2.utils.file_io import PathManager
 
     if hasattr(PathManager, "set_logging"):

@@ -1,9 +1,11 @@
 """Runs users' code in a throwaway fork, so that what it opens, fills or advances is lost."""
 
+import math
 import os
 import pickle
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Pipe
@@ -11,19 +13,27 @@ from typing import TypeVar
 
 import torch
 
-from d2dist import processes
+from d2dist import processes, signals
 from d2dist.compat import collectives_raising
 from d2dist.errors import D2DistError
 
 T = TypeVar("T")
+
+_TICK_S = 0.1
 
 
 class ForkFailed(Exception):
     """The work raised, crashed or took too long. The message says which."""
 
 
-def in_a_fork(work: Callable[[], T], timeout_s: float | None = None) -> T:
-    """The result of `work`, which must pickle. A `D2DistError` is raised as it is."""
+def in_a_fork(
+    work: Callable[[], T], timeout_s: float | None = None, after_a_stop_signal_s: float = math.inf
+) -> T:
+    """The result of `work`, which must pickle. A `D2DistError` is raised as it is.
+
+    Args:
+        after_a_stop_signal_s: how much longer to wait, once this process has had a stop signal.
+    """
     receiver, sender = Pipe(duplex=False)
     sys.stdout.flush()
     with warnings.catch_warnings():
@@ -36,8 +46,12 @@ def in_a_fork(work: Callable[[], T], timeout_s: float | None = None) -> T:
             os._exit(0)
     sender.close()
     try:
-        if not receiver.poll(timeout_s):
-            raise ForkFailed(f"no result in {timeout_s:g} s")
+        deadline = time.monotonic() + (timeout_s or math.inf)
+        while not receiver.poll(_TICK_S):
+            if signals.received():
+                deadline = min(deadline, time.monotonic() + after_a_stop_signal_s)
+            if time.monotonic() > deadline:
+                raise ForkFailed(f"no result in {timeout_s:g} s" if timeout_s else "a stop signal")
         result, error = pickle.loads(receiver.recv_bytes())
     except EOFError:
         raise ForkFailed("its process crashed") from None

@@ -76,6 +76,11 @@ class DataSettings:
 class StepSettings:
     micro_batch_size: int | str = _key("auto", require_auto_or_int)
 
+    @property
+    def size(self) -> int | None:
+        """The micro-batch size if one is given, or None for `auto`."""
+        return self.micro_batch_size if isinstance(self.micro_batch_size, int) else None
+
 
 @dataclass(frozen=True)
 class PreemptionSettings:

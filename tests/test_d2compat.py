@@ -49,6 +49,18 @@ def test_hooks_show_their_parts():
         print,
     )
     assert d2compat.writers_of(engine.PeriodicWriter([])) == []
+    assert d2compat.metric_of(engine.BestCheckpointer(1, None, "AP")) == "AP"
+
+
+def test_a_hook_can_take_over_the_trainers_loop():
+    def take_over(_):
+        calls.append(d2compat.take_over_loop(trainer, hooks[1]))
+
+    trainer, calls = engine.TrainerBase(), []
+    acts = lambda _: calls.append("first"), take_over, lambda _: calls.append("last")
+    trainer.register_hooks(hooks := [engine.CallbackHook(after_step=each) for each in acts])
+    trainer.after_step(), trainer.after_step()
+    assert (calls, d2compat.hooks_of(trainer)) == (["first", hooks[2:]] * 2, hooks)
 
 
 def test_the_default_trainer_is_still_built_the_same_way():

@@ -22,12 +22,13 @@ def main() -> int:
     import d2dist.compat  # noqa: F401  # before detectron2
     from d2dist.config.loading import find_config, load_config
     from d2dist.reports.forecast import forecast
+    from d2dist.run.build import build_run
 
     cfg = load_config(find_config("demo"), [])
     metrics = {}
     for line in Path(cfg.train.output_dir, "metrics.json").read_text().splitlines():
         metrics.update(json.loads(line))
-    expected = forecast(cfg, RANKS)
+    expected = forecast(build_run(cfg, weightless=True), RANKS)
     print(
         f"\nTrained {cfg.train.max_iter} steps on {RANKS} CPU ranks in "
         f"{time.monotonic() - start:.0f} s. The results are in {cfg.train.output_dir}.\n"

@@ -4,7 +4,7 @@
     srun python tools/train_net.py --config-file their_config.py [key=value ...]
 
 This is `d2dist train`, and takes every flag of detectron2's lazyconfig_train_net.py. The overrides
-that it applies to the config are in d2dist/training/overrides.py, and each gets a line in the log.
+that it applies to the config are in d2dist/config/overrides.py, and each gets a line in the log.
 """
 
 import sys

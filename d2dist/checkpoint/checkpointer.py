@@ -46,8 +46,7 @@ class Checkpointer(DetectionCheckpointer):
         start_iter: the iteration to start from, once `resume_or_load` has run.
         continues: whether this run continues an earlier one, even one that saved nothing.
         evaluated_at: the last iteration after which an evaluation ran to its end.
-        scores: those of each evaluation so far, by iteration.
-        restored_scalars: what a resume has put back into the event storage, for hooks to read.
+        scores: the scores of each evaluation so far, by iteration.
         saved_steps: how many steps the newest checkpoint that it wrote holds.
         has_begun: whether it has taken the folder over.
         config: set it to `config_values(cfg)`, to have a resume show what has changed.
@@ -75,7 +74,6 @@ class Checkpointer(DetectionCheckpointer):
         self.continues = False
         self.evaluated_at = -1
         self.scores: dict[int, dict[str, float]] = {}
-        self.restored_scalars: dict[str, tuple] = {}
         self.saved_steps = 0
         self._trainer = trainer
         models = {k: v for k, v in checkpointables.items() if isinstance(v, torch.nn.Module)}
@@ -135,7 +133,7 @@ class Checkpointer(DetectionCheckpointer):
         )
 
     def save(self, name: str, **kwargs: Any) -> None:
-        """As stock, for hooks that run on the main rank alone. It lacks the other ranks' state."""
+        """Save as stock does, for a hook on the main rank alone. Other ranks' state is left out."""
         if self.save_to_disk:
             self.write(name, self._contents([self._rank_state.alone()]) | plain(kwargs))
 
@@ -189,7 +187,7 @@ class Checkpointer(DetectionCheckpointer):
             )
 
     def _non_finite(self, weights: Mapping[str, Any]) -> list[str]:
-        """A buffer may well hold an infinity, as a mask or a running minimum does."""
+        """The names of spoilt weights. A buffer may hold an infinity, as a mask does."""
         buffers = dict(self.model.named_buffers(remove_duplicate=False))
         return [
             name
@@ -214,9 +212,9 @@ class Checkpointer(DetectionCheckpointer):
         return {"model": self.model.state_dict(), **plain(others)}
 
     def _compare(self, state: RunState | None, rates: list[float]) -> None:
-        """Say what differs from the saved run."""
+        """Log what differs from the saved run, and apply a new learning rate if that is wanted."""
         saved = state.config if state else None
-        # The main rank's, since a value may depend on the rank.
+        # The main rank compares, since a value may depend on the rank.
         self._changes = on_main_rank(
             lambda: differences(saved, self.config) if saved and self.config else []
         )
@@ -289,7 +287,7 @@ class Checkpointer(DetectionCheckpointer):
         return [h.scheduler for h in d2compat.hooks_of(self._trainer) if isinstance(h, LRScheduler)]
 
     def _unsaved_schedulers(self) -> list[Any]:
-        """Those that their hook leaves out, as 0.6's does with torch's own."""
+        """The schedulers whose hook saves nothing, as detectron2 0.6's does with torch's own."""
         mine = d2compat.hooks_of(self._trainer)
         found = [h.scheduler for h in mine if isinstance(h, LRScheduler) and not h.state_dict()]
         return [each for each in found if hasattr(each, "state_dict")]

@@ -1,11 +1,11 @@
 """The state of hooks that detectron2's trainer leaves out of a checkpoint.
 
-It stores the main rank's `state_dict` of the first hook of each class. `BestCheckpointer` and
-`PreciseBN` have none.
+That trainer stores only the main rank's `state_dict`, and only of the first hook of each class.
+`BestCheckpointer` and `PreciseBN` have no `state_dict` at all.
 """
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,13 +21,13 @@ _LARGE_BYTES = 2**20
 
 
 def large_tensors(trainer: Any) -> dict[str, list[torch.Tensor]]:
-    """Those of hooks whose state is worth storing only where it differs from the main rank's."""
+    """The tensors of hooks so large that a rank stores them only if they differ from rank 0's."""
     found = {key: list(plain_tensors(hook.state_dict())) for key, hook in _by_key(trainer)}
     return {key: own for key, own in found.items() if sum(t.nbytes for t in own) > _LARGE_BYTES}
 
 
 def capture(trainer: Any, as_on_main: Container[str] = ()) -> dict[str, Any]:
-    """This rank's."""
+    """This rank's hooks' state by key, without those that `as_on_main` names."""
     states: dict[str, Any] = {}
     for key, hook in _by_key(trainer):
         if names := _saved_attributes(hook):
@@ -44,7 +44,7 @@ def capture(trainer: Any, as_on_main: Container[str] = ()) -> dict[str, Any]:
 
 
 def restore(trainer: Any, states: dict[str, Any]) -> None:
-    prepare(trainer)
+    prepare([hook for _, hook in _by_key(trainer)], trainer)
     for key, hook in _by_key(trainer):
         if key not in states:
             continue
@@ -54,9 +54,9 @@ def restore(trainer: Any, states: dict[str, Any]) -> None:
             (_batches_of(hook) or hook).load_state_dict(states[key])
 
 
-def prepare(trainer: Any) -> None:
+def prepare(registered: Iterable[HookBase], trainer: Any) -> None:
     """Give each `PreciseBN` an iterator whose place can be saved."""
-    for hook in d2compat.hooks_of(trainer):
+    for hook in registered:
         loader = d2compat.loader_of(hook) if isinstance(hook, hooks.PreciseBN) else None
         if loader is not None and _batches_of(hook) is None:
             d2compat.replace_batches_of_hook(hook, _Batches(loader, loader is trainer.data_loader))
@@ -65,7 +65,7 @@ def prepare(trainer: Any) -> None:
 def _saved_attributes(hook: HookBase) -> tuple[str, ...]:
     if isinstance(hook, hooks.BestCheckpointer) and not hasattr(hook, "load_state_dict"):
         return "best_metric", "best_iter"
-    return ("pending_scalars",) if hasattr(hook, "pending_scalars") else ()
+    return getattr(hook, "attributes_in_checkpoint", ())
 
 
 def _batches_of(hook: HookBase) -> "_Batches | None":

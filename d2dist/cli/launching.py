@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from detectron2.engine import default_argument_parser
 
-from d2dist.config.loading import Preview
+from d2dist.config.preview import Preview
 from d2dist.launcher.launch import launch
 
 

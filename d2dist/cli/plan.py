@@ -12,8 +12,9 @@ from tabulate import tabulate
 
 from d2dist.config.loading import find_config, load_config
 from d2dist.reports.forecast import Forecast, Schedule, forecast
-from d2dist.reports.plots import draw
-from d2dist.reports.step_times import measure
+from d2dist.reports.plots import draw_steps
+from d2dist.reports.step_times import time_steps
+from d2dist.run.build import build_run
 
 _NOISE = 1.03
 
@@ -28,15 +29,16 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_intermixed_args(argv)
     with contextlib.redirect_stdout(sys.stderr):  # datasets talk while they load
         cfg = load_config(find_config(args.config_file), args.opts)
-        result = forecast(cfg, args.ranks)
-        seconds = measure(cfg, result) if args.measure else None
+        run = build_run(cfg, weightless=not args.measure)
+        result = forecast(run, args.ranks)
+        seconds = time_steps(run, result) if args.measure else None
     print(report(result, seconds))
     if args.plot:
-        draw(result, args.plot)
+        draw_steps(result, args.plot)
 
 
 def report(result: Forecast, seconds: list[float] | None = None) -> str:
-    """`seconds` are a step's under each schedule, and infinite where memory ran out."""
+    """The table and its notes. `seconds` holds each schedule's step time, if that was measured."""
     steps, ranks = result.chosen.real.shape[:2]
     rows = [_row(each, result) for each in result.schedules]
     notes = [f"* {result.reason}"]

@@ -10,10 +10,9 @@ from typing import Any
 
 from tabulate import tabulate
 
-from d2dist.errors import ConfigError
-from d2dist.reports.status import Curves, read_curves, summarise
+from d2dist.reports.plots import draw_progress
+from d2dist.reports.status import headline_scores, read_curves, summarise
 
-_MOST_SCORES = 6
 _ACTIVITIES = {"data": "waiting for data"}
 
 
@@ -28,7 +27,7 @@ def main(argv: Sequence[str]) -> None:
     with contextlib.suppress(BrokenPipeError):  # as under `| head`
         print(json.dumps(run, indent=1) if args.json else report(run), flush=True)
     if args.plot:
-        draw(run, curves, args.plot)
+        draw_progress(run, curves, args.plot)
 
 
 def report(run: dict[str, Any]) -> str:
@@ -45,7 +44,7 @@ def report(run: dict[str, Any]) -> str:
     if total := sum(run["seconds"].values()):
         spent = (f"{_ACTIVITIES.get(k, k)} {v / total:.0%}" for k, v in run["seconds"].items())
         parts.append(f"time: {_duration(total)}, of which {', '.join(spent)}")
-    if names := _headline(run):
+    if names := headline_scores(run):
         rows = [[name, *run["scores"][name].values()] for name in names]
         columns = ["score", "latest", "at iteration", "best", "at iteration"]
         parts.append(tabulate(rows, columns, floatfmt=".4g"))
@@ -66,39 +65,3 @@ def _row(number: int, attempt: dict[str, Any]) -> dict[str, Any]:
 
 def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
-
-
-def _headline(run: dict[str, Any]) -> list[str]:
-    """The first score and the usual summaries, or the first few if there are none of those."""
-    names = list(run["scores"])
-    usual = [n for n in names if n.rpartition("/")[2] in ("AP", "AP50", "PQ", "mIoU", "val_loss")]
-    return list(dict.fromkeys([*names[:1], *usual] if usual else names))[:_MOST_SCORES]
-
-
-def draw(run: dict[str, Any], curves: Curves, path: str) -> None:
-    from matplotlib.figure import Figure  # slow to import, and seldom needed
-
-    figure = Figure(figsize=(11, 3.8), dpi=110, layout="constrained")
-    losses, scores = figure.subplots(1, 2, sharex=True)
-    for name in dict.fromkeys(["total_loss", *_headline(run)]):
-        if name in curves:
-            panel, marker = losses if "loss" in name else scores, "o" * (name in run["scores"])
-            panel.plot(*zip(*curves[name], strict=True), marker=marker, markersize=3, label=name)
-    if first := next(iter(run["scores"]), None):
-        best, panel = run["scores"][first], losses if "loss" in first else scores
-        panel.plot(best["best_at"], best["best"], "k*", markersize=11, label=f"best {first}")
-    for panel, title in [(losses, "loss"), (scores, "scores")]:
-        for number, attempt in enumerate(run["attempts"], 1):
-            start, end = attempt["start_step"], attempt["end_step"]
-            panel.axvspan(start, end, color="0.5", alpha=0.07 + 0.1 * (number % 2), linewidth=0)
-            if len(run["attempts"]) <= 8:
-                where = {"transform": panel.get_xaxis_transform(), "ha": "center", "size": 8}
-                panel.text((start + end) / 2, 1.01, f"attempt {number}", **where)
-        panel.set(xlabel="iteration", ylabel=title, xlim=(0, 1.02 * max(1, run["steps"])))
-        panel.spines[["top", "right"]].set_visible(False)
-        if panel.lines:
-            panel.legend(frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.16))
-    try:
-        figure.savefig(path)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot write --plot {path}: {error}") from None

@@ -1,28 +1,21 @@
-"""Loads a LazyConfig with its overrides, and reads its launch keys before any rank exists."""
+"""Finds a LazyConfig, and loads it with its overrides."""
 
-import contextlib
 import itertools
 import logging
-import multiprocessing
-import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from detectron2.config import LazyConfig
 from detectron2.utils.file_io import PathManager
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from d2dist import d2compat, signals
+from d2dist import d2compat
 from d2dist.errors import ConfigError, did_you_mean
-from d2dist.settings import SamplerSettings, Settings, read_settings
 
 logger = logging.getLogger(__name__)
 
-_PEEK_AFTER_SIGNAL_S = 2
 _LAZY_KEY_OF = {
     "SOLVER.MAX_ITER": "train.max_iter",
     "SOLVER.BASE_LR": "optimizer.lr",
@@ -41,15 +34,6 @@ _LAZY_KEY_OF = {
     "OUTPUT_DIR": "train.output_dir",
     "SEED": "train.seed",
 }
-
-
-@dataclass(frozen=True)
-class Preview:
-    """What has to be known of a config before the ranks start."""
-
-    settings: Settings
-    device: str
-    output_dir: str | None
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -74,6 +58,7 @@ def find_config(name: str) -> str:
 
 
 def load_config(path: str, overrides: Sequence[str]) -> DictConfig:
+    d2compat.silence_iopath()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "pkg_resources is deprecated")  # detectron2's own import
         cfg = LazyConfig.load(path)
@@ -83,7 +68,7 @@ def load_config(path: str, overrides: Sequence[str]) -> DictConfig:
             f"examples/yacs_train_net.py."
         )
     known = [*map(str, cfg), "d2dist"]
-    _override(cfg, overrides)
+    apply_overrides(cfg, overrides)
     for key in cfg.keys() - known:
         typed = next((o.partition("=")[0] for o in overrides if o.startswith(str(key))), "")
         hint = f" Did you mean {_LAZY_KEY_OF[typed]}?" if typed in _LAZY_KEY_OF else ""
@@ -94,63 +79,7 @@ def load_config(path: str, overrides: Sequence[str]) -> DictConfig:
     return cfg
 
 
-def preview(cfg: Any) -> Preview:
-    return Preview(
-        replace(read_settings(cfg), sampler=SamplerSettings()),  # a callable may not pickle
-        str(OmegaConf.select(cfg, "train.device", default="auto")),
-        OmegaConf.select(cfg, "train.output_dir"),
-    )
-
-
-def peek(path: str | None, overrides: Sequence[str]) -> Preview:
-    """A config's preview, from a throwaway fork.
-
-    This process must not load it yet: a config may ask for the world size, and one that registers
-    a dataset cannot be loaded twice. If the fork fails, the overrides alone count, and the real
-    load will show what is wrong.
-    """
-    from_overrides = preview(_override(OmegaConf.create(), [o for o in overrides if _is_early(o)]))
-    if not path:
-        return from_overrides
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    fork = multiprocessing.get_context("fork")
-    child = fork.Process(target=_peek, args=(path, overrides, sender))
-    child.start()
-    sender.close()
-    try:
-        while not receiver.poll(0.1):
-            if signals.received() and not receiver.poll(_PEEK_AFTER_SIGNAL_S):
-                return from_overrides
-        seen = receiver.recv()
-    except EOFError:
-        return from_overrides
-    finally:
-        child.kill()
-        child.join()
-    if isinstance(seen, ConfigError):
-        raise seen
-    return seen
-
-
-def _peek(path: str, overrides: Sequence[str], sender: Connection) -> None:
-    null = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, 1)
-    os.dup2(null, 2)
-    with contextlib.suppress(Exception):
-        cfg = load_config(path, overrides)
-        try:
-            sender.send(preview(cfg))
-        except ConfigError as error:
-            sender.send(error)
-
-
-def _is_early(override: str) -> bool:
-    """Whether a preview needs it, and can read it without the file."""
-    wanted = override.startswith(("d2dist.", "train.device=", "train.output_dir="))
-    return wanted and "${" not in override
-
-
-def _override(cfg: Any, overrides: Sequence[str]) -> Any:
+def apply_overrides(cfg: Any, overrides: Sequence[str]) -> Any:
     for override, following in itertools.zip_longest(overrides, overrides[1:], fillvalue="VALUE"):
         if override.startswith("-"):
             raise ConfigError(f"{override} comes after an override. Put all flags first.")

@@ -45,7 +45,10 @@ def mean_losses(model: nn.Module, loader: Iterable, iteration: int) -> dict[str,
 
 
 def _in_step(loader: Iterable) -> Iterator[tuple[Any, int]]:
-    """Batches and their lengths, equally many on all ranks, since a loss may call a collective."""
+    """Batches and their lengths. A rank that has run out borrows a batch, with a length of 0.
+
+    All ranks must run equally many, since a loss may call a collective.
+    """
     for batch in itertools.chain(loader, itertools.repeat(None)):
         have = comm.all_gather(batch is not None)
         if not any(have):
@@ -70,7 +73,12 @@ def _seeded() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """Its modes, buffers and attributes, such as the normaliser of RetinaNet's loss."""
+    """Put back the model's modes, buffers and attributes, which a forward pass may change.
+
+    Nothing plainer serves. `state_dict` misses attributes such as RetinaNet's loss normaliser. A
+    deep copy of the model fails on a cached activation, and its closures still reach the original.
+    So this notes what each module holds, two levels deep.
+    """
     containers: list[Any] = [vars(module) for module in model.modules()]
     for _ in range(2):  # and the buffers, counters and helper objects that those hold
         held = [x for each in containers if isinstance(each, dict) for x in each.values()]
@@ -105,7 +113,7 @@ def _is_helper(value: Any) -> bool:
 
 
 def _may_change(value: Any) -> bool:
-    """A frozen parameter may be a codebook that the forward pass updates, unless it is large."""
+    """Whether a pass may write to `value`. A small frozen parameter may be a codebook."""
     if isinstance(value, nn.Parameter):
         return not value.requires_grad and value.numel() <= _LARGEST_CODEBOOK
     return isinstance(value, torch.Tensor) and value.layout == torch.strided

@@ -1,4 +1,4 @@
-"""d2dist's hooks, as one list. `checkpoint/hook_order.py` places users' hooks among them."""
+"""`training_hooks`: all of d2dist's hooks and the usual writers, as one list."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -11,14 +11,9 @@ from detectron2.utils.events import EventWriter, TensorboardXWriter
 
 from d2dist import rng
 from d2dist.checkpoint.checkpointer import Checkpointer
-from d2dist.hooks.attempt_log import Progress
-from d2dist.hooks.data_checks import DataChecks
 from d2dist.hooks.evaluation import EvalHook
-from d2dist.hooks.metrics_file import MetricsFile
-from d2dist.hooks.order import Stage
 from d2dist.hooks.preemption import Preemption
 from d2dist.hooks.saving import PeriodicCheckpointer
-from d2dist.hooks.stalls import Stalls
 from d2dist.hooks.useful_share import UsefulShare
 from d2dist.hooks.writers import Console, Epochs, Writers
 from d2dist.preemption.stopper import Stopper
@@ -30,8 +25,7 @@ class Hooks(contextlib.ExitStack, list):
     """A list of hooks. Leaving its `with` block removes their signal handlers and threads."""
 
     def find(self, kind: type[Hook]) -> Hook:
-        """The last of that class."""
-        return next(hook for hook in reversed(self) if isinstance(hook, kind))
+        return next(hook for hook in self if isinstance(hook, kind))
 
 
 def training_hooks(
@@ -49,25 +43,22 @@ def training_hooks(
     """d2dist's hooks and the usual writers. Register them on every rank.
 
     Args:
-        writers: beside metrics.json's. By default, the console's and TensorBoard's.
+        writers: those beside metrics.json's. By default, the console's and TensorBoard's.
         optimize_jit: let TorchScript optimise, at the price of an exact resume. By default it
             does on CUDA, unless torch's deterministic mode is on.
         saving: for `PeriodicCheckpointer`: `period`, and optionally `max_to_keep`.
     """
     hooks, saver = Hooks(), PeriodicCheckpointer(checkpointer, **saving)
     preemption = hooks.enter_context(Preemption(saver, stopper))
-    evaluation, checks = EvalHook(eval_period, evaluate, preemption), DataChecks(checkpointer)
-    early = late = progress = None
+    hooks += [saver, preemption, UsefulShare(log_period), Epochs()]
+    if not optimize_jit:
+        hooks.append(_PlainTorchScript(always=optimize_jit is not None))
+    hooks.append(EvalHook(eval_period, evaluate, preemption))
     if comm.is_main_process():
-        metrics, progress = MetricsFile(checkpointer), Progress(evaluation, preemption)
         if writers is None:
             writers = [Console(max_iter), TensorboardXWriter(checkpointer.save_dir)]
             hooks.callback(_close_quietly, writers[-1])
-        early = Writers([metrics], log_period, checkpointer, Stage.BEFORE_EVALUATION)
-        late = Writers([metrics, *writers], log_period, checkpointer, Stage.WRITING)
-    jit = None if optimize_jit else _PlainTorchScript(always=optimize_jit is not None)
-    hooks.extend([saver, jit, progress, checks.sender, UsefulShare(log_period), checks, Epochs()])
-    hooks.extend([early, evaluation, late, Stalls(preemption), preemption])
+        hooks.append(Writers(writers, log_period, checkpointer))
     return hooks
 
 

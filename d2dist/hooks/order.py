@@ -1,87 +1,95 @@
-"""The order in which a trainer's hooks run, whatever the order in which they were registered."""
+"""Sorts a trainer's hooks into the groups that the step boundary runs."""
 
-import enum
-import inspect
-from collections.abc import Iterator
-from types import CodeType
-from typing import Any
+import logging
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
 
 from detectron2.engine import HookBase, hooks
 
 from d2dist import d2compat
+from d2dist.hooks.best import BestCheckpoint
+from d2dist.hooks.evaluation import EvalHook
+from d2dist.hooks.preemption import Preemption
+from d2dist.hooks.saving import PeriodicCheckpointer
+from d2dist.hooks.useful_share import UsefulShare
 
-_READS_SCORES = {
-    "latest",
-    "latest_with_smoothing_hint",
-    "history",
-    "histories",
-    "_last_eval_results",
+logger = logging.getLogger(__name__)
+
+# These finish or time the step itself. Any other hook joins them with `before_evaluation = True`.
+_BEFORE_EVALUATION = hooks.LRScheduler, hooks.PreciseBN, hooks.IterationTimer, hooks.TorchProfiler
+_GROUP_OF = {
+    UsefulShare: "shares",
+    EvalHook: "evaluations",
+    BestCheckpoint: "best",
+    hooks.PeriodicWriter: "writers",
+    PeriodicCheckpointer: "savers",
+    Preemption: "preemptions",
 }
 
 
-class Stage(enum.IntEnum):
-    """Hooks of one stage keep their order. A hook may name its own, in the attribute `stage`."""
+@dataclass
+class HookGroups:
+    """The groups in the order in which they run. Each keeps the order of registration."""
 
-    BEFORE_EVALUATION = enum.auto()
-    EVALUATION = enum.auto()
-    AFTER_EVALUATION = enum.auto()
-    READING_SCORES = enum.auto()
-    WRITING = enum.auto()
-    SAVING = enum.auto()
-    ENDING = enum.auto()
+    before_evaluation: list[HookBase] = field(default_factory=list)
+    shares: list[UsefulShare] = field(default_factory=list)
+    evaluations: list[EvalHook] = field(default_factory=list)
+    best: list[BestCheckpoint] = field(default_factory=list)
+    users: list[HookBase] = field(default_factory=list)
+    writers: list[HookBase] = field(default_factory=list)
+    savers: list[PeriodicCheckpointer] = field(default_factory=list)
+    preemptions: list[Preemption] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, registered: Iterable[HookBase]) -> "HookGroups":
+        groups = cls()
+        for hook in registered:
+            name = next((n for kind, n in _GROUP_OF.items() if isinstance(hook, kind)), "users")
+            if getattr(hook, "before_evaluation", isinstance(hook, _BEFORE_EVALUATION)):
+                name = "before_evaluation"
+            getattr(groups, name).append(hook)
+        return groups
 
-def arrange(trainer: Any) -> None:
-    """Sort the hooks. A loop over them that has begun goes on in the former order."""
-    registered = d2compat.hooks_of(trainer)
-    stages = [getattr(hook, "stage", None) for hook in registered]
-    evaluation = next((n for n, s in enumerate(stages) if s is Stage.EVALUATION), len(stages))
-    for place, hook in enumerate(registered):
-        if not isinstance(stages[place], Stage):
-            stages[place] = _stage_of(hook, is_late=place > evaluation)
-    pairs = sorted(zip(stages, registered, strict=True), key=lambda pair: pair[0] or 0)
-    d2compat.replace_hooks(trainer, [hook for _, hook in pairs])
+    def evaluations_due(self, iteration: int) -> list[EvalHook]:
+        return [each for each in self.evaluations if each.is_due(iteration)]
 
-
-def after_evaluation(trainer: Any) -> list[HookBase]:
-    """Those that a checkpoint from before an evaluation still owes that step's `after_step`."""
-    stages = [(getattr(hook, "stage", None), hook) for hook in d2compat.hooks_of(trainer)]
-    start = next(n for n, (stage, _) in enumerate(stages) if stage is Stage.EVALUATION)
-    later = stages[start + 1 :]
-    return [hook for stage, hook in later if stage not in (Stage.SAVING, Stage.ENDING)]
-
-
-def _stage_of(hook: HookBase, *, is_late: bool) -> Stage:
-    if isinstance(hook, hooks.PeriodicWriter):
-        return Stage.WRITING
-    if getattr(hook, "reads_scores", not _READS_SCORES.isdisjoint(_names_used_by(hook))):
-        return Stage.READING_SCORES
-    # A checkpoint from before an evaluation must not fall between a hook's two halves.
-    is_early = d2compat.acts_before_a_step(hook) or isinstance(
-        hook, hooks.LRScheduler | hooks.PreciseBN
-    )
-    return Stage.AFTER_EVALUATION if is_late and not is_early else Stage.BEFORE_EVALUATION
+    def users_after(self, scores: Container[str]) -> list[HookBase]:
+        """Users' hooks. A `BestCheckpointer` of one of `scores` saves before any other can act."""
+        return sorted(self.users, key=lambda hook: d2compat.metric_of(hook) not in scores)
 
 
-def _names_used_by(hook: HookBase) -> Iterator[str]:
-    """In its methods and callbacks, and in the functions of their own modules that those call."""
-    owners = [hook, *type(hook).__mro__]
-    held = (
-        inspect.unwrap(x) for each in owners for x in vars(each).values() if inspect.isroutine(x)
-    )
-    waiting, seen = [each for each in held if hasattr(each, "__code__")], set()
-    while waiting:
-        if (function := waiting.pop()) in seen:
-            continue
-        seen.add(function)
-        names = list(_names_in(function.__code__))
-        yield from names
-        called = filter(inspect.isfunction, map(function.__globals__.get, names))
-        waiting += [each for each in called if each.__globals__ is function.__globals__]
+def spans_the_step(hook: HookBase) -> bool:
+    """Whether `hook` has both a `before_step` and an `after_step`, which may need the former."""
+    return d2compat.acts_in(hook, "before_step") and d2compat.acts_in(hook, "after_step")
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _names_in(each)
+def owed_hooks(registered: list[HookBase], evaluates: bool) -> list[HookBase]:
+    """The users' hooks that had yet to see the step of the checkpoint that was just loaded.
+
+    Args:
+        evaluates: whether that step's evaluation is still to run.
+    """
+    groups = HookGroups.of(registered)
+    if not groups.evaluations:
+        return []
+    evaluation = groups.evaluations[0]
+    if evaluation.step_is_unfinished is not None:
+        return [h for h in groups.users if evaluation.step_is_unfinished and not spans_the_step(h)]
+    if not evaluates:
+        return []
+    # A checkpoint from before 0.3.0 does not say. Those releases saved it after the hooks that have
+    # a `before_step` or were registered before the evaluation, unless such a hook read scores.
+    earlier = registered[: registered.index(evaluation)]
+    done = [
+        hook
+        for hook in groups.users
+        if (hook in earlier or spans_the_step(hook)) and d2compat.acts_in(hook, "after_step")
+        if not getattr(hook, "reads_scores", isinstance(hook, hooks.BestCheckpointer))
+    ]
+    if done:
+        logger.warning(
+            f"The release that wrote this checkpoint ran "
+            f"{', '.join(type(hook).__name__ for hook in done)} ahead of the evaluation, so the "
+            f"resumed step does not run that again. CHANGELOG.md has the upgrade step."
+        )
+    return [hook for hook in groups.users if hook not in done]

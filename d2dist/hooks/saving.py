@@ -3,36 +3,33 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from detectron2.engine import CallbackHook, HookBase
+from detectron2.engine import HookBase
 from detectron2.utils import comm
 from torch import nn
 
 from d2dist import d2compat
-from d2dist.checkpoint import hook_state
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.checkpoint.snapshot import Snapshots, is_same, storages_in
 from d2dist.distributed.shared_errors import on_main_rank
-from d2dist.distributed.step_message import messages
 from d2dist.errors import require_int
-from d2dist.hooks import order as hook_order
-from d2dist.hooks.order import Stage
+
+Contents = dict[str, Any]
 
 
 class PeriodicCheckpointer(HookBase):
     """Saves every `period` steps, in the background, and at the end.
 
-    It puts the trainer's hooks in order, so that a checkpoint holds a step that all have finished.
-    `max_to_keep` holds across restarts.
+    It brings the step boundary with it, so that a checkpoint holds a step that all hooks have
+    finished. `max_to_keep` holds across restarts. Every rank must call each method but `write` and
+    `write_held`.
 
     Attributes:
-        seconds: for which saving has held training up, since this start.
+        seconds: the time for which saving has held training up, in this attempt.
     """
-
-    stage = Stage.SAVING
 
     def __init__(
         self,
@@ -40,104 +37,49 @@ class PeriodicCheckpointer(HookBase):
         period: int,
         max_to_keep: int | None = None,
         file_prefix: str = "model",
-        max_iter: int | None = None,  # as in stock, the trainer's counts
+        max_iter: int | None = None,  # detectron2's hook takes and ignores it too
     ) -> None:
         self.checkpointer = checkpointer
+        self.seconds = 0.0
         self._period = require_int("train.checkpointer.period", int(period), 1)
         self._keep = None if max_to_keep is None else require_int("max_to_keep", max_to_keep, 1)
         self._prefix = file_prefix
         self._writer = checkpointer.writer
         self._snapshots = Snapshots()
-        self.seconds = 0.0
-        self._stepped_at: int | None = None  # the step that has begun, unless the final file has it
-        self._saved_at: int | None = None
-        self._is_saved_for_good = False
-        self._hook_count = 0
-        self._written: dict[str, Any] | None = None  # the snapshot, while it is the newest file's
+        self._unsaved_at: int | None = None  # the current step, until a numbered file has it
+        self._has_trained = False  # since the final file was written
+        self._written: Contents | None = None  # the snapshot, while it is the newest file's
+        self._held: tuple[str, Contents] | None = None  # the snapshot, while it is in no file
+        self._provisional: str | None = None  # a checkpoint that the next one replaces
 
     @property
     def name(self) -> str:
         return f"{self._prefix}_{self.trainer.iter:07d}"
 
-    @property
-    def has_unsaved_steps(self) -> bool:
-        return self._stepped_at == self.trainer.iter != self._saved_at
-
-    @property
-    def _is_overridden(self) -> bool:
-        """A subclass may do more with each file, such as upload it."""
-        own, base = type(self), PeriodicCheckpointer
-        return own.save is not base.save or own.write is not base.write
-
     def before_train(self) -> None:
-        self._stepped_at, self._is_saved_for_good = None, False
-        messages.reset()
+        from d2dist.hooks.boundary import StepBoundary  # which imports this module
+
+        self._unsaved_at, self._has_trained = None, False
         self.checkpointer.begin_training()
-        self.once_all_hooks_have_begun(lambda: None)
-        if self.trainer.start_iter == self.trainer.max_iter > 0:
-            self.trainer.iter -= 1
-            self.save_final()  # the run may have been killed between its last two saves
-            self.trainer.iter += 1
-
-    def once_all_hooks_have_begun(self, work: Callable[[], None]) -> None:
-        """From a hook's `before_train`. The hooks are in their order by then."""
-
-        def run(_: object) -> None:
-            self._arrange(without=last)
-            work()
-
-        self.trainer.register_hooks([last := CallbackHook(before_train=run)])
+        if not any(isinstance(hook, StepBoundary) for hook in d2compat.hooks_of(self.trainer)):
+            self.trainer.register_hooks([StepBoundary()])
 
     def before_step(self) -> None:
-        messages.outgoing["save_failed"] = self._writer.has_failed
-        self._stepped_at, self._is_saved_for_good = self.trainer.iter, False
-        if len(d2compat.hooks_of(self.trainer)) != self._hook_count:
-            self._arrange()
+        self._unsaved_at, self._has_trained = self.trainer.iter, True
 
     def after_step(self) -> None:
         self.save_if_due()
         if self.trainer.iter + 1 >= self.trainer.max_iter:
             self.save_final()
-        elif self.trainer.iter == self.trainer.start_iter and self.has_unsaved_steps:
+        elif self.trainer.iter == self.trainer.start_iter and not (self._written or self._held):
             self._reserve_memory()
 
-    def save_if_due(self) -> None:
-        """Every rank must call this, and the three below."""
-        if messages.end_step(self.trainer.iter)["save_failed"].any():
-            on_main_rank(self._writer.wait)
-        done = self.trainer.iter + 1
-        if done % self._period or not self.has_unsaved_steps:
-            return
-        if done >= self.trainer.max_iter or self._is_overridden:
-            self.save()
-        else:
-            self._save_in_background()
-
-    def save_again(self) -> None:
-        """If this step has a checkpoint, replace that once all hooks have run."""
-        self._saved_at = None
-
-    def save_for_good(self) -> None:
-        """Save this step now, and not again, whatever hooks still do."""
-        self.save()
-        self._is_saved_for_good = True
-
-    def save_final(self) -> None:
-        final, folder = f"{self._prefix}_final", self.checkpointer.folder
-        is_new = self._stepped_at == self.trainer.iter
-        if is_new or on_main_rank(lambda: folder.manifest().checkpoints[-1:] != [f"{final}.pth"]):
-            with self._timed():
-                self.checkpointer.save_together(final)
-        self._stepped_at = None
-
     def after_train(self) -> None:
-        self._written, self._snapshots = None, Snapshots()
-        self._writer.wait(quietly=sys.exc_info()[0] is not None)  # the first error is the news
+        self._written, self._held, self._snapshots = None, None, Snapshots()
+        self._writer.wait(quietly=sys.exc_info()[0] is not None)  # an earlier error goes first
 
     def save(self) -> None:
-        """Return with this step's checkpoint in place. Every rank must call this."""
-        if self._is_saved_for_good:
-            return
+        """Return with this step's checkpoint in place."""
 
         def write_if_new() -> None:
             self._writer.wait()
@@ -149,30 +91,74 @@ class PeriodicCheckpointer(HookBase):
             on_main_rank(write_if_new)
         self._note_saved()
 
-    def write(self, contents: dict[str, Any]) -> None:
+    def write(self, contents: Contents) -> None:
         self._write(self.name, contents)
 
-    def saving_later(self) -> Callable[[], None]:
-        """A function with which the main rank alone can save this step. All ranks must ask."""
-        if not self.has_unsaved_steps:
-            return self._writer.wait
-        return partial(self._write, self.name, self._copy())
-
-    def _save_in_background(self) -> None:
+    def save_if_due(self) -> None:
+        if not self._is_due():
+            return
+        own, base = type(self), PeriodicCheckpointer
+        is_overridden = own.save is not base.save or own.write is not base.write  # as to upload
+        if is_overridden or self.trainer.iter + 1 >= self.trainer.max_iter:
+            self.save()
+            return
         contents = self._copy()
         if comm.is_main_process():
             self._writer.start(partial(self._write, self.name, contents))
             self._written = contents
         self._note_saved()
 
-    def _note_saved(self) -> None:
-        self._saved_at = self.trainer.iter
+    def save_again(self) -> None:
+        """Have `after_step` replace the checkpoint that this step already has."""
+        self._unsaved_at = self.trainer.iter
+
+    def save_final(self) -> None:
+        final, folder = f"{self._prefix}_final", self.checkpointer.folder
+        if self._has_trained or on_main_rank(
+            lambda: folder.manifest().checkpoints[-1:] != [f"{final}.pth"]
+        ):
+            with self._timed():
+                self.checkpointer.save_together(final)
+        self._has_trained, self._unsaved_at, self._held = False, None, None
+
+    def hold(self) -> None:
+        """Copy this step, unless it is saved, so that the main rank can write it alone later.
+
+        The ranks cannot talk during an evaluation, and an evaluation may swap the weights.
+        """
+        if self._unsaved_at == self.trainer.iter:
+            self._held = self.name, self._copy()
+
+    def write_held(self) -> None:
+        """On the main rank, from any thread: return with the held step in a file."""
+        self._writer.wait()
+        if self._held:
+            self._write(*self._held)
+
+    def save_held(self) -> None:
+        on_main_rank(self.write_held)
         self.checkpointer.advise_to_resume()
 
-    def _copy(self) -> dict[str, Any]:
+    def save_held_if_due(self) -> None:
+        """Write the held step in the background, to stand in until this step's file exists."""
+        if self._is_due() and self._held:
+            (name, contents), self._held = self._held, None
+            if comm.is_main_process():
+                self._writer.start(partial(self.checkpointer.write, name, contents))
+                self._provisional = f"{name}.pth"
+            self.checkpointer.advise_to_resume()
+
+    def _is_due(self) -> bool:
+        return self._unsaved_at == self.trainer.iter and (self.trainer.iter + 1) % self._period == 0
+
+    def _note_saved(self) -> None:
+        self._unsaved_at = self._held = None
+        self.checkpointer.advise_to_resume()
+
+    def _copy(self) -> Contents:
         with self._timed():
-            on_main_rank(self._writer.wait)  # it reads the memory that the copy goes to
-            self._written = None
+            on_main_rank(self._writer.wait)  # the writer reads the memory that the copy goes to
+            self._written = self._held = None
             return self._snapshots.take(self.checkpointer.snapshot())
 
     @contextlib.contextmanager
@@ -181,15 +167,8 @@ class PeriodicCheckpointer(HookBase):
         yield
         self.seconds += time.perf_counter() - start
 
-    def _arrange(self, without: HookBase | None = None) -> None:
-        others = [hook for hook in d2compat.hooks_of(self.trainer) if hook is not without]
-        d2compat.replace_hooks(self.trainer, others)
-        hook_order.arrange(self.trainer)
-        hook_state.prepare(self.trainer)
-        self._hook_count = len(others)
-
     def _reserve_memory(self) -> None:
-        """After the first step, which has made the optimizer's state."""
+        """Touch the pages for the first snapshot, once a step has made the optimizer's state."""
         if comm.is_main_process() and self._period < self.trainer.max_iter:
             parts = [self.checkpointer.model, *self.checkpointer.checkpointables.values()]
             state = [each.state_dict() for each in parts if isinstance(each, nn.Module)]
@@ -197,7 +176,10 @@ class PeriodicCheckpointer(HookBase):
             sizes = map(len, storages_in([state, getattr(optimizer, "state", {})]).values())
             self._writer.start(partial(self._snapshots.reserve, list(sizes)))
 
-    def _write(self, name: str, contents: dict[str, Any]) -> None:
+    def _write(self, name: str, contents: Contents) -> None:
         self.checkpointer.write(name, contents)
+        if self._provisional:
+            self.checkpointer.folder.remove([self._provisional])
+            self._provisional = None
         if self._keep is not None:
             self.checkpointer.folder.prune(self._prefix, self._keep)

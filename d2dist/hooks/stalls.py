@@ -1,10 +1,8 @@
-"""Saves the last finished step when the data fails or hangs, and ends a step that hangs."""
+"""Notices data that fails or hangs while the last step can still be saved, and steps that hang."""
 
 import contextlib
 import dataclasses
-import logging
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -12,20 +10,15 @@ from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
 from detectron2.data.common import AspectRatioGroupedDataset
-from detectron2.engine import HookBase, SimpleTrainer
+from detectron2.engine import SimpleTrainer
 from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
 from d2dist import d2compat, processes, signals
-from d2dist.distributed.step_message import messages
 from d2dist.errors import DataError, show_error
-from d2dist.hooks.order import Stage
-from d2dist.hooks.preemption import Preemption
 from d2dist.launcher import lifecycle
 from d2dist.launcher.stacks import main_thread_report
 from d2dist.loader.lookahead import Lookahead
-
-logger = logging.getLogger(__name__)
 
 _TICK_S = 0.25
 _AFTER_A_STOP_SIGNAL_S = 2
@@ -33,63 +26,55 @@ _FIRST_STEP_AFTER_A_STOP_SIGNAL_S = 10
 _DATA_SHARE = 0.9  # of the timeout, so that the ranks that wait for this one have not timed out
 _AFTER_THE_TIMEOUT_S = 3  # a collective's own timeout says more, so it goes first
 
-_latest: "Stalls | None" = None  # an earlier one's thread ends, even if its `after_train` never ran
-
 
 class _Interrupted(BaseException):
     """Not an `Exception`, so that it passes through a mapper's own handlers."""
 
 
-class Stalls(HookBase):
-    """Has the trainer load each batch at the end of the step before. Register it on every rank.
+class StallWatch(contextlib.ExitStack):
+    """Times a trainer's steps, and has it load each batch at the end of the step before.
 
     A rank whose data fails can then say so in that step's message, while no rank has begun the
     next forward pass. So all can save, and the resume is exact.
+
+    Args:
+        stop_now: ends the run, if a stop signal comes while the attempt's first step hangs.
     """
 
-    stage = Stage.ENDING
-
-    def __init__(self, preemption: Preemption) -> None:
-        self._preemption = preemption
-        # The wait for the next batch, until a step has logged it.
-        self._ahead_s: float | None = None
-        self._undo = contextlib.ExitStack()
+    def __init__(self, trainer: Any, stop_now: Callable[[], None]) -> None:
+        super().__init__()
+        self._trainer, self._stepper = trainer, d2compat.stepper_of(trainer)
+        self._stop_now, self._timeout_s = stop_now, lifecycle.limits.timeout_s
+        self._is_stepping = self._loading = self._watches_workers = False
         self._waited = 0.0  # for the step or the batch, in ticks, so a suspended job counts none
-        self._loading = False
+        self._ahead_s: float | None = None  # the wait for the next batch, until a step logs it
         self._worker_error: Exception | None = None
         self._interruption: _Interrupted | None = None
 
-    def before_train(self) -> None:
-        global _latest
-        _latest, self._watches_workers = self, False
+    def start(self) -> None:
+        """Watch until `close` is called."""
         if threading.current_thread() is not threading.main_thread():  # it could get no signal
             return
-        self._timeout_s = lifecycle.limits.timeout_s
         self._handle(processes.SHOW_STACK, self._interrupt)
-        self._stepper = d2compat.stepper_of(self.trainer)
+        self.enter_context(d2compat.wrapping(self._trainer, "run_step", self._run_step))
         if isinstance(self._stepper, SimpleTrainer):
-            self._undo.enter_context(d2compat.wrapping(self.trainer, "run_step", self._run_step))
-            self._undo.enter_context(d2compat.adding_to_data_time(self._stepper, self._take_wait))
+            self.enter_context(d2compat.adding_to_data_time(self._stepper, self._take_wait))
         done = threading.Event()
-        self._undo.callback(processes.in_background(lambda: self._watch(done)).join)
-        self._undo.callback(done.set)
-
-    def before_step(self) -> None:
-        self._waited = 0.0
-
-    def after_step(self) -> None:
-        stops = messages.end_step(self.trainer.iter)["stop_signal"].any()  # and so saves
-        if data_has_failed(self.trainer.iter) and not stops:
-            logger.error(f"A rank's data has failed. Saving iteration {self.trainer.iter}.")
-            self._preemption.saver.save()
-
-    def after_train(self) -> None:
-        self._undo.close()
+        self.callback(processes.in_background(lambda: self._watch(done)).join)
+        self.callback(done.set)
 
     def _handle(self, number: int, handler: Any) -> None:
-        self._undo.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+        self.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
 
     def _run_step(self, run_step: Callable[[], None]) -> None:
+        """Only this is timed. Hooks may take as long as they like, since one may be evaluating."""
+        self._waited, self._is_stepping = 0.0, True
+        try:
+            self._step_and_load_ahead(run_step)
+        finally:
+            self._is_stepping = False
+
+    def _step_and_load_ahead(self, run_step: Callable[[], None]) -> None:
         batches = d2compat.batches_in_use(self._stepper)
         if batches is not None and not isinstance(batches, Lookahead) and self._can_look_ahead():
             d2compat.replace_batches(self._stepper, Lookahead(batches))
@@ -98,7 +83,7 @@ class Stalls(HookBase):
         batches = d2compat.batches_in_use(self._stepper)
         # A `run_step` that loads or logs in a way of its own is left to it.
         is_usual = isinstance(batches, Lookahead) and batches.was_used and self._ahead_s is None
-        if is_usual and self.trainer.iter + 1 < self.trainer.max_iter:
+        if is_usual and self._trainer.iter + 1 < self._trainer.max_iter:
             start = time.perf_counter()
             self._load_ahead(cast(Lookahead, batches))
             self._ahead_s = time.perf_counter() - start
@@ -108,7 +93,9 @@ class Stalls(HookBase):
         return seconds
 
     def _can_look_ahead(self) -> bool:
-        """Any other loader may call a collective, which a rank that has failed would not join."""
+        """A loader of another kind may call a collective, which a failed rank would not join."""
+        if not isinstance(self._stepper, SimpleTrainer):
+            return False
         is_stock = isinstance(self._stepper.data_loader, DataLoader | AspectRatioGroupedDataset)
         return is_stock or comm.get_world_size() == 1
 
@@ -123,8 +110,6 @@ class Stalls(HookBase):
                 batches.error = self._timeout_error(interruption)
         except Exception as error:
             batches.error = error
-        # A hook may yet replace data that has ended.
-        messages.outgoing["data_failed"] = not isinstance(batches.error, StopIteration | None)
 
     def _peek(self, batches: Lookahead) -> None:
         self._waited, self._loading = 0.0, True
@@ -164,29 +149,29 @@ class Stalls(HookBase):
         )
 
     def _interrupt(self, *_: object) -> None:
-        if self._is_tired_of_loading():
+        if self._has_loaded_too_long():
             self._loading = False
             raise _Interrupted
 
-    def _is_tired_of_loading(self) -> bool:
+    def _has_loaded_too_long(self) -> bool:
         limit = _AFTER_A_STOP_SIGNAL_S if signals.received() else _DATA_SHARE * self._timeout_s
         return self._loading and self._waited >= limit
 
     def _watch(self, done: threading.Event) -> None:
         main, since_signal = threading.main_thread().ident or 0, 0.0
-        while not done.wait(_TICK_S) and _latest is self:
+        while not done.wait(_TICK_S):
             self._waited += _TICK_S
-            if self._is_tired_of_loading():
-                signal.pthread_kill(main, processes.SHOW_STACK)
             since_signal += _TICK_S * bool(signals.received())
-            if since_signal > _FIRST_STEP_AFTER_A_STOP_SIGNAL_S and self._is_in_first_step(main):
-                self._preemption.stop_without_saving()  # its batch is not loaded ahead
-            if self._waited > self._timeout_s + _AFTER_THE_TIMEOUT_S and _is_in_a_step(main):
+            if not self._is_stepping:
+                continue
+            if self._has_loaded_too_long():
+                signal.pthread_kill(main, processes.SHOW_STACK)
+            # The first step's batch is not loaded ahead, so nothing else interrupts its wait.
+            is_first = self._trainer.iter == self._trainer.start_iter and comm.is_main_process()
+            if is_first and since_signal > _FIRST_STEP_AFTER_A_STOP_SIGNAL_S:
+                self._stop_now()
+            if self._waited > self._timeout_s + _AFTER_THE_TIMEOUT_S:
                 self._give_up()
-
-    def _is_in_first_step(self, thread: int) -> bool:
-        is_first = self.trainer.iter == self.trainer.start_iter
-        return is_first and comm.is_main_process() and _is_in_a_step(thread)
 
     def _give_up(self) -> NoReturn:
         report = main_thread_report()
@@ -201,14 +186,3 @@ class Stalls(HookBase):
             )
         )
         processes.exit_now(1)
-
-
-def data_has_failed(iteration: int) -> bool:
-    """Whether any rank will raise at the start of the next step. Every rank must call this."""
-    return bool(messages.end_step(iteration)["data_failed"].any())
-
-
-def _is_in_a_step(thread: int) -> bool:
-    """Hooks may take as long as they like: one may be evaluating."""
-    frames = traceback.walk_stack(sys._current_frames()[thread])
-    return any(frame.f_code.co_name in ("run_step", "_run_step") for frame, _ in frames)

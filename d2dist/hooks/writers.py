@@ -1,9 +1,9 @@
-"""The hook that runs the writers, and the console's."""
+"""The hook that runs the writers, the console's writer, and the `epoch` that they show."""
 
 import contextlib
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from detectron2.engine import HookBase, PeriodicWriter
@@ -17,27 +17,32 @@ from detectron2.utils.events import (
 from d2dist import d2compat
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.errors import CheckpointError, is_disk_full
-from d2dist.hooks.order import Stage
+from d2dist.hooks.metrics_file import MetricsFile
 from d2dist.output_dir.filesystem import cannot_write
 
 
 class Writers(PeriodicWriter):
-    """It writes each evaluation's scores at once, and a full disk gets one clear error.
+    """Runs metrics.json's writer and `writers`, also right after each evaluation.
 
-    Args:
-        stage: before a save, so that a kill after it loses no line, or after all hooks.
+    A full disk gets one clear error.
     """
 
     def __init__(
-        self, writers: list[EventWriter], period: int, checkpointer: Checkpointer, stage: Stage
+        self, writers: Sequence[EventWriter], period: int, checkpointer: Checkpointer
     ) -> None:
-        super().__init__(writers, period)
-        self._checkpointer, self.stage = checkpointer, stage
+        self._metrics_file, self._checkpointer = MetricsFile(checkpointer), checkpointer
+        self._restored: dict[str, tuple] = {}  # scalars that an earlier attempt has written
+        super().__init__([self._metrics_file, *writers], period)
 
     def before_train(self) -> None:
+        self._restored = dict(self.trainer.storage.latest())
         for writer in d2compat.writers_of(self):
             if isinstance(writer, TensorboardXWriter) and self._checkpointer.continues:
                 self._run(lambda w=writer: d2compat.purge_tensorboard(w, self.trainer.start_iter))
+
+    def write_metrics_file(self) -> None:
+        """Write the step's line now, so that a kill during its evaluation does not lose it."""
+        self._run(self._metrics_file.write)
 
     def after_step(self) -> None:
         if self._checkpointer.evaluated_at == self.trainer.iter:
@@ -50,12 +55,12 @@ class Writers(PeriodicWriter):
         try:
             self._run(super().after_train)
         except CheckpointError:
-            if not has_failed:  # it never takes the place of an earlier error
+            if not has_failed:  # a full disk never hides an earlier error
                 raise
 
     def _run(self, write: Callable[..., Any]) -> None:
-        latest, restored = self.trainer.storage.latest(), self._checkpointer.restored_scalars
-        written = [name for name in restored if latest.get(name) is restored[name]]
+        latest = self.trainer.storage.latest()
+        written = [name for name, entry in self._restored.items() if latest.get(name) is entry]
         try:
             with _without(latest, written):
                 write()
@@ -66,14 +71,18 @@ class Writers(PeriodicWriter):
 
 
 class Console(CommonMetricPrinter):
-    """With the epoch, and without a median of validation losses among the training's."""
+    """detectron2's console line, with the epoch and without the validation losses."""
 
     def __init__(self, max_iter: int) -> None:
         super().__init__(max_iter)
         self.logger: Any = _WithEpoch(self.logger, {})
+        self._written_at: int | None = None
 
     def write(self) -> None:
-        histories = get_event_storage().histories()
+        histories, iteration = get_event_storage().histories(), get_event_storage().iter
+        if iteration == self._written_at:  # stock's ETA would divide by the steps since then
+            return
+        self._written_at = iteration
         with _without(histories, [name for name in histories if name.startswith("val_loss")]):
             super().write()
 
@@ -85,9 +94,9 @@ class _WithEpoch(logging.LoggerAdapter):
 
 
 class Epochs(HookBase):
-    """Logs `epoch`, the number of epochs done, if `steps_per_epoch` or the loader says."""
+    """Logs `epoch`, the number of epochs done, if `steps_per_epoch` or the loader gives it."""
 
-    stage = Stage.BEFORE_EVALUATION
+    before_evaluation = True
     steps_per_epoch: int | None = None
 
     def before_train(self) -> None:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from d2dist import d2compat
 from d2dist.compat import patched
 from d2dist.errors import is_disk_full
 from d2dist.launcher.diagnosis import report_of
@@ -56,51 +57,61 @@ def logging_like_detectron2(is_main: bool) -> Iterator[None]:
         yield
 
 
-def only_tracebacks_that_help() -> contextlib.AbstractContextManager:
-    """detectron2's train loop logs one for every error, even if another rank is to blame."""
+@contextlib.contextmanager
+def only_tracebacks_that_help() -> Iterator[None]:
+    """Drop the traceback that detectron2's train loop logs where another rank is to blame."""
 
     def helps(record: logging.LogRecord) -> bool:
         error = record.exc_info[1] if record.exc_info else None
         return error is None or report_of(error).state == "raised"
 
     logger = logging.getLogger("detectron2.engine.train_loop")
-    return patched(logger, filters=[*logger.filters, helps])
+    logger.addFilter(helps)
+    try:
+        yield
+    finally:
+        logger.removeFilter(helps)
 
 
 @contextlib.contextmanager
 def quiet_about_a_full_disk() -> Iterator[None]:
-    """Each log line, and TensorBoard's thread, would print a traceback before the real error."""
-    handle_error, excepthook = logging.Handler.handleError, threading.excepthook
-
-    def on_log_error(handler: logging.Handler, record: logging.LogRecord) -> None:
-        if not is_disk_full(sys.exc_info()[1]):
-            handle_error(handler, record)
+    """Keep each log line, and TensorBoard's thread, from a traceback ahead of the real error."""
+    excepthook = threading.excepthook
 
     def on_thread_error(failure: Any) -> None:
-        if not (
-            is_disk_full(failure.exc_value) and "tensorboard" in type(failure.thread).__module__
-        ):
+        is_tensorboards = "tensorboard" in type(failure.thread).__module__
+        if not (is_tensorboards and is_disk_full(failure.exc_value)):
             excepthook(failure)
 
-    with (
-        patched(logging.Handler, handleError=on_log_error),
-        patched(threading, excepthook=on_thread_error),
-    ):
-        try:
-            yield
-        finally:
-            _drop_unwritable_log_lines()
+    with d2compat.opening_log_files_with(_LogFile), patched(threading, excepthook=on_thread_error):
+        yield
 
 
-def _drop_unwritable_log_lines() -> None:
-    """Or closing the log, at Python's exit, would have the last word."""
-    for handler in logging.getLogger("detectron2").handlers:
+class _LogFile:
+    """A log's stream that drops the lines for which the disk has no room."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
         try:
-            handler.flush()
-        except (OSError, ValueError) as error:
-            if is_disk_full(error) and isinstance(handler, logging.StreamHandler):
-                with open(os.devnull, "wb") as null:
-                    os.dup2(null.fileno(), handler.stream.fileno())
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            self._discard_buffer()
+
+    def _discard_buffer(self) -> None:
+        """What stays buffered would fail again when the file is closed, at Python's exit."""
+        descriptor = self._stream.fileno()
+        with open(os.dup(descriptor), "wb") as file, open(os.devnull, "wb") as null:
+            os.dup2(null.fileno(), descriptor)
+            self._stream.flush()
+            os.dup2(file.fileno(), descriptor)
 
 
 def printing_on_main_rank(is_main: bool) -> contextlib.AbstractContextManager:

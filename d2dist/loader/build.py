@@ -73,6 +73,7 @@ def build_train_loader(
     world_size: int | None = None,
     aspect_ratio_grouping: bool = True,
     collate_fn: Callable[[list], Any] | None = None,
+    max_bad_samples: int = 0,
     **loader_options: Any,
 ) -> Iterable:
     """detectron2's `build_detection_train_loader`, with batches planned to need little padding.
@@ -94,8 +95,8 @@ def build_train_loader(
         split_guard: refuse an `IterableDataset` whose items repeat across ranks or workers.
         rank, world_size: act as this rank, with no communication. By default, the process group's.
         aspect_ratio_grouping: false never groups by orientation.
-        loader_options: for torch's `DataLoader`, such as `pin_memory`, and `max_bad_samples`:
-            how many unreadable samples may be replaced.
+        max_bad_samples: how many unreadable samples may be replaced.
+        loader_options: for torch's `DataLoader`, such as `pin_memory`.
     """
     require_choice("group_by", group_by, GROUPINGS)
     require_int("start_step", start_step, 0)
@@ -104,7 +105,7 @@ def build_train_loader(
     ranks = _find_ranks(rank, world_size)
     if per_rank := loader_options.pop("single_gpu_batch_size", None):  # the main branch's
         total_batch_size = per_rank * ranks.world_size
-    max_bad = require_int("max_bad_samples", loader_options.pop("max_bad_samples", 0), 0)
+    max_bad = require_int("max_bad_samples", max_bad_samples, 0)
     total = require_int("total_batch_size", total_batch_size, 1)
     require_workable(None, total, ranks.world_size)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Lookahead(Iterator):
-    """`batches`, with a `peek`.
+    """An iterator over `batches` that can load the next one ahead, with `peek`.
 
     Attributes:
         was_used: whether a batch has been taken.
@@ -17,6 +17,11 @@ class Lookahead(Iterator):
         self._held: list[Any] = []
         self.was_used = False
         self.error: BaseException | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the next batch will raise. Data that has only ended may yet be replaced."""
+        return not isinstance(self.error, StopIteration | None)
 
     def peek(self) -> None:
         """Load the next batch now."""
@@ -40,11 +45,11 @@ class PlannedBatches(Lookahead):
 
     Args:
         load_from: gives the batches from a step on, each with a digest of its step's plan.
-        first_step: asked when the first batch is.
-        on_taken: told the step of the next batch.
+        first_step: gives the step to start from. It is called when the first batch is asked for.
+        on_taken: called with the step of the next batch, whenever one is taken.
 
     Attributes:
-        digest: of the plans of all the batches taken, which is the same on all ranks.
+        digest: a hash of the plans of all the batches taken, which is the same on all ranks.
     """
 
     def __init__(
@@ -60,7 +65,7 @@ class PlannedBatches(Lookahead):
 
     @property
     def next_step(self) -> int | None:
-        """None until a batch has been taken."""
+        """The step of the next batch, or None until a batch has been taken."""
         return self._first_step() + self._taken if self._taken else None
 
     def __next__(self) -> Any:

@@ -1,9 +1,38 @@
-"""One rank's part of a split step, as the loader hands it to the trainer."""
+"""One rank's part of a step, as the loader hands it over and as the trainer runs it in passes."""
 
 import copy
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+
+from d2dist.batching.cost import Padding
+from d2dist.loader.shapes import image_shape
+
+
+def image_shapes(batch: Any) -> np.ndarray | None:
+    """The (height, width) of each image in `batch`, or None if it is no list of mapped images."""
+    shapes = [image_shape(sample) for sample in batch] if isinstance(batch, list | tuple) else []
+    return np.array(shapes) if shapes and all(shapes) else None
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward and backward pass: the model's input, its losses' weight and its padding."""
+
+    inputs: Any
+    weight: float
+    padding: Padding
+
+    @property
+    def padded_shape(self) -> tuple[int, int, int] | None:
+        """(images, height, width) as the backbone gets them, if the inputs show it."""
+        if (shapes := image_shapes(self.inputs)) is None:
+            return None
+        height, width = self.padding.pad(shapes.max(axis=0)).tolist()
+        return len(shapes), height, width
 
 
 class DummyPass(list):
@@ -11,10 +40,10 @@ class DummyPass(list):
 
 
 class MicroBatches(list):
-    """A flat list of samples, or under a `collate_fn` of what that made of each micro-batch.
+    """A split step: a flat list of its samples, or of its collated micro-batches.
 
     Args:
-        weight: of each micro-batch's losses, so that the mean over ranks is that over all of them.
+        weight: scales each micro-batch's losses, so that the mean over ranks is the step's mean.
         needs_dummy: the other ranks have one micro-batch more.
     """
 

@@ -9,8 +9,8 @@ import numpy as np
 _SAMPLES = 16
 
 
-def spread(length: int, count: int = _SAMPLES) -> list[int]:
-    return np.unique(np.linspace(0, length - 1, count).astype(int)).tolist()
+def spread(length: int) -> list[int]:
+    return np.unique(np.linspace(0, length - 1, _SAMPLES).astype(int)).tolist()
 
 
 def problem_with_paths(dataset: Any) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import logging
 import os
 import time
@@ -109,4 +110,4 @@ def write_atomically(path: Path, contents: bytes | Callable[[IO[bytes]], Any]) -
 def remove_drafts(folder: Path) -> None:
     """Delete the temporary files that `write_atomically` left when a run was killed."""
     for draft in retrying(folder, lambda: list(folder.glob(".*.partial"))):
-        retrying(draft, draft.unlink)
+        retrying(draft, functools.partial(draft.unlink, missing_ok=True))

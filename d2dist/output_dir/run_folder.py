@@ -159,13 +159,18 @@ class RunFolder:
     def prune(self, prefix: str, keep: int) -> None:
         """Remove all but this experiment's newest `keep` numbered checkpoints."""
         with changing:
-            manifest = self.manifest()
-            names = manifest.checkpoints
+            names = self.manifest().checkpoints
             numbered = [name for name in names if name.removeprefix(f"{prefix}_")[:-4].isdecimal()]
-            for name in numbered[:-keep]:
+            self.remove(numbered[:-keep])
+
+    def remove(self, names: list[str]) -> None:
+        """Remove those of `names` that are on record as this experiment's checkpoints."""
+        with changing:
+            manifest = self.manifest()
+            for name in (own := [name for name in names if name in manifest.checkpoints]):
                 retrying(self.path, functools.partial((self.path / name).unlink, missing_ok=True))
-                names.remove(name)
-            if numbered[:-keep]:
+                manifest.checkpoints.remove(name)
+            if own:
                 self._store(manifest)
 
     @functools.cached_property

@@ -13,7 +13,6 @@ from detectron2.utils import comm
 
 from d2dist import processes, signals
 from d2dist.cluster.job import Job
-from d2dist.distributed.step_message import messages
 from d2dist.errors import D2DistError, LaunchError, Stopped, show_error
 from d2dist.launcher import lifecycle
 from d2dist.preemption import requeue
@@ -48,22 +47,14 @@ class Stopper(contextlib.ExitStack):
             self.callback(processes.in_background(self._watch_the_clock).join, _CLOCK_ENDS_S)
         self.callback(self.closed.set)
 
-    def is_due(self, iteration: int | None = None) -> bool:
-        """Whether any rank has had a stop signal. All must call this, and get the same answer.
-
-        Args:
-            iteration: the step that has just ended, whose message is then used.
-        """
-        ranks = messages.exchange() if iteration is None else messages.end_step(iteration)
-        number = int(ranks["stop_signal"].max())
-        if number:
-            signals.note(number)
-            self.callback(signals.forget)
-        return number > 0
+    def accept(self, number: int) -> None:
+        """Act on a stop signal that any rank has had. It is forgotten when this stopper closes."""
+        signals.note(number)
+        self.callback(signals.forget)
 
     @contextlib.contextmanager
     def at_any_moment(self, save: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """A stretch with no step boundary, such as start-up or an evaluation.
+        """Allow a stop in a block with no step boundary, such as start-up or an evaluation.
 
         On a stop signal, a thread of the main rank calls `save`, and ends all ranks at once.
         """
@@ -127,6 +118,7 @@ class Stopper(contextlib.ExitStack):
 
 
 def reason() -> str:
+    """Why the run stops, in words for the log."""
     number = signals.received()
     if number is None or number == _TIME_IS_UP:
         return "the approach of the job's time limit"

@@ -1,1 +1,1 @@
-"""What `plan`, `doctor` and `status` find out. These functions return data, and `cli/` prints it."""
+"""What `plan`, `doctor` and `status` find out. This folder returns data, and `cli/` prints it."""

@@ -1,48 +1,37 @@
 """The steps that a config would have under the stock loader, and under each of d2dist's choices."""
 
-import contextlib
-import copy
 import dataclasses
 import itertools
-import logging
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 import torch
-from detectron2.config import instantiate
 from detectron2.utils.env import seed_all_rng
-from omegaconf import DictConfig, OmegaConf
-from torch import nn
 
-from d2dist import d2compat
 from d2dist.batching.baselines import bucketed_steps, stock_groups
 from d2dist.batching.cost import Padding, paid_pixels, real_pixels
 from d2dist.batching.grouping import ByShape
 from d2dist.batching.micro_batches import is_dummy, require_workable, workable_sizes
 from d2dist.batching.planner import Batch, Planner
-from d2dist.config import overrides
 from d2dist.errors import ConfigError, require_even_split, require_int
-from d2dist.loader.build import LARGE_WINDOW, build_train_loader
-from d2dist.loader.catalog import dataset_errors_explained
+from d2dist.loader.build import LARGE_WINDOW
 from d2dist.loader.mapping import Steps
 from d2dist.loader.planned import PlannedLoader
-from d2dist.loader.shapes import HOW_TO_STATE_SHAPES, padding_of
-from d2dist.settings import read_settings
-from d2dist.training import micro_batch_size as splitting
-
-logger = logging.getLogger(__name__)
+from d2dist.loader.shapes import HOW_TO_STATE_SHAPES
+from d2dist.run.build import Run
+from d2dist.training import micro_batch_size
 
 _STEPS = 500
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Steps under one choice.
+    """The steps that one choice of loader, window and micro-batch size would give.
 
     Attributes:
-        keys: the config's values that select it.
-        draws: as (steps, ranks, passes, images in a pass), with their shapes as sort keys.
+        keys: the values of d2dist's keys that select this choice.
+        draws: an array of (steps, ranks, passes, images in a pass), with their shapes as sort keys.
         real, padded: each pass's pixels. A dummy pass has no real ones.
     """
 
@@ -75,25 +64,21 @@ class Forecast:
     load: Steps
 
 
-def forecast(cfg: DictConfig, ranks: int) -> Forecast:
-    """It needs no GPU, cluster or weights."""
-    needed = "dataloader.train.dataset", "dataloader.train.total_batch_size"
-    overrides.require_keys(cfg, *needed)
-    overrides.check_datasets(cfg, training=True, testing=False)
-    settings, model = read_settings(cfg), _weightless_model(cfg)
-    padding = Padding(32) if model is None else padding_of(model)
-    model = nn.Identity() if model is None else model
-    model.train()  # which may freeze its norms
-    vars(model)["static_graph"] = ranks > 1 and OmegaConf.select(cfg, "train.ddp.static_graph")
-    loader, shapes = _build_loader(cfg, require_int("--ranks", ranks, 1), padding)
-    total, wanted = loader.sampling.batch_size, settings.step.micro_batch_size
-    given = wanted if isinstance(wanted, int) else None
+def forecast(run: Run, ranks: int) -> Forecast:
+    """What `run`'s steps would be on that many ranks. This needs no GPU, cluster or weights."""
+    settings, model, why_not_planned = run.settings, run.model.train(), run.why_not_planned
+    # With no process group there is no DDP, so the model carries the flag that `auto` reads there.
+    vars(model)["static_graph"] = ranks > 1 and run.model_settings.ddp.get("static_graph")
+    loader, shapes = _loader_and_shapes(run, require_int("--ranks", ranks, 1))
+    total, given = loader.sampling.batch_size, settings.step.size
     if settings.sampler.group_by == "stock":
+        why_not_planned = "The config asks for the stock loader."
+    if why_not_planned:
         require_workable(given, require_even_split(total, ranks), 1)
-    on_gpu = torch.device(OmegaConf.select(cfg, "train.device", default="cuda")).type != "cpu"
-    splitting.require_runnable(given, model, loader)
-    choice = splitting.choose_for(given, model, loader, on_gpu)
-    reason = splitting.describe(choice, loader)
+    on_gpu = torch.device(run.model_settings.device).type != "cpu"
+    micro_batch_size.require_runnable(given, model, loader)
+    choice = micro_batch_size.choose_for(given, model, loader, on_gpu)
+    reason = micro_batch_size.describe(choice, loader)
 
     # Each choice is a window and a micro-batch size. The config's own replaces its twin.
     own, is_even = (loader.window_steps, choice.size), total % ranks == 0
@@ -106,57 +91,32 @@ def forecast(cfg: DictConfig, ranks: int) -> Forecast:
         choices.append((LARGE_WINDOW, None))
     schedules = [_planned(loader, shapes, *each) for each in choices]
     chosen, stock = schedules[choices.index(own)], _stock(loader, shapes) if is_even else None
-    if stock and settings.sampler.group_by == "stock":
-        chosen, reason = stock, "The config asks for the stock loader."
+    if stock and why_not_planned:
+        chosen, reason = stock, why_not_planned
         reason += f" Cutting its batches to {given} is not forecast." * (given is not None)
     schedules = [stock, *schedules] if stock else schedules
-    obstacle = splitting.reason_not_to_split(model, loader)
+    obstacle = micro_batch_size.reason_not_to_split(model, loader)
     planner = Planner(loader.planner.order, shapes, 1, 0)
     load = Steps(loader.load_sample, planner, loader.collate_fn, settings.data.max_bad_samples)
     keys = {
         "sampler.group_by": settings.sampler.group_by,
         "sampler.window_steps": loader.window_steps,
-        "step.micro_batch_size": wanted,
+        "step.micro_batch_size": settings.step.micro_batch_size,
     }
-    return Forecast(schedules, stock, chosen, reason, obstacle, keys, padding, load)
+    return Forecast(schedules, stock, chosen, reason, obstacle, keys, shapes.padding, load)
 
 
-def _build_loader(cfg: DictConfig, ranks: int, padding: Padding) -> tuple[PlannedLoader, ByShape]:
-    """The loader of a run's first rank, and what predicts the shapes of its draws."""
-    node, wanted = cfg.dataloader.train, read_settings(cfg).sampler
+def _loader_and_shapes(run: Run, ranks: int) -> tuple[PlannedLoader, ByShape]:
+    """The loader of the run's first rank, and what predicts the shapes of its draws."""
+    run.require_datasets("train")
+    run.default_seed(0, "for the forecast")
     seed_all_rng(0)
-    with dataset_errors_explained():
-        arguments = {key: instantiate(node.get(key)) for key in ("dataset", "mapper", "sampler")}
-    sampler = arguments["sampler"]
-    if sampler is not None and d2compat.stock_sampler_arguments(sampler) is None:
-        logger.warning("The config's own sampler cannot be simulated, so a plain shuffle is used.")
-        arguments["sampler"] = None
-
-    def build(**grouping: Any) -> PlannedLoader:
-        with dataset_errors_explained():  # a mapper of the user's own is tried on a few images
-            loader = build_train_loader(
-                **arguments,
-                **grouping,
-                total_batch_size=node.total_batch_size,
-                window_steps=wanted.window_steps or node.get("window_steps"),
-                size_divisibility=padding.divisibility,
-                square_size=padding.square,
-                rank=0,
-                max_bad_samples=read_settings(cfg).data.max_bad_samples,
-                world_size=ranks,
-                aspect_ratio_grouping=node.get("aspect_ratio_grouping", True),
-                collate_fn=instantiate(node.get("collate_fn")),
-            )
-        if not isinstance(loader, PlannedLoader) or not (grouping or loader.knows_shapes):
-            raise ConfigError(
-                f"The shapes of this dataset and mapper cannot be known without the images, "
-                f"so there is nothing to forecast. {HOW_TO_STATE_SHAPES}"
-            )
-        return loader
-
-    loader = by_shape = build()
-    if wanted.group_by == "length":
-        loader = build(group_by="length", length=instantiate(wanted.length))
+    loader, by_shape = run.forecast_loaders(ranks)
+    if not (isinstance(by_shape, PlannedLoader) and by_shape.knows_shapes):
+        raise ConfigError(
+            f"The shapes of this dataset and mapper cannot be known without the images, so there "
+            f"is nothing to forecast. {HOW_TO_STATE_SHAPES}"
+        )
     return loader, cast(ByShape, by_shape.grouping)
 
 
@@ -206,20 +166,3 @@ def _schedule(
     found = shapes.sort_keys(indices.ravel(), seeds.ravel()).reshape(*indices.shape, 2)
     real = real_pixels(found) * ~dummies
     return Schedule(name, keys, Batch(indices, seeds, found), real, shapes.cost(found))
-
-
-def _weightless_model(cfg: DictConfig) -> nn.Module | None:
-    cfg = copy.deepcopy(cfg)
-    if OmegaConf.select(cfg, "model.device"):  # detrex's models move tensors there themselves
-        cfg.model.device = "cpu"
-    # On the meta device it takes no memory, and no time for random weights.
-    with contextlib.suppress(Exception), torch.device("meta"):
-        return instantiate(cfg.model)
-    try:
-        return instantiate(cfg.model)
-    except Exception as error:
-        logger.warning(
-            f"The model cannot be built here ({error!r}). It is taken to pad to 32, and to train "
-            f"no batch statistics."
-        )
-        return None

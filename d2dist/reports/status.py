@@ -8,7 +8,6 @@ import re
 import time
 from collections import defaultdict
 from dataclasses import asdict
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +23,7 @@ Curves = dict[str, list[tuple[int, float]]]
 _SCONTROL_S = 1
 _SILENT_FOR_S = 1800
 _OF_TRAINING = ("rpn/", "roi_head/", "fast_rcnn/", "mask_rcnn/", "retinanet/")
-_LOG_LINE = re.compile(
-    rb"(?m)^\[(\d\d/\d\d \d\d:\d\d:\d\d)\][^\n]*?(?:Starting training from iteration (\d+)"
-    rb"|Stopping (?:after iteration (\d+), )?on ([^\n]*)\.$| iter: (\d+) "
-    rb"|Saving checkpoint to [^\n]*_(\d{7})\.pth|(Exception during training)"
-    rb"|launcher: [^\n]*\n[^\n]*((?:\n  \S[^\n]*)+))"
-)
+_MOST_SCORES = 6
 
 
 def read_curves(folder: Path) -> Curves:
@@ -46,10 +40,7 @@ def read_curves(folder: Path) -> Curves:
 
 def summarise(folder: Path, curves: Curves) -> dict[str, Any]:
     """What `d2dist status --json` prints. docs/fine-tuning.md describes it."""
-    attempts = read_attempts(folder)
-    if not attempts or attempts[0].start_step:
-        logged = _from_log(folder, curves, must_exist=not attempts)
-        attempts = logged[: max(0, len(logged) - len(attempts))] + attempts
+    attempts = read_attempts(folder) or _unrecorded_attempt(folder, curves)
     state, job = _state(folder, attempts)
     if not attempts and state not in ("running", "queued"):
         raise ConfigError(
@@ -77,6 +68,13 @@ def summarise(folder: Path, curves: Curves) -> dict[str, Any]:
     }
 
 
+def headline_scores(run: dict[str, Any]) -> list[str]:
+    """The first score and the usual summaries, or the first few if there are none of those."""
+    names = list(run["scores"])
+    usual = [n for n in names if n.rpartition("/")[2] in ("AP", "AP50", "PQ", "mIoU", "val_loss")]
+    return list(dict.fromkeys([*names[:1], *usual] if usual else names))[:_MOST_SCORES]
+
+
 def _shown(attempt: Attempt, lost: int) -> dict[str, Any]:
     fields = {k: v for k, v in asdict(attempt).items() if k not in ("metrics", "best")}
     return {**fields, "steps_lost": lost}
@@ -90,7 +88,7 @@ def _lost(attempt: Attempt, following: Attempt | None) -> int:
 
 
 def _seconds_left(attempts: list[Attempt], curves: Curves) -> float | None:
-    """At the pace of the latest attempt that trained, with its saves and evaluations."""
+    """The time left at the pace of the latest attempt that trained, with its evaluations."""
     last = attempts[-1] if attempts else None
     for each in reversed(attempts):
         if last and last.max_iter and each.seconds and each.end_step > each.start_step:
@@ -100,7 +98,7 @@ def _seconds_left(attempts: list[Attempt], curves: Curves) -> float | None:
 
 
 def _scores(attempts: list[Attempt], curves: Curves) -> dict[str, Any]:
-    """The metric that chooses model_best.pth comes first."""
+    """Each metric's latest and best value. The one that chooses model_best.pth comes first."""
     chosen = (attempts[-1].best if attempts else None) or {}
     names = [chosen.get("metric"), *(name for each in attempts for name in each.metrics)]
     names += [name for name in curves if "/" in name and not name.startswith(_OF_TRAINING)]
@@ -149,55 +147,18 @@ def _ask_slurm(job: str | None) -> Status:
     return Status({})
 
 
-def _from_log(folder: Path, curves: Curves, *, must_exist: bool) -> list[Attempt]:
-    """The attempts of release 0.1.0 or of detectron2, which kept no record but their log."""
-    attempts: list[Attempt] = []
-    nodes: list[str] = []
-    for date, start, stop, why, step, saved, error, table in _LOG_LINE.findall(
-        _contents(folder / "log.txt")
+def _unrecorded_attempt(folder: Path, curves: Curves) -> list[Attempt]:
+    """All that detectron2 or release 0.1.0 has trained, as one attempt. They recorded none."""
+    newest = Path(_contents(folder / "last_checkpoint").decode(errors="replace").strip()).stem
+    number = newest.rpartition("_")[2]
+    logged = curves["total_loss"][-1][0] + 1 if "total_loss" in curves else 0
+    attempt = Attempt(0, max(logged, int(number) + 1 if number.isdecimal() else 0))
+    attempt.state = "finished" if number == "final" else "stopped"
+    if found := re.search(
+        rb"(?m)^  (?:max_iter|MAX_ITER): (\d+)$", _contents(folder / "config.yaml")
     ):
-        if table:
-            nodes = [row.split()[0] for row in table.decode(errors="replace").splitlines()[1:]]
-            continue
-        if start:
-            is_requeue = (
-                attempts and not attempts[-1].saved_step and attempts[-1].state != "finished"
-            )
-            attempts = attempts if int(start) or is_requeue else []  # the log outlives a run
-            first, started = int(start), _date(date, folder)
-            attempts.append(Attempt(first, first, first, nodes=nodes, started=started))
-        if not attempts:
-            continue
-        last = attempts[-1]
-        last.updated = _date(date, folder)
-        last.end_step = max(last.end_step, int(stop or step or saved or -1) + 1)
-        last.saved_step = int(saved) + 1 if saved else last.saved_step
-        if why or error:
-            last.state = "stopped" if why else "failed"
-            last.reason = why.decode(errors="replace") or "an error, which log.txt shows"
-    steps = curves["total_loss"][-1][0] + 1 if "total_loss" in curves else 0
-    pointer = _contents(folder / "last_checkpoint").decode(errors="replace").strip()
-    if must_exist and not attempts and (steps or pointer):
-        attempts = [Attempt(0, steps, state="stopped", reason="not known, without log.txt")]
-    if must_exist and attempts:
-        last, config = attempts[-1], _contents(folder / "config.yaml")
-        last.end_step = max(last.end_step, steps)
-        if found := re.search(rb"(?m)^  (?:max_iter|MAX_ITER): (\d+)$", config):
-            last.max_iter = int(found[1])
-        if pointer.endswith("_final.pth") and last.state != "failed":
-            last.state, last.reason = "finished", None
-    return attempts
-
-
-def _date(text: bytes, folder: Path) -> float | None:
-    """The log has no year, so it is the latest one in which that date is not after the file's."""
-    written = (folder / "log.txt").stat().st_mtime
-    for year in range(time.localtime(written).tm_year, 0, -1)[:5]:
-        with contextlib.suppress(ValueError):
-            date = datetime(year, *map(int, re.findall(rb"\d+", text))).timestamp()  # type: ignore
-            if date < written + 86400:
-                return date
-    return None
+        attempt.max_iter = int(found[1])
+    return [attempt] if logged or newest else []
 
 
 def _contents(path: Path) -> bytes:

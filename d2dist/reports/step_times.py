@@ -8,17 +8,14 @@ from time import monotonic, perf_counter
 import numpy as np
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
-from detectron2.config import instantiate
 from detectron2.utils.events import EventStorage
-from omegaconf import DictConfig
 
-from d2dist.config import overrides
 from d2dist.errors import ConfigError
-from d2dist.launcher import devices
 from d2dist.loader.bad_samples import BadSamples
 from d2dist.loader.mapping import Steps
 from d2dist.loader.passes import MicroBatches
 from d2dist.reports.forecast import Forecast, Schedule
+from d2dist.run.build import Run
 from d2dist.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -27,13 +24,17 @@ _SECONDS = 40
 _MOST_ROUNDS = 12
 
 
-def measure(cfg: DictConfig, result: Forecast) -> list[float]:
+def time_steps(run: Run, result: Forecast) -> list[float]:
     """The seconds of a mean step under each schedule, or infinity where memory runs out.
 
     The schedules take turns. Each runs the slowest rank's part of its most typical steps, without
     loading or an all-reduce, which are the same for all.
     """
-    trainer = _build_trainer(cfg)
+    try:
+        DetectionCheckpointer(run.model).load(run.initial_weights())
+    except (OSError, ConfigError) as error:
+        logger.warning(f"train.init_checkpoint cannot be read, so the weights are random: {error}")
+    trainer = run.idle_trainer()
     times: list[list[float]] = [[] for _ in result.schedules]
     end = monotonic() + _SECONDS
     for turn in range(_MOST_ROUNDS):
@@ -44,21 +45,6 @@ def measure(cfg: DictConfig, result: Forecast) -> list[float]:
             break
     # The first turn warms up.
     return [math.inf if math.inf in own else statistics.median(own[1:]) for own in times]
-
-
-def _build_trainer(cfg: DictConfig) -> Trainer:
-    overrides.require_keys(cfg, "model", "train.device")
-    if torch.device(cfg.train.device).type == "cuda":
-        devices.require_gpu(cfg.train.device)
-    else:
-        overrides.adapt_to_cpu(cfg)
-    model = instantiate(cfg.model).to(cfg.train.device)
-    try:
-        DetectionCheckpointer(model).load(cfg.train.get("init_checkpoint") or "")
-    except (OSError, AssertionError) as error:  # fvcore asserts that the file exists
-        logger.warning(f"train.init_checkpoint cannot be read ({error}), so weights are random.")
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
-    return Trainer(model, (), optimizer, **overrides.amp_options(cfg))
 
 
 def _time_step(trainer: Trainer, schedule: Schedule, turn: int, load: Steps) -> float:

@@ -1,126 +1,328 @@
-"""What training, evaluation and `doctor` build from a config."""
+"""`build_run`: the one place where a config becomes a model, a loader, a trainer and hooks."""
 
 import contextlib
-import inspect
+import copy
 import logging
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.config import instantiate
-from detectron2.data import build_detection_train_loader
+from detectron2.engine import HookBase, IterationTimer, LRScheduler
+from detectron2.utils import comm
+from detectron2.utils.events import EventWriter
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
-from torch.utils.data import IterableDataset
 
-from d2dist.config import overrides
-from d2dist.errors import ConfigError, did_you_mean, require_int
+from d2dist import d2compat, rng
+from d2dist.checkpoint.checkpointer import Checkpointer
+from d2dist.config import nodes, overrides, train_settings, unread_keys
+from d2dist.config.changes import differences
+from d2dist.config.values import config_values
+from d2dist.errors import ConfigError, require_int
+from d2dist.evaluation.scoring import Evaluation
+from d2dist.hooks.best import BestCheckpoint
 from d2dist.hooks.bundle import training_hooks
+from d2dist.hooks.evaluation import EvalHook
 from d2dist.hooks.saving import PeriodicCheckpointer
-from d2dist.loader.build import build_train_loader, warn_of_few_cpus
-from d2dist.loader.catalog import dataset_errors_explained
-from d2dist.loader.inspection import Unplannable, warn_of_missing_paths
-from d2dist.loader.unplanned import NamingMapper, steps_per_epoch_of
-from d2dist.run import config_hooks as extras
-from d2dist.settings import Settings
-from d2dist.training.moving_average import MovingAverage, clip_gradients
+from d2dist.hooks.wandb_writer import WandbWriter, require_wandb
+from d2dist.hooks.writers import Epochs, Writers
+from d2dist.launcher import devices
+from d2dist.loader.build import build_train_loader
+from d2dist.loader.catalog import dataset_errors_explained, require_registered
+from d2dist.loader.shapes import padding_of
+from d2dist.loader.unplanned import steps_per_epoch_of
+from d2dist.output_dir.previous import relocated
+from d2dist.preemption.stopper import Stopper
+from d2dist.run import config_hooks, test_sets, train_loader
+from d2dist.settings import Settings, read_settings
+from d2dist.training.clipping import clip_gradients
+from d2dist.training.ddp import create_ddp_model
+from d2dist.training.moving_average import MovingAverage
+from d2dist.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-_UNTIL_THE_DATASET_IS_LOADED = 10**6
+
+def build_run(cfg: DictConfig, *, weightless: bool = False, scratch: str | None = None) -> "Run":
+    """The run that `cfg` describes, fitted to this machine's device. The run goes on to edit `cfg`.
+
+    Args:
+        weightless: build the model without weights or a device, for a forecast.
+        scratch: only try the run: write into this folder, and use the CPU if there is no GPU.
+    """
+    folder = OmegaConf.select(cfg, "train.output_dir") or "output"
+    if scratch:
+        overrides.redirect_output(cfg, scratch)
+    if not weightless:
+        nodes.require_keys(cfg, "model", "train.device")
+        if scratch and not torch.cuda.is_available():
+            overrides.move_to_cpu(cfg)
+        if torch.device(cfg.train.device).type == "cuda":
+            devices.require_gpu(cfg.train.device)
+            overrides.drop_device_index(cfg)
+        else:
+            overrides.adapt_to_cpu(cfg)
+    return Run(cfg, Path(folder), weightless)
 
 
-def check_training_keys(cfg: DictConfig) -> None:
-    if (epochs := overrides.optional(cfg, "train.max_epochs")) is not None:
-        if isinstance(epochs, bool) or not (
-            isinstance(epochs, int | float) and 0 < epochs < math.inf
-        ):
-            raise ConfigError(f"train.max_epochs must be a number above 0, but it is {epochs!r}.")
-        cfg.train.max_iter = _UNTIL_THE_DATASET_IS_LOADED
-    needed = "train.max_iter", "train.eval_period", "train.log_period", "train.checkpointer.period"
-    overrides.require_keys(cfg, "dataloader.train", "optimizer", "lr_multiplier", *needed)
-    require_int("train.max_iter", cfg.train.max_iter, 0)
-    require_int("train.log_period", cfg.train.log_period, 1)
-    overrides.amp_options(cfg)
-    check_arguments(cfg, "checkpointer", PeriodicCheckpointer, training_hooks)
-    extras.check(cfg)
+class UnknownModel(nn.Identity):
+    """Stands in for a model that cannot be built."""
+
+    size_divisibility = 32
 
 
-def check_arguments(cfg: DictConfig, name: str, *takers: Callable) -> None:
-    """The keys of `train.NAME`, which are passed on to these."""
-    known = [each for taker in takers for each in overrides.parameters_of(taker)]
-    for key in cfg.train.get(name) or ():
-        if key not in known:
-            raise ConfigError(f"train.{name} has no key {key!r}.{did_you_mean(key, known)}")
+class Run:
+    """The parts of a run. Each is built when it is first asked for, and can be given a stand-in.
 
+    So every command gets the parts that `train` would, and builds only those that it needs.
+    """
 
-def apply_max_epochs(cfg: DictConfig, loader: Any) -> int:
-    """Set `train.max_iter`, and return the steps in an epoch."""
-    steps = getattr(loader, "steps_per_epoch", None) or steps_per_epoch_of(loader)
-    if not steps:
-        raise ConfigError(
-            "train.max_epochs needs a dataset or a loader that has a length. Use train.max_iter."
+    def __init__(self, cfg: DictConfig, folder: Path, weightless: bool) -> None:
+        self._cfg, self._folder, self._weightless = cfg, folder, weightless
+        self._steps_per_epoch: int | None = None
+
+    # Settings, and the checks that need nothing to be built.
+
+    @cached_property
+    def settings(self) -> Settings:
+        return read_settings(self._cfg)
+
+    @cached_property
+    def model_settings(self) -> train_settings.ModelSettings:
+        return train_settings.read_model_settings(self._cfg)
+
+    @cached_property
+    def loop(self) -> train_settings.LoopSettings:
+        return train_settings.read_loop_settings(self._cfg)
+
+    def checks(self, *, training: bool) -> Iterator[Callable[[], object]]:
+        """Each refuses or warns of one kind of mistake. `doctor` goes on after a refusal."""
+        cfg = self._cfg
+        yield lambda: self.settings
+        yield lambda: self.evaluation
+        yield partial(unread_keys.warn_of_unread_keys, cfg)
+        if training:
+            yield partial(nodes.require_keys, cfg, "dataloader.train", "optimizer", "lr_multiplier")
+            yield lambda: self.loop.wandb is not None and require_wandb()
+            yield lambda: [config_hooks.calls_in(cfg, name) for name in ("hooks", "writers")]
+            yield lambda: train_loader.check_batch_size(self._loader_node, self.settings.step.size)
+
+    def check_ddp_keys(self) -> None:
+        takers = create_ddp_model, nn.parallel.DistributedDataParallel
+        known = [name for each in takers for name in nodes.parameters_of(each)[1:]]
+        known = [name for name in known if name not in ("fixed_buckets", "kwargs")]
+        train_settings.require_known("train.ddp", self.model_settings.ddp, known)
+
+    def datasets(self, *loaders: str) -> list[str]:
+        """The registered names that these keys of `dataloader` read. "test" needs an evaluator."""
+        used = [key for key in loaders if key != "test" or "evaluator" in self._cfg.dataloader]
+        found = (nodes.dataset_names(self._cfg.dataloader.get(key)) for key in used)
+        return list(dict.fromkeys(name for names in found for name in names))
+
+    def require_datasets(self, *loaders: str) -> None:
+        """Refuse an unknown dataset now, and not at the first evaluation, hours from now."""
+        for name in self.datasets(*loaders):
+            require_registered(name)
+
+    @property
+    def has_seed(self) -> bool:
+        seed = nodes.optional(self._cfg, "train.seed")
+        return seed is not None and require_int("train.seed", seed, -1, 2**32 - 2**16) >= 0
+
+    def default_seed(self, seed: int, why: str) -> None:
+        if not self.has_seed:
+            overrides.change(self._cfg, "train.seed", seed, why)
+
+    def initial_weights(self, *, may_have_moved: bool = True) -> str:
+        """`train.init_checkpoint`, or where an earlier start in the output folder has moved it."""
+        path = self.model_settings.init_checkpoint
+        path = relocated(path, self._folder) if may_have_moved else path
+        if path and "://" not in path and not Path(path.partition("?")[0]).is_file():
+            raise ConfigError(
+                f"train.init_checkpoint={path} does not exist. Correct it, or start from random "
+                f"weights with train.init_checkpoint=''."
+            )
+        return path
+
+    # The model and its data.
+
+    @cached_property
+    def model(self) -> nn.Module:
+        if self._weightless:
+            return _weightless_model(self._cfg)
+        return instantiate(self._cfg.model).to(self.model_settings.device)
+
+    @cached_property
+    def average(self) -> MovingAverage | None:
+        keys = self.model_settings.average
+        return MovingAverage(self.model, keys.decay, keys.device) if keys else None
+
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        return test_sets.build_evaluation(self._cfg, self.model_settings.device)
+
+    @cached_property
+    def why_not_planned(self) -> str | None:
+        """Why the config keeps its train loader, or None if d2dist's takes its place."""
+        nodes.require_keys(self._cfg, "dataloader.train")
+        return overrides.reason_to_keep_the_loader(self._cfg.dataloader.train, self.settings)
+
+    @cached_property
+    def _loader_node(self) -> DictConfig:
+        if self.why_not_planned:
+            logger.info(self.why_not_planned)
+        else:
+            overrides.wire_loader(self._cfg, self.settings)
+        return self._cfg.dataloader.train
+
+    @cached_property
+    def train_loader(self) -> Any:
+        node = self._loader_node
+        overrides.wire_padding(self._cfg, padding_of(self.model))
+        return train_loader.build_loader(node, self.settings)
+
+    def forecast_loaders(self, ranks: int) -> tuple[Any, Any]:
+        """The first of `ranks` ranks' planned loader, and the same grouped by shape.
+
+        They are planned even where the run's own would not be, to show what that would gain.
+        """
+        cfg = self._cfg
+        nodes.require_keys(cfg, "dataloader.train.dataset", "dataloader.train.total_batch_size")
+        overrides.wire_loader(cfg, self.settings)
+        overrides.wire_padding(cfg, padding_of(self.model))
+        given = train_loader.arguments_for_a_forecast(cfg.dataloader.train)
+        build = partial(build_train_loader, **given, rank=0, world_size=ranks)
+        with dataset_errors_explained():  # a mapper of the user's own is tried on a few images
+            by_shape = build(group_by="shape")
+            return build() if given.get("group_by") == "length" else by_shape, by_shape
+
+    def count_epochs(self) -> int | None:
+        """Turn `train.max_epochs` into `train.max_iter`. Returns an epoch's steps, if it did."""
+        if (epochs := self.loop.max_epochs) is None:
+            return None
+        cfg, generators, loader = self._cfg, rng.capture(), self.train_loader
+        steps = getattr(loader, "steps_per_epoch", None) or steps_per_epoch_of(loader)
+        if not steps:
+            raise ConfigError(
+                "train.max_epochs needs a dataset or a loader with a length. Use train.max_iter."
+            )
+        before, why = config_values(cfg), f"{epochs} epochs of {steps} steps"
+        overrides.change(cfg, "train.max_iter", max(1, round(epochs * steps)), why)
+        self.loop, self._steps_per_epoch = train_settings.reread_loop_settings(cfg), steps
+        changed = [each.key for each in differences(before, config_values(cfg))]
+        if any(key.startswith(("model.", "dataloader.train.")) for key in changed):
+            del self.model, self.train_loader  # they were built from the old max_iter
+            rng.restore(generators)
+        return steps
+
+    # The training.
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        nodes.require_keys(self._cfg, "optimizer")
+        self._cfg.optimizer.params.model = self.model
+        optimizer = instantiate(self._cfg.optimizer)
+        if self.model_settings.clip_grad is not None:
+            clip_gradients(optimizer, **self.model_settings.clip_grad)
+        return optimizer
+
+    @cached_property
+    def scheduler(self) -> Any:
+        """An fvcore schedule, as stock takes, or one of torch's own, which needs the optimizer."""
+        nodes.require_keys(self._cfg, "lr_multiplier")
+        node = self._cfg.lr_multiplier
+        if "optimizer" in nodes.parameters_of(nodes.target_of(node)):
+            node.optimizer = self.optimizer
+        return instantiate(node)
+
+    @cached_property
+    def ddp_model(self) -> nn.Module:
+        if comm.get_world_size() > 1:  # as in stock, a lone rank ignores train.ddp
+            self.check_ddp_keys()
+        options = {"fixed_buckets": self.settings.resume.fixed_buckets, **self.model_settings.ddp}
+        return create_ddp_model(self.model, **options)
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        loader, optimizer = self.train_loader, self.optimizer
+        return self._trainer_of(self.ddp_model, loader, optimizer)
+
+    def idle_trainer(self) -> Trainer:
+        """A trainer for timing passes. It has no loader, no DDP and a learning rate of 0."""
+        has_one = "optimizer" in self._cfg
+        optimizer = self.optimizer if has_one else torch.optim.SGD(self.model.parameters(), 0)
+        for group in optimizer.param_groups:
+            group["lr"] = 0.0  # without a warm-up, the real rate may ruin the weights
+        return self._trainer_of(self.model, (), optimizer)
+
+    def _trainer_of(self, model: nn.Module, loader: Any, optimizer: Any) -> Trainer:
+        keys, size = self.model_settings, self.settings.step.micro_batch_size
+        options: Any = {"amp": keys.amp, "precision": keys.precision, "micro_batch_size": size}
+        return Trainer(model, loader, optimizer, **options)
+
+    @cached_property
+    def checkpointer(self) -> Checkpointer:
+        checkpointer = Checkpointer(
+            self.model,
+            self._cfg.train.output_dir,
+            trainer=self.trainer,
+            allow_changes=self.settings.resume.allow_changes,
+            train_seed=self._cfg.train.seed,
+            **({"ema_state": self.average} if self.average else {}),
         )
-    epochs = cfg.train.max_epochs
-    why = f"{epochs} epochs of {steps} steps"
-    overrides.change(cfg, "train.max_iter", max(1, round(epochs * steps)), why)
-    return steps
+        checkpointer.apply_new_lr = self.settings.resume.apply_new_lr
+        return checkpointer
 
+    def users_hooks(self) -> list[HookBase]:
+        return config_hooks.build(self._cfg, "hooks", HookBase, self._offered())
 
-def build_optimizer(cfg: DictConfig, model: nn.Module) -> torch.optim.Optimizer:
-    cfg.optimizer.params.model = model
-    optimizer = instantiate(cfg.optimizer)
-    if OmegaConf.select(cfg, "train.clip_grad.enabled"):
-        clip_gradients(optimizer, **cfg.train.clip_grad.params)
-    return optimizer
+    def check_writers(self) -> None:
+        config_hooks.check_writers(self._cfg, self._offered())
 
+    def _offered(self) -> dict[str, Any]:
+        return {"model": self.model, "optimizer": self.optimizer, "checkpointer": self.checkpointer}
 
-def build_loader(cfg: DictConfig, settings: Settings) -> Any:
-    node = cfg.dataloader.train
-    if isinstance(workers := node.get("num_workers"), int):  # whichever loader it is
-        warn_of_few_cpus(workers)
-    if settings.data.max_bad_samples and not overrides.calls(node, build_train_loader):
-        logger.warning("d2dist.data.max_bad_samples has no effect, since batches are not planned.")
-    with dataset_errors_explained():
-        if not overrides.calls(node, build_detection_train_loader):
-            return instantiate(node)
-        given = {key: instantiate(value) for key, value in node.items() if key != "_target_"}
-        if isinstance(given.get("dataset"), IterableDataset):  # still stock's, behind the guard
-            return build_train_loader(**given, split_guard=settings.split_guard)
-        if given.get("mapper") is not None:
-            given["mapper"] = NamingMapper(given["mapper"])
-        with contextlib.suppress(Unplannable):
-            warn_of_missing_paths(given["dataset"])
-        return build_detection_train_loader(**given)
-
-
-def build_scheduler(cfg: DictConfig, optimizer: torch.optim.Optimizer) -> Any:
-    """An fvcore schedule, as stock takes, or one of torch's own, which needs the optimizer."""
-    node = cfg.lr_multiplier
-    target = overrides.target_of(node)
-    if target and "optimizer" in inspect.signature(target).parameters:
-        node.optimizer = optimizer
-    return instantiate(node)
-
-
-def build_model(cfg: DictConfig) -> nn.Module:
-    return instantiate(cfg.model).to(cfg.train.device)
-
-
-def moving_average(cfg: DictConfig, model: nn.Module) -> MovingAverage | None:
-    if not OmegaConf.select(cfg, "train.model_ema.enabled"):
-        return None
-    keys = cfg.train.model_ema
-    return MovingAverage(model, keys.get("decay", 0.999), keys.get("device"))
-
-
-def existing(path: str) -> str:
-    """`path`, which is the value of train.init_checkpoint."""
-    if path and "://" not in path and not Path(path.partition("?")[0]).is_file():
-        raise ConfigError(
-            f"train.init_checkpoint={path} does not exist. Correct it, or start from random "
-            f"weights with train.init_checkpoint=''."
+    def hooks(self, stopper: Stopper) -> list[HookBase | None]:
+        """All of the run's hooks, ready to register. This opens the writers."""
+        loop, average = self.loop, self.average
+        own = training_hooks(
+            self.checkpointer,
+            partial(self.evaluation.during_training, self.model, average and average.model),
+            max_iter=loop.max_iter,
+            eval_period=loop.eval_period,
+            log_period=loop.log_period,
+            stopper=stopper,
+            optimize_jit=self.settings.resume.optimize_jit,
+            **loop.checkpointer,
         )
-    return path
+        own.find(Epochs).steps_per_epoch = self._steps_per_epoch
+        own += self.users_hooks()
+        if loop.best:
+            own.append(BestCheckpoint(own.find(PeriodicCheckpointer), **vars(loop.best)))
+        if comm.is_main_process():
+            writers = d2compat.writers_of(own.find(Writers))
+            writers += config_hooks.build(self._cfg, "writers", EventWriter, self._offered())
+            if loop.wandb is not None:
+                is_unfinished = own.find(EvalHook).is_unfinished
+                writers.append(WandbWriter(self.checkpointer, is_unfinished, loop.wandb))
+        scheduler = LRScheduler(scheduler=self.scheduler)
+        return [IterationTimer(), average and average.hook, scheduler, *own]
+
+
+def _weightless_model(cfg: DictConfig) -> nn.Module:
+    cfg = copy.deepcopy(cfg)
+    overrides.move_to_cpu(cfg)
+    # On the meta device a model takes no memory, and no time for random weights.
+    with contextlib.suppress(Exception), torch.device("meta"):
+        return instantiate(cfg.model)
+    try:
+        return instantiate(cfg.model)
+    except Exception as error:
+        logger.warning(
+            f"The model cannot be built here ({error!r}). It is taken to pad to 32, and to train "
+            f"no batch statistics."
+        )
+        return UnknownModel()

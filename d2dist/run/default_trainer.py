@@ -12,7 +12,7 @@ from detectron2.utils.events import CommonMetricPrinter, JSONWriter
 
 from d2dist import d2compat
 from d2dist.checkpoint.checkpointer import Checkpointer
-from d2dist.config.changes import config_values
+from d2dist.config.values import config_values
 from d2dist.errors import require_even_split
 from d2dist.hooks.bundle import training_hooks
 from d2dist.hooks.writers import Console

@@ -9,7 +9,8 @@ from pathlib import Path
 from detectron2.utils import comm
 from omegaconf import DictConfig, OmegaConf
 
-from d2dist.config.changes import UNSET, Change, Values, config_values, differences
+from d2dist.config.changes import UNSET, Change, Values, differences
+from d2dist.config.values import config_values
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.output_dir.filesystem import retrying
 from d2dist.output_dir.run_folder import RunFolder
@@ -84,7 +85,7 @@ def _has_items(value: object) -> bool:
 
 
 def _can_be_set(change: Change) -> bool:
-    """Objects cannot be stored, and a path may have been that of the last attempt's node."""
+    """Whether the old value is usable: an object is not stored, and a path may have gone."""
     is_gone = isinstance(change.old, str) and os.path.isabs(change.old)
     is_gone = is_gone and not Path(change.old).exists()
     return (change.old == UNSET or not isinstance(change.old, dict)) and not is_gone

@@ -6,7 +6,7 @@ from typing import Any
 
 from d2dist.distributed import identity
 from d2dist.distributed.shared_errors import on_all_ranks
-from d2dist.distributed.step_message import messages
+from d2dist.distributed.step_message import exchange
 from d2dist.errors import DataError
 from d2dist.streams.guard import Fingerprinted, refuse_overlap
 
@@ -32,8 +32,7 @@ class StreamLoader:
                 refuse_overlap(on_all_ranks(self._unchecked.fingerprints))
                 self._unchecked = None
             # A rank that ran dry alone would leave the others waiting for its gradients.
-            messages.outgoing["stream_ended"] = batch is _END
-            ended = messages.exchange()["stream_ended"].nonzero()[0].tolist()
+            ended = exchange(ended=batch is _END)["ended"].nonzero()[0].tolist()
             if len(ended) == identity.get_world_size():
                 return
             if ended:

@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from d2dist.batching.auto import FEWEST_PIXELS_ON_A_GPU, Choice, choose_size
@@ -12,9 +11,8 @@ from d2dist.batching.grouping import ByShape, serpentine
 from d2dist.batching.micro_batches import require_workable, workable_sizes
 from d2dist.distributed.shared_errors import on_all_ranks, on_main_rank
 from d2dist.errors import ConfigError, require_auto_or_int
-from d2dist.loader.passes import MicroBatches
+from d2dist.loader.passes import MicroBatches, image_shapes
 from d2dist.loader.planned import PlannedLoader
-from d2dist.loader.shapes import image_shape
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +31,7 @@ class Splitter:
             require_runnable(self._size, model, loader)
 
     def settle(self, model: nn.Module, loader: Any) -> None:
-        """Tell a planned loader the size, once. That waits for the first step, and so a resume."""
+        """Choose the size, and tell a planned loader. A second call for one loader does nothing."""
         if loader is self._loader:
             return
         self._loader, self._batch_size = loader, None
@@ -55,8 +53,8 @@ class Splitter:
         if self._size is None or isinstance(batch, MicroBatches):
             return batch
         self._require_splittable(batch, self._size)
-        if all(shapes := [image_shape(sample) for sample in batch]):
-            batch = [batch[n] for n in serpentine(Padding().pad(np.array(shapes)), 32)]
+        if (shapes := image_shapes(batch)) is not None:
+            batch = [batch[n] for n in serpentine(Padding().pad(shapes), 32)]
         parts = [batch[n : n + self._size] for n in range(0, len(batch), self._size)]
         return MicroBatches(parts, 1 / len(parts))
 
@@ -150,7 +148,7 @@ def reason_not_to_split(model: nn.Module, loader: PlannedLoader) -> str | None:
 
 
 def _warn_if_behind_stock(size: int | None, loader: PlannedLoader) -> None:
-    """For steps that are not grouped by orientation, in one pass a rank."""
+    """Warn if one pass a rank, not grouped by orientation, pads more than stock's steps do."""
     if loader.stock_orients and loader.knows_shapes and isinstance(loader.grouping, ByShape):
         estimate = loader.estimate(oriented=0)
         ours, stock = estimate.share(size), estimate.stock_share(loader.grouping)

@@ -1,4 +1,4 @@
-"""`train.clip_grad` and `train.model_ema`, which detrex's configs set and detectron2 lacks."""
+"""`train.model_ema`, which detrex's configs set and detectron2 lacks."""
 
 import copy
 import itertools
@@ -7,23 +7,6 @@ from typing import Any
 import torch
 from detectron2.engine import CallbackHook
 from torch import nn
-
-
-def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float, **options: Any) -> None:
-    """Clip the gradients' total norm before each step. `options` are `clip_grad_norm_`'s."""
-
-    def clip(*_: Any) -> None:
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        # Under AMP, a fused optimizer is handed gradients that are still scaled. The scale is on
-        # the GPU, so scaling max_norm by it would wait for the backward pass.
-        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            for each in parameters:
-                if each.grad is not None:
-                    each.grad.div_(scale)
-            vars(optimizer)["grad_scale"] = None
-        nn.utils.clip_grad_norm_(parameters, max_norm, **options)
-
-    optimizer.register_step_pre_hook(clip)
 
 
 class MovingAverage(nn.Module):
@@ -37,6 +20,7 @@ class MovingAverage(nn.Module):
             before_train=lambda _: self.was_loaded or self._blend(model, 0.0),
             after_step=lambda _: self._blend(model, decay),
         )
+        self.hook.before_evaluation = True
 
     def state_dict(self, *_: Any, **__: Any) -> Any:
         return {name: each.detach() for name, each in _tensors(self.model).items()}

@@ -1,6 +1,7 @@
 """The train step of `d2dist train`, of `DefaultTrainer` and of users' own scripts."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,8 +12,11 @@ from detectron2.utils import comm
 
 from d2dist import compat, d2compat
 from d2dist.errors import NonFiniteLoss, first_few
-from d2dist.loader.passes import MicroBatches
+from d2dist.loader.passes import MicroBatches, Pass
+from d2dist.loader.shapes import padding_of
 from d2dist.training.micro_batch_size import Splitter
+
+logger = logging.getLogger(__name__)
 
 Losses = dict[str, torch.Tensor]
 
@@ -20,8 +24,8 @@ Losses = dict[str, torch.Tensor]
 class Trainer(SimpleTrainer):
     """detectron2's `SimpleTrainer`, or with `amp` its `AMPTrainer`, in parts to override.
 
-    A step calls `backward`, which calls `compute_losses` for each micro-batch. It logs the losses,
-    and calls `update`.
+    A step calls `prepare` and `next_batch`. Then `backward` calls `run_pass` for each micro-batch,
+    and that calls `compute_losses`. The step logs the losses, and calls `update`.
 
     Args:
         precision: under `amp`, `torch.float16` or `torch.bfloat16`.
@@ -44,20 +48,29 @@ class Trainer(SimpleTrainer):
         super().__init__(model, data_loader, optimizer)
         self.amp, self.precision = amp, precision or self.precision
         self._splitter = Splitter(micro_batch_size, model, data_loader)
+        self._padding = padding_of(model)
         self._device = "cuda" if any(each.is_cuda for each in model.parameters()) else "cpu"
         self.grad_scaler = compat.grad_scaler(self._device, amp and self.precision == torch.float16)
 
     def run_step(self) -> None:
         if not self.model.training:
             raise RuntimeError("The model was left in eval mode. Call model.train() after its use.")
-        self._splitter.settle(self.model, self.data_loader)
+        self.prepare()
         start = time.perf_counter()
-        batch = self._splitter.split(next(d2compat.batches_of(self)))
+        batch = self.next_batch()
         data_time = time.perf_counter() - start
         losses = {name: loss.detach().cpu() for name, loss in self.backward(batch).items()}
         self._require_finite(losses, batch)
         d2compat.end_backward(self, losses, data_time)
         self.update()
+
+    def prepare(self) -> None:
+        """Fit the step to the model and the loader. It works once, after any resume has loaded."""
+        self._splitter.settle(self.model, self.data_loader)
+
+    def next_batch(self) -> Any:
+        """This rank's part of the next step, in micro-batches if the step is split."""
+        return self._splitter.split(next(d2compat.batches_of(self)))
 
     def compute_losses(self, batch: Any) -> Losses:
         """The forward pass. The sum of these is minimised."""
@@ -70,12 +83,22 @@ class Trainer(SimpleTrainer):
         logged: Losses = {}
         for number, (part, weight) in enumerate(passes, 1):
             with self._reducing(number == len(passes)):
-                with self._gradients_aside(keep=accumulate or number > 1), self._autocast():
-                    losses = self.compute_losses(part)
-                self.grad_scaler.scale(weight * sum(losses.values())).backward()
+                losses = self.run_pass(Pass(part, weight, self._padding), accumulate or number > 1)
             for name, loss in losses.items():
                 logged[name] = logged.get(name, 0) + weight * loss.detach().double()
         return logged
+
+    def run_pass(self, one: Pass, accumulate: bool) -> Losses:
+        """Run one forward and one backward pass. Returns its losses, unweighted."""
+        try:
+            with self._gradients_aside(keep=accumulate), self._autocast():
+                losses = self.compute_losses(one.inputs)
+            self.grad_scaler.scale(one.weight * sum(losses.values())).backward()
+        except torch.cuda.OutOfMemoryError:
+            if shape := one.padded_shape:
+                logger.error("A pass of {} images, padded to {} x {}, does not fit.".format(*shape))
+            raise
+        return losses
 
     def update(self) -> None:
         """Apply the gradients. Under AMP they are still scaled."""
@@ -94,7 +117,7 @@ class Trainer(SimpleTrainer):
             self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
 
     def _require_finite(self, losses: Losses, batch: Any) -> None:
-        """On each rank, since the main one would see only the mean, and be blamed for it."""
+        """Each rank checks its own losses: the main rank sees only their mean."""
         bad = [f"{name} is {loss.item()}" for name, loss in losses.items() if not loss.isfinite()]
         if not bad:
             return
@@ -115,13 +138,13 @@ class Trainer(SimpleTrainer):
         )
 
     def _reducing(self, now: bool) -> contextlib.AbstractContextManager:
-        """DDP reduces in the last pass alone, where it can."""
+        """Have DDP reduce the gradients only if `now` is set, where it can skip that."""
         skip = not now and compat.can_skip_reduction(self.model)
         return self.model.no_sync() if skip else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _gradients_aside(self, keep: bool) -> Iterator[None]:
-        """As in stock, a forward pass may make or zero gradients without effect on the step."""
+        """Hide the step's gradients from a forward pass, which may make or zero its own."""
         groups = self.optimizer.param_groups if keep else []
         kept = [(each, each.grad) for group in groups for each in group["params"]]
         for each, _ in kept:

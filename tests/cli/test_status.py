@@ -52,14 +52,9 @@ def test_a_run_through_all_its_states(run, status, tmp_path):
     assert files == {each: each.stat().st_mtime_ns for each in run.folder.iterdir()}
 
     (run.folder / NAME).unlink()  # as release 0.1.0 would have left it
-    from_log = status(run.folder, "--json")
-    assert [each[::3] for each in spans(from_log)[-3:]] == [each[::3] for each in spans(found)[-3:]]
-    assert from_log["attempts"][-1]["nodes"] == found["attempts"][-1]["nodes"]
-    assert (from_log["steps"], from_log["max_iter"], from_log["scores"]) == (
-        20,
-        20,
-        found["scores"],
-    )
+    unrecorded = status(run.folder, "--json")
+    assert (spans(unrecorded), unrecorded["max_iter"]) == ([(0, 20, 0, "finished")], 20)
+    assert unrecorded["scores"] == found["scores"]
 
 
 @pytest.mark.parametrize(

@@ -74,8 +74,8 @@ def test_a_step_is_one_message_on_a_group_of_its_own(tmp_path, monkeypatch, stre
         assert world.own_group() not in (dist.group.WORLD, comm._get_global_gloo_group())
         return per_step[1:-1], trainer.storage.latest().get("useful_share", [None])[0]
 
-    # Rank 0 has 1 pixel a step, and waits for the 4 of rank 1.
-    assert on_ranks(2, check) == [([1] * (STEPS - 2), share) for share in (5 / 8, None)]
+    # A stream sends one of its own. Rank 0 has 1 pixel a step, and waits for the 4 of rank 1.
+    assert on_ranks(2, check) == [([1 + stream] * (STEPS - 2), share) for share in (5 / 8, None)]
 
 
 def test_workers_are_forked_on_every_python():

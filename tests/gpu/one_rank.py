@@ -16,11 +16,12 @@ from d2dist.cluster.detect import detect
 from d2dist.cluster.topology import RankInfo
 from d2dist.distributed import world
 from d2dist.distributed.headers import Group
-from d2dist.distributed.step_message import messages
+from d2dist.distributed.step_message import exchange
 from d2dist.launcher import devices, lifecycle, stacks
 from d2dist.rng import can_resume_exactly
 from d2dist.settings import LaunchSettings
-from d2dist.training.moving_average import MovingAverage, clip_gradients
+from d2dist.training.clipping import clip_gradients
+from d2dist.training.moving_average import MovingAverage
 
 ON_GPU = sys.argv[1] == "cuda"
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -61,7 +62,7 @@ def check_that_a_step_waits_for_no_gpu():
             torch.cuda.set_sync_debug_mode("error")
         scaler.step(optimizer)
         average.hook.after_step()
-        messages.end_step(step)
+        exchange(step=step)
         if ON_GPU:
             torch.cuda.set_sync_debug_mode("default")
         scaler.update()

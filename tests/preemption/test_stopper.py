@@ -185,9 +185,9 @@ def test_the_time_limit_counts_as_a_stop_signal(scontrol, monkeypatch, end, stop
     monkeypatch.setenv("SLURM_JOB_ID", "7")
 
     def check(_):
-        with Stopper(None, PreemptionSettings()) as stopper:
+        with Stopper(None, PreemptionSettings()):
             wait_until(lambda: os.path.exists(os.environ["PATH"] + "/asked"))
-            wait_until(stopper.is_due) if stops else time.sleep(0.3)
-            return stopper.is_due()
+            wait_until(signals.received) if stops else time.sleep(0.3)
+            return bool(signals.received())
 
     assert on_ranks(1, check) == [stops]

@@ -9,7 +9,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 from d2dist import Trainer, UsefulShare, create_ddp_model
-from d2dist.training.moving_average import clip_gradients
+from d2dist.training.clipping import clip_gradients
 from tests.support import on_ranks
 from tests.training.micro_models import Model, ids, loader
 

@@ -8,11 +8,11 @@ from omegaconf import OmegaConf
 
 import d2dist
 from d2dist.batching.cost import Padding
-from d2dist.config import overrides
+from d2dist.config import nodes, overrides, unread_keys
 from d2dist.config.loading import find_config, load_config, shipped_configs
 from d2dist.loader.shapes import padding_of
+from d2dist.run.build import build_run
 from d2dist.settings import read_settings
-from d2dist.training.moving_average import MovingAverage, clip_gradients
 
 
 def recipe(*overrides):
@@ -20,15 +20,14 @@ def recipe(*overrides):
 
 
 def wired(cfg):
-    overrides.wire_loader(cfg, read_settings(cfg))
-    return cfg.dataloader.train
+    return build_run(cfg, weightless=True)._loader_node
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if "R_50" in name])
 def test_the_shipped_recipes_are_complete(name, caplog):
     cfg = load_config(find_config(name), [])
-    overrides.require_keys(cfg, "model", "optimizer", "lr_multiplier", "dataloader.evaluator")
-    overrides.warn_of_unread_keys(cfg)
+    nodes.require_keys(cfg, "model", "optimizer", "lr_multiplier", "dataloader.evaluator")
+    unread_keys.warn_of_unread_keys(cfg)
     edges = wired(cfg).mapper.augmentations[0].short_edge_length
     assert (edges[0], edges[-1], caplog.text) == (480 if "480" in name else 640, 800, "")
 
@@ -53,7 +52,7 @@ def test_settings_reach_the_loader_and_a_samplers_own_seed_stands():
         {"sampler": {"group_by": "length", "length": len}}, flags={"allow_objects": True}
     )
     node = wired(cfg)
-    assert overrides.calls(node, d2dist.build_train_loader)
+    assert nodes.calls(node, d2dist.build_train_loader)
     assert (node.group_by, node.length, node.seed) == ("length", len, 3)
     cfg = recipe()
     cfg.dataloader.train.sampler = L(print)(seed=1)
@@ -61,7 +60,7 @@ def test_settings_reach_the_loader_and_a_samplers_own_seed_stands():
 
 
 def test_a_key_that_is_only_interpolated_counts_as_read(caplog):
-    overrides.warn_of_unread_keys(
+    unread_keys.warn_of_unread_keys(
         recipe("train.rate=1", "optimizer.lr=${train.rate}", "train.amp.on=1")
     )
     (line,) = caplog.messages
@@ -113,18 +112,16 @@ def test_an_override_in_yacs_style_gets_the_right_spelling(key):
     ],
 )
 def test_only_a_key_that_is_really_close_is_suggested(override, hint, caplog):
-    overrides.warn_of_unread_keys(recipe(override))
+    unread_keys.warn_of_unread_keys(recipe(override))
     (line,) = caplog.messages
     assert line.partition("Did you mean ")[2] == (f"{hint}?" if hint else "")
 
 
 @pytest.mark.parametrize(
-    ("code", "warns"), [("optim = torch.optim.AdamW(groups)", True), ("instantiate(x)", False)]
+    ("folder", "warns"), [("projects/dino", True), ("projects/detr", False), ("dino", False)]
 )
-def test_a_projects_own_rates_get_a_warning(tmp_path, caplog, code, warns):
-    (project := tmp_path / "projects" / "dino").mkdir(parents=True)
-    (project / "train_net.py").write_text(code)
-    overrides.warn_of_a_projects_own_rates(recipe(), str(project / "configs" / "r50" / "a.py"))
+def test_a_projects_own_rates_get_a_warning(tmp_path, caplog, folder, warns):
+    unread_keys.warn_of_a_projects_own_rates(recipe(), f"{tmp_path}/{folder}/configs/r50/a.py")
     assert ("sets other learning rates" in caplog.text) == warns
 
 
@@ -138,26 +135,3 @@ def test_padding_comes_from_the_model():
     model.backbone = torch.nn.Module()
     model.backbone.size_divisibility, model.backbone.padding_constraints = 64, {"square_size": 512}
     assert padding_of(model) == Padding(64, 512)
-
-
-def test_clipping_and_the_moving_average():
-    model = torch.nn.Linear(1, 1, bias=False)
-    torch.nn.init.ones_(model.weight)
-    optimizer, average = torch.optim.SGD(model.parameters(), lr=1), MovingAverage(model, 0.9)
-    clip_gradients(optimizer, max_norm=0.5, norm_type=2)
-    average.hook.trainer = None
-    average.hook.before_train()
-    (100 * model.weight).sum().backward()
-    optimizer.step()
-    average.hook.after_step()
-    assert (model.weight.item(), average.model.weight.item()) == pytest.approx((0.5, 0.95))
-
-
-def test_clipping_unscales_what_amp_hands_to_a_fused_optimizer():
-    weight = torch.nn.Parameter(torch.zeros(2))
-    optimizer = torch.optim.SGD([weight], 1.0)
-    clip_gradients(optimizer, max_norm=10.0)
-    for gradient, clipped in [([3.0, 4.0], [3.0, 4.0]), ([30.0, 40.0], [6.0, 8.0])]:
-        weight.grad, optimizer.grad_scale = 1024 * torch.tensor(gradient), torch.tensor(1024.0)
-        optimizer.step()
-        assert (weight.grad.tolist(), optimizer.grad_scale) == (pytest.approx(clipped), None)

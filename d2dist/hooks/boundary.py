@@ -1,0 +1,237 @@
+"""The one owner of everything that happens between two steps."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+
+from detectron2.engine import HookBase
+from detectron2.utils import comm
+
+from d2dist import d2compat, signals
+from d2dist.checkpoint import hook_state
+from d2dist.distributed.shared_errors import on_main_rank
+from d2dist.distributed.step_message import Messages, exchange
+from d2dist.errors import D2DistError, Stopped, StoppedEarly
+from d2dist.hooks import data_checks
+from d2dist.hooks.attempt_log import AttemptLog
+from d2dist.hooks.evaluation import EvalHook
+from d2dist.hooks.order import HookGroups, owed_hooks, spans_the_step
+from d2dist.hooks.stalls import StallWatch
+from d2dist.hooks.writers import Writers
+from d2dist.preemption.stopper import reason
+
+logger = logging.getLogger(__name__)
+
+
+class StepBoundary(HookBase):
+    """Runs the `after_step` and `after_train` of all of a trainer's hooks, in a declared order.
+
+    The trainer's first `PeriodicCheckpointer` registers it when training begins. It then stands
+    first among the hooks, and takes the trainer's loop over them into its own hands.
+    """
+
+    def __init__(self) -> None:
+        self._has_begun = self._writers_are_closed = False
+
+    def before_train(self) -> None:
+        """This is the last `before_train` to run, since the boundary was registered last."""
+        others = [hook for hook in d2compat.hooks_of(self.trainer) if hook is not self]
+        d2compat.replace_hooks(self.trainer, [self, *others])
+        self._hooks = hooks = HookGroups.of(others)
+        self._preemption = next(iter(hooks.preemptions), None)
+        self._saver = self._preemption.saver if self._preemption else hooks.savers[0]
+        self._checkpointer = self._saver.checkpointer
+        self._attempt = AttemptLog(self.trainer, self._saver, hooks)
+        self._stall_watch = StallWatch(self.trainer, self._stop_without_saving)
+        self._has_begun = True
+        if self._preemption:
+            self._stall_watch.start()
+        self._finish_the_resumed_step(others)
+
+    def after_step(self) -> None:
+        self._hooks = hooks = HookGroups.of(d2compat.take_over_loop(self.trainer, self))
+        iteration, saver = self.trainer.iter, self._saver
+        hook_state.prepare(hooks.before_evaluation, self.trainer)
+        _after_step(hooks.before_evaluation)
+
+        ranks = self._agree()
+        data_failed, stops = ranks["data_failed"].any(), bool(ranks["stop_signal"].any())
+        self._attempt.step_done()
+
+        if due := hooks.evaluations_due(iteration):
+            self._secure_before_evaluation(ranks)
+        if due and data_failed:  # the evaluation's data may hang too, so it waits for the resume
+            logger.info(_why_it_saves(iteration, stops))
+            saver.save_held()
+        else:
+            scores = self._evaluate_and_keep_the_best(due)
+            _after_step(hooks.users_after(scores))
+            _after_step(hooks.writers)
+            _after_step(hooks.savers)
+            self._end_if_out_of_patience()
+            if stops or data_failed:
+                logger.info(_why_it_saves(iteration, stops))
+                saver.save()
+            elif hooks.evaluations_due(iteration + 1) and ranks["spans_the_step"].any():
+                saver.hold()
+
+        if stops:
+            self._stop()
+
+    def after_train(self) -> None:
+        trainer = self.trainer
+        rest = d2compat.take_over_loop(trainer, self) if self._has_begun else None
+        d2compat.replace_hooks(trainer, [h for h in d2compat.hooks_of(trainer) if h is not self])
+        if rest is None:  # another hook's `before_train` has failed
+            return
+        self._hooks = hooks = HookGroups.of(rest)
+        self._stall_watch.close()
+        scores: dict[str, float] = {}
+        with self._attempt.ending():
+            try:
+                _after_train(hooks.before_evaluation)
+                if sys.exc_info()[0] is None:  # the trainer calls this from a `finally`
+                    trainer.iter = trainer.storage.iter = max(trainer.max_iter, trainer.start_iter)
+                    scores = self._evaluate_and_keep_the_best(hooks.evaluations)
+            finally:
+                _after_train([*hooks.shares, *hooks.evaluations, *hooks.users_after(scores)])
+                _after_train([] if self._writers_are_closed else hooks.writers)
+                _after_train([*hooks.savers, *hooks.preemptions])
+
+    def _agree(self) -> Messages:
+        """Exchange the step's one message, and act on the faults that any rank reports in it."""
+        trainer, hooks = self.trainer, self._hooks
+        stopper = self._preemption and self._preemption.stopper
+        can_stop = stopper is not None and trainer.iter + 1 < trainer.max_iter
+        later = [*hooks.best, *(h for h in hooks.users if d2compat.acts_in(h, "after_step"))]
+        real, padded = hooks.shares[0].pixels if hooks.shares else (0, 0)
+        ranks = exchange(
+            stop_signal=(signals.received() or 0) * can_stop,
+            save_failed=any(each.checkpointer.writer.has_failed for each in hooks.savers),
+            # A hook may be registered on one rank alone.
+            acts_after_evaluation=bool(later),
+            spans_the_step=any(map(spans_the_step, [*later, *hooks.writers])),
+            real_pixels=real,
+            padded_pixels=padded,
+            **data_checks.report(trainer),
+        )
+        data_checks.check(trainer, ranks, self._checkpointer.folder.path)
+        if ranks["save_failed"].any():
+            for saver in hooks.savers:
+                on_main_rank(saver.checkpointer.writer.wait)  # which raises the writer's error
+        if stopper is not None and ranks["stop_signal"].any():
+            stopper.accept(int(ranks["stop_signal"].max()))
+        for each in hooks.shares:
+            each.add_step(ranks)
+        return ranks
+
+    def _secure_before_evaluation(self, ranks: Messages) -> None:
+        """Have a checkpoint ready that the main rank alone can write, should the evaluation end.
+
+        No checkpoint may fall between a hook's `before_step` and its `after_step`. So with such a
+        hook, the step before this one is held, and a resume trains this one again.
+        """
+        for each in self._hooks.writers:
+            if isinstance(each, Writers):
+                each.write_metrics_file()
+        if ranks["spans_the_step"].any():
+            self._saver.save_held_if_due()
+            return
+        self._hooks.evaluations[0].mark_step_unfinished()
+        self._saver.save_if_due()
+        self._saver.hold()
+        if ranks["acts_after_evaluation"].any():
+            self._saver.save_again()
+
+    def _evaluate_and_keep_the_best(self, evaluations: list[EvalHook]) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        if not evaluations:
+            return scores
+        try:
+            with evaluations[0].preemption.stopper.at_any_moment(self._save_held_and_close):
+                for each in evaluations:
+                    scores |= each.evaluate()
+        except Exception:
+            if comm.is_main_process():
+                with contextlib.suppress(D2DistError):  # the first error is the one to report
+                    self._saver.write_held()
+            raise
+        self._checkpointer.scores[self.trainer.iter] = scores
+        self._checkpointer.evaluated_at = self.trainer.iter
+        self._hooks.evaluations[0].mark_step_finished()
+        for best in self._hooks.best:
+            best.keep_if_better()
+        return scores
+
+    def _end_if_out_of_patience(self) -> None:
+        for why in filter(None, (best.reason_to_stop for best in self._hooks.best)):
+            logger.info(f"Stopping early, after iteration {self.trainer.iter}: {why}.")
+            self._saver.save_final()
+            raise StoppedEarly(why)
+
+    def _finish_the_resumed_step(self, registered: list[HookBase]) -> None:
+        """Do what the checkpoint's own step still lacked when it was saved."""
+        trainer, hooks = self.trainer, self._hooks
+        with self._at_iteration(last := trainer.start_iter - 1):
+            due = hooks.evaluations_due(last) if self._checkpointer.evaluated_at < last else []
+            owed = owed_hooks(registered, evaluates=bool(due))
+            for each in hooks.evaluations:
+                each.mark_step_finished()
+            if due:
+                logger.info(f"The evaluation after iteration {last} is unfinished. It runs now.")
+            scores = self._evaluate_and_keep_the_best(due)
+            _after_step(HookGroups.of(owed).users_after(scores))
+            _after_step(hooks.writers if due or owed else [])
+            if trainer.start_iter < trainer.max_iter:
+                self._end_if_out_of_patience()
+            elif trainer.start_iter == trainer.max_iter > 0:
+                for each in hooks.savers:
+                    each.save_final()  # the run may have been killed between its last two saves
+
+    @contextlib.contextmanager
+    def _at_iteration(self, iteration: int) -> Iterator[None]:
+        """Hooks read the iteration from the trainer. After an error, the run ends at this one."""
+        trainer, current = self.trainer, self.trainer.iter
+        trainer.iter = trainer.storage.iter = iteration
+        yield
+        trainer.iter = trainer.storage.iter = current
+
+    def _stop(self) -> None:
+        self._close_writers()
+        on_main_rank(self._hooks.preemptions[0].stopper.settle_job)
+        raise Stopped
+
+    def _stop_without_saving(self) -> None:
+        """For another thread of the main rank, while the attempt's first step hangs."""
+        self._hooks.preemptions[0].stopper.stop_now(lambda: self._attempt.end("stopped", reason()))
+
+    def _save_held_and_close(self) -> None:
+        self._saver.write_held()
+        self._close_writers()
+
+    def _close_writers(self) -> None:
+        """A stop cannot leave this to `after_train`: SLURM may kill a job once it is requeued."""
+        self._attempt.end("stopped", reason())
+        self._writers_are_closed = True
+        for hook in self._hooks.writers:
+            try:
+                hook.after_train()
+            except Exception as error:  # no reason to lose the requeue
+                logger.warning(f"A writer could not be closed: {error}")
+
+
+def _why_it_saves(iteration: int, stops: bool) -> str:
+    if stops:
+        return f"Stopping after iteration {iteration}, on {reason()}."
+    return f"A rank's data has failed after iteration {iteration}. Saving the run."
+
+
+def _after_step(hooks: Iterable[HookBase]) -> None:
+    for hook in hooks:
+        hook.after_step()
+
+
+def _after_train(hooks: Iterable[HookBase]) -> None:
+    for hook in hooks:
+        hook.after_train()

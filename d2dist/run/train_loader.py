@@ -1,0 +1,61 @@
+"""Builds a config's train loader, for a run or for a forecast of one."""
+
+import contextlib
+import logging
+from typing import Any
+
+from detectron2.config import instantiate
+from detectron2.data import build_detection_train_loader
+from detectron2.utils import comm
+from omegaconf import DictConfig
+from torch.utils.data import IterableDataset
+
+from d2dist import d2compat
+from d2dist.batching.micro_batches import require_workable
+from d2dist.config import nodes
+from d2dist.errors import require_even_split, require_int
+from d2dist.loader.build import build_train_loader, warn_of_few_cpus
+from d2dist.loader.catalog import dataset_errors_explained
+from d2dist.loader.inspection import Unplannable, warn_of_missing_paths
+from d2dist.loader.unplanned import NamingMapper
+from d2dist.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+def check_batch_size(node: DictConfig, micro_batch_size: int | None) -> None:
+    """Refuse a batch that the ranks cannot share. Only d2dist's loader deals one unevenly."""
+    if total := node.get("total_batch_size"):
+        batch_size, ranks = require_int("total_batch_size", total, 1), comm.get_world_size()
+        if not nodes.calls(node, build_train_loader):
+            batch_size, ranks = require_even_split(batch_size, ranks), 1
+        require_workable(micro_batch_size, batch_size, ranks)
+
+
+def build_loader(node: DictConfig, settings: Settings) -> Any:
+    if isinstance(workers := node.get("num_workers"), int):  # whichever loader it is
+        warn_of_few_cpus(workers)
+    if settings.data.max_bad_samples and not nodes.calls(node, build_train_loader):
+        logger.warning("d2dist.data.max_bad_samples has no effect, since batches are not planned.")
+    with dataset_errors_explained():
+        if not nodes.calls(node, build_detection_train_loader):
+            return instantiate(node)
+        given = {str(key): instantiate(value) for key, value in node.items() if key != "_target_"}
+        if isinstance(given.get("dataset"), IterableDataset):  # still stock's, behind the guard
+            return build_train_loader(**given, split_guard=settings.split_guard)
+        if given.get("mapper") is not None:
+            given["mapper"] = NamingMapper(given["mapper"])
+        with contextlib.suppress(Unplannable):
+            warn_of_missing_paths(given["dataset"])
+        return build_detection_train_loader(**given)
+
+
+def arguments_for_a_forecast(node: DictConfig) -> dict[str, Any]:
+    """`build_train_loader`'s arguments in `node`, without a sampler that it cannot seek in."""
+    keys = [key for key in node if key in nodes.parameters_of(build_train_loader)]
+    with dataset_errors_explained():
+        given = {"mapper": None} | {str(key): instantiate(node[key]) for key in keys}
+    if given.get("sampler") is not None and not d2compat.stock_sampler_arguments(given["sampler"]):
+        logger.warning("The config's own sampler cannot be simulated, so a plain shuffle is used.")
+        del given["sampler"]
+    return given
