@@ -24,7 +24,6 @@ from d2dist.compat import patched
 
 hooks_of = attrgetter("_hooks")  # of any trainer
 batches_of = attrgetter("_data_loader_iter")  # of a SimpleTrainer
-inner_trainer_of = attrgetter("_trainer")  # of a DefaultTrainer. 0.6 leaves it out of checkpoints
 writers_of = attrgetter("_writers")  # of a PeriodicWriter
 evaluation_of = attrgetter("_func")  # of an EvalHook
 
@@ -42,10 +41,6 @@ def groups_in_comm(local_group: Any, cpu_group: Callable[[], Any]) -> AbstractCo
 def stepper_of(trainer: Any) -> Any:
     """The trainer that runs the steps, which a `DefaultTrainer` holds."""
     return getattr(trainer, "_trainer", trainer)
-
-
-def replace_hooks(trainer: Any, hooks: list) -> None:
-    trainer._hooks = hooks
 
 
 def take_over_loop(trainer: Any, hook: Any) -> list:
@@ -77,18 +72,11 @@ def metric_of(hook: Any) -> str | None:
     return getattr(hook, "_val_metric", None) if isinstance(hook, BestCheckpointer) else None
 
 
-def loader_of(precise_bn: Any) -> Any:
-    """A `PreciseBN`'s loader, or None if the hook has disabled itself."""
-    return getattr(precise_bn, "_data_loader", None)
-
-
-def batches_of_hook(hook: Any) -> Iterator | None:
-    """A `PreciseBN`'s iterator, once it has begun to load."""
-    return getattr(hook, "_data_iter", None)
-
-
-def replace_batches_of_hook(precise_bn: Any, batches: Iterator) -> None:
-    precise_bn._data_iter = batches
+def wrap_batches_of(precise_bn: Any, wrap: Callable[[Any], Iterator]) -> Iterator | None:
+    """A `PreciseBN`'s iterator, which `wrap(its loader)` makes once. None if the hook is off."""
+    if hasattr(precise_bn, "_data_loader") and precise_bn._data_iter is None:
+        precise_bn._data_iter = wrap(precise_bn._data_loader)
+    return getattr(precise_bn, "_data_iter", None)
 
 
 def purge_tensorboard(writer: Any, step: int) -> None:
@@ -266,12 +254,12 @@ def keys_that_do_not_fit(model: Any, weights: str) -> tuple[list[str], list[str]
     return missing, misshapen, [key for each in found for key in each.unexpected_keys]
 
 
-def opening_log_files_with(wrap: Callable[[Any], Any]) -> AbstractContextManager:
-    """Have `setup_logger` write its files through `wrap(stream)`."""
+def opening_log_files_with(open_log: Callable[[str], Any]) -> AbstractContextManager:
+    """Have `setup_logger` open its files with `open_log`, unless they are URLs."""
     from detectron2.utils import logger
 
-    stream_of = logger._cached_log_stream
-    return patched(logger, _cached_log_stream=lambda name: wrap(stream_of(name)))
+    usual, own = logger._cached_log_stream, functools.cache(open_log)
+    return patched(logger, _cached_log_stream=lambda path: (usual if "://" in path else own)(path))
 
 
 def square_size(backbone: Any) -> int:

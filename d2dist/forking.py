@@ -31,8 +31,7 @@ def in_a_fork(
 ) -> T:
     """The result of `work`, which must pickle. A `D2DistError` is raised as it is.
 
-    Args:
-        after_a_stop_signal_s: how much longer to wait, once this process has had a stop signal.
+    Once this process has had a stop signal, it waits for at most `after_a_stop_signal_s` more.
     """
     receiver, sender = Pipe(duplex=False)
     sys.stdout.flush()

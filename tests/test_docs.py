@@ -10,7 +10,7 @@ import d2dist
 from d2dist.settings import all_keys
 from tests.support import PYTHON, ROOT, Command
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_every_key_is_listed_with_its_default():

@@ -27,8 +27,7 @@ class Choice(NamedTuple):
 class Estimate:
     """Useful shares on a fixed sample of steps, so that no run's seed changes the choice.
 
-    Args:
-        oriented: how many draws in a row have one orientation while steps are not split, or 0.
+    `oriented` is how many draws in a row have one orientation while steps are not split, or 0.
     """
 
     def __init__(self, order: Order, grouping: Grouping, ranks: int, oriented: int) -> None:

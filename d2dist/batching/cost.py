@@ -7,15 +7,10 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Padding:
-    """How a model pads a batch: to its largest height and width, rounded up.
+    """How a model pads a batch: to its largest height and width, rounded up."""
 
-    Attributes:
-        divisibility: each edge is rounded up to a multiple of this.
-        square: no edge is shorter than this. ViTDet pads every batch to one square.
-    """
-
-    divisibility: int = 32
-    square: int = 0
+    divisibility: int = 32  # each edge is rounded up to a multiple of this
+    square: int = 0  # no edge is shorter than this. ViTDet pads every batch to one square.
 
     def pad(self, shapes: np.ndarray) -> np.ndarray:
         unit = max(1, self.divisibility)  # detectron2 writes 0 for "no constraint"

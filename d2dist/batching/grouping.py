@@ -56,14 +56,10 @@ class ByLength:
 
 @dataclass(frozen=True)
 class ByShape:
-    """Groups on each draw's shape after augmentation.
+    """Groups on each draw's shape after augmentation."""
 
-    Attributes:
-        sizes: each sample's (height, width) on disk.
-        predict: turns sizes and the draws' seeds into shapes.
-    """
-
-    sizes: np.ndarray
+    sizes: np.ndarray  # each sample's (height, width) on disk
+    # Turns sizes and the draws' seeds into shapes.
     predict: Callable[[np.ndarray, np.ndarray], np.ndarray]
     padding: Padding
 

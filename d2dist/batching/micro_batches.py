@@ -11,18 +11,14 @@ from d2dist.errors import ConfigError, require_even_split
 
 @dataclass(frozen=True)
 class Split:
-    """How a step is divided among `ranks`.
+    """How a step is divided among `ranks`."""
 
-    Attributes:
-        size: the number of images in one pass. None means one pass on each rank.
-        sliced: with no `size`, each rank takes a contiguous slice of the sorted step. That suits a
-            window, and a run that release 0.1.0 saved resumes this way.
-        in_order: the step is not sorted, and its draws are dealt in turn, as stock deals them.
-    """
-
-    size: int | None
+    size: int | None  # the number of images in one pass. None means one pass on each rank.
     ranks: int
+    # With no `size`, each rank takes a contiguous slice of the sorted step. That suits a window,
+    # and a run that release 0.1.0 saved resumes this way.
     sliced: bool = False
+    # The step is not sorted, and its draws are dealt in turn, as stock deals them.
     in_order: bool = False
 
     def arrange(self, keys: np.ndarray, grouping: Grouping) -> np.ndarray:

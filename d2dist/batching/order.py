@@ -14,17 +14,11 @@ from d2dist.errors import DataError
 
 @dataclass(frozen=True)
 class Window:
-    """The draws of consecutive steps, which the planner may regroup among themselves.
+    """The draws of consecutive steps, which the planner may regroup among themselves."""
 
-    Attributes:
-        first_step: the number of the first of those steps.
-        indices: each draw's place in the dataset.
-        seeds: each draw's seed, for its augmentations.
-    """
-
-    first_step: int
-    indices: np.ndarray
-    seeds: np.ndarray
+    first_step: int  # the number of the first of those steps
+    indices: np.ndarray  # each draw's place in the dataset
+    seeds: np.ndarray  # each draw's seed, for its augmentations
 
 
 class Order(Protocol):

@@ -32,14 +32,10 @@ def by_orientation(sizes: np.ndarray, batch_size: int) -> np.ndarray:
 
 @dataclass
 class OrientedOrder:
-    """The draws of `order`, regrouped so that each `group_size` in a row have one orientation.
-
-    Attributes:
-        sizes: each sample's (height, width) on disk.
-    """
+    """The draws of `order`, regrouped so that each `group_size` in a row have one orientation."""
 
     order: Order
-    sizes: np.ndarray
+    sizes: np.ndarray  # each sample's (height, width) on disk
     group_size: int
 
     def __post_init__(self) -> None:

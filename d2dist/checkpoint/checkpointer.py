@@ -16,7 +16,6 @@ from d2dist.checkpoint import learning_rate
 from d2dist.checkpoint.format import RunState, SavedRank, plain, warn_if_unloadable
 from d2dist.checkpoint.rank_state import RankState
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
-from d2dist.checkpoint.snapshot import Snapshots
 from d2dist.checkpoint.writer_thread import BackgroundWriter
 from d2dist.config.changes import Change, Values, differences, require_steps
 from d2dist.distributed.shared_errors import on_main_rank
@@ -44,19 +43,13 @@ class Checkpointer(DetectionCheckpointer):
 
     Attributes:
         start_iter: the iteration to start from, once `resume_or_load` has run.
-        continues: whether this run continues an earlier one, even one that saved nothing.
-        evaluated_at: the last iteration after which an evaluation ran to its end.
-        scores: the scores of each evaluation so far, by iteration.
-        saved_steps: how many steps the newest checkpoint that it wrote holds.
-        has_begun: whether it has taken the folder over.
         config: set it to `config_values(cfg)`, to have a resume show what has changed.
         apply_new_lr: set it to have a resume use the optimizer's new learning rate.
-        files: written into the folder when training begins, by name.
     """
 
     config: Values | None = None
     apply_new_lr = False
-    files: Mapping[str, bytes] = {}
+    files: Mapping[str, bytes] = {}  # written into the folder when training begins, by name
 
     def __init__(
         self,
@@ -71,10 +64,10 @@ class Checkpointer(DetectionCheckpointer):
         super().__init__(model, save_dir, trainer=trainer, **checkpointables)
         self.folder = RunFolder(save_dir)
         self.start_iter = 0
-        self.continues = False
-        self.evaluated_at = -1
-        self.scores: dict[int, dict[str, float]] = {}
-        self.saved_steps = 0
+        self.continues = False  # whether this run continues another, even one that saved nothing
+        self.evaluated_at = -1  # the last iteration after which an evaluation ran to its end
+        self.scores: dict[int, dict[str, float]] = {}  # each evaluation's, by iteration
+        self.saved_steps = 0  # how many steps the newest checkpoint that it wrote holds
         self._trainer = trainer
         models = {k: v for k, v in checkpointables.items() if isinstance(v, torch.nn.Module)}
         self._rank_state = RankState({"model": self.model, **models}, trainer)
@@ -84,7 +77,7 @@ class Checkpointer(DetectionCheckpointer):
         self._point: ResumePoint | None = None
         self._will_begin = False  # as a run, and not as a script that converts a file
         self._changes: list[Change] = []
-        self.has_begun = False
+        self.has_begun = False  # whether it has taken the folder over
         self._never_finite = set(self._non_finite(self.model.state_dict()))
 
     def resume_or_load(self, path: str, *, resume: bool = True) -> dict[str, Any]:
@@ -143,15 +136,10 @@ class Checkpointer(DetectionCheckpointer):
         on_main_rank(lambda: self.write(name, contents))
         self.advise_to_resume()
 
-    def snapshot(self, *, copy_weights: bool = False) -> dict[str, Any]:
+    def snapshot(self) -> dict[str, Any]:
         """What a checkpoint would hold now, on the main rank. Every rank must call this."""
         ranks = self._rank_state.gather()
-        if not comm.is_main_process():
-            return {}
-        contents = self._contents(ranks)
-        if copy_weights:
-            contents["model"] = Snapshots().take(contents["model"])
-        return contents
+        return self._contents(ranks) if comm.is_main_process() else {}
 
     def write(self, name: str, contents: dict[str, Any]) -> None:
         self.writer.wait()
@@ -231,7 +219,7 @@ class Checkpointer(DetectionCheckpointer):
         if (change := learning_rate.change_from(self._optimizer, rates)) is None:
             return
         if self.apply_new_lr:
-            learning_rate.apply(self._optimizer, rates, self._schedulers())
+            learning_rate.apply(self._optimizer, rates, self._scheduler_hooks())
             logger.warning(f"The new learning rate applies: {change.new}, for {change.old}.")
         else:
             logger.warning(
@@ -283,11 +271,10 @@ class Checkpointer(DetectionCheckpointer):
     def _optimizer(self) -> Any:
         return getattr(self._trainer, "optimizer", None)
 
-    def _schedulers(self) -> list[Any]:
-        return [h.scheduler for h in d2compat.hooks_of(self._trainer) if isinstance(h, LRScheduler)]
+    def _scheduler_hooks(self) -> list[LRScheduler]:
+        return [hook for hook in d2compat.hooks_of(self._trainer) if isinstance(hook, LRScheduler)]
 
     def _unsaved_schedulers(self) -> list[Any]:
         """The schedulers whose hook saves nothing, as detectron2 0.6's does with torch's own."""
-        mine = d2compat.hooks_of(self._trainer)
-        found = [h.scheduler for h in mine if isinstance(h, LRScheduler) and not h.state_dict()]
+        found = [hook.scheduler for hook in self._scheduler_hooks() if not hook.state_dict()]
         return [each for each in found if hasattr(each, "state_dict")]

@@ -29,25 +29,19 @@ class SavedRank(TypedDict):
 
 @dataclass(frozen=True)
 class RunState:
-    """What an exact resume needs beside the model's and the trainer's `state_dict`.
-
-    Attributes:
-        loader: a planned loader's `state_dict`. Without a `step`, the iteration gives it.
-        ranks: each rank's state, in rank order. If the main rank saved alone, only its own.
-        schedulers: the states that detectron2's `LRScheduler` hook leaves out.
-        evaluated_at: the last iteration after which an evaluation ran to its end.
-        config: the resolved config's values by key, if the checkpointer was given them.
-        annotations: a digest of a planned dataset's labels.
-        scores: the scores of each evaluation so far, by iteration.
-    """
+    """What an exact resume needs beside the model's and the trainer's `state_dict`."""
 
     train_seed: int | None
+    # A planned loader's `state_dict`. Without a `step`, the iteration gives it.
     loader: dict[str, Any] | None
+    # Each rank's state, in rank order. If the main rank saved alone, only its own.
     ranks: list[SavedRank]
-    schedulers: list[dict[str, Any]]
-    evaluated_at: int
+    schedulers: list[dict[str, Any]]  # the states that detectron2's `LRScheduler` hook leaves out
+    evaluated_at: int  # the last iteration after which an evaluation ran to its end
+    # The resolved config's values by key, if the checkpointer was given them.
     config: dict[str, Any] | None = None
-    annotations: str | None = None
+    annotations: str | None = None  # a digest of a planned dataset's labels
+    # The scores of each evaluation so far, by iteration.
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
 
     def as_entry(self) -> dict[str, Any]:

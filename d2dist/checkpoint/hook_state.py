@@ -5,7 +5,7 @@ That trainer stores only the main rank's `state_dict`, and only of the first hoo
 """
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ def capture(trainer: Any, as_on_main: Container[str] = ()) -> dict[str, Any]:
     for key, hook in _by_key(trainer):
         if names := _saved_attributes(hook):
             states[key] = {name: getattr(hook, name) for name in names}
-        elif isinstance(batches := _batches_of(hook), _Batches):
+        elif batches := batches_of(hook, trainer):
             states[key] = batches.state_dict()
         elif isinstance(hook, hooks.LRScheduler):
             continue
@@ -44,33 +44,27 @@ def capture(trainer: Any, as_on_main: Container[str] = ()) -> dict[str, Any]:
 
 
 def restore(trainer: Any, states: dict[str, Any]) -> None:
-    prepare([hook for _, hook in _by_key(trainer)], trainer)
     for key, hook in _by_key(trainer):
         if key not in states:
             continue
         if _saved_attributes(hook):
             vars(hook).update(states[key])
         else:
-            (_batches_of(hook) or hook).load_state_dict(states[key])
+            (batches_of(hook, trainer) or hook).load_state_dict(states[key])
 
 
-def prepare(registered: Iterable[HookBase], trainer: Any) -> None:
-    """Give each `PreciseBN` an iterator whose place can be saved."""
-    for hook in registered:
-        loader = d2compat.loader_of(hook) if isinstance(hook, hooks.PreciseBN) else None
-        if loader is not None and _batches_of(hook) is None:
-            d2compat.replace_batches_of_hook(hook, _Batches(loader, loader is trainer.data_loader))
+def batches_of(hook: HookBase, trainer: Any) -> "_Batches | None":
+    """A `PreciseBN`'s iterator. The first call gives the hook one whose place can be saved."""
+    if not isinstance(hook, hooks.PreciseBN):
+        return None
+    batches = d2compat.wrap_batches_of(hook, lambda own: _Batches(own, own is trainer.data_loader))
+    return batches if isinstance(batches, _Batches) else None
 
 
 def _saved_attributes(hook: HookBase) -> tuple[str, ...]:
     if isinstance(hook, hooks.BestCheckpointer) and not hasattr(hook, "load_state_dict"):
         return "best_metric", "best_iter"
     return getattr(hook, "attributes_in_checkpoint", ())
-
-
-def _batches_of(hook: HookBase) -> "_Batches | None":
-    batches = d2compat.batches_of_hook(hook)
-    return batches if isinstance(batches, _Batches) else None
 
 
 def _by_key(trainer: Any) -> Iterator[tuple[str, Any]]:

@@ -23,12 +23,12 @@ def change_from(optimizer: Any, wanted: list[float]) -> Change | None:
     return None
 
 
-def apply(optimizer: Any, wanted: list[float], schedulers: Iterable[Any]) -> None:
+def apply(optimizer: Any, wanted: list[float], scheduler_hooks: Iterable[Any]) -> None:
     """Go on at the same point of the schedule, from other base rates."""
     for group, old, new in zip(optimizer.param_groups, base_rates(optimizer), wanted, strict=True):
         group["lr"] = group["lr"] * new / old if old else new
         group["initial_lr"] = new
-    for scheduler in schedulers:
+    for scheduler in (hook.scheduler for hook in scheduler_hooks):
         for each in [scheduler, *vars(scheduler).get("_schedulers", [])]:
             if hasattr(each, "base_lrs"):
                 each.base_lrs = list(wanted)

@@ -25,8 +25,11 @@ class RankState:
 
     def gather(self) -> list[SavedRank]:
         """Every rank's state, on the main rank. Every rank must call this."""
-        state = self.alone(self._hooks_as_on_main())
-        state["buffers"] = self._own_buffers()
+        state = self.alone(_as_on_main(hook_state.large_tensors(self._trainer)))
+        # Buffers such as BatchNorm's running statistics are stored where they differ.
+        buffers = {k: v for k, v in self._models.named_buffers() if v.layout == torch.strided}
+        same = _as_on_main({name: [each] for name, each in buffers.items()})
+        state["buffers"] = {k: buffers[k].data.cpu().clone() for k in buffers if k not in same}
         return comm.gather(state, group=world.own_group())
 
     def alone(self, hooks_as_on_main: Container[str] = ()) -> SavedRank:
@@ -62,30 +65,16 @@ class RankState:
             if isinstance(value, numbers.Real) and not isinstance(value, bool)
         }
 
-    def _hooks_as_on_main(self) -> set[str]:
-        if comm.get_world_size() == 1:
-            return set()
-        large = hook_state.large_tensors(self._trainer)
-        sums = {
-            k: [_checksum(t.detach().cpu()) for t in own if t.numel()] for k, own in large.items()
-        }
-        main = comm.all_gather(sums, world.own_group())[0]
-        return {key for key in sums if sums[key] == main.get(key)}
 
-    def _own_buffers(self) -> dict[str, torch.Tensor]:
-        """The buffers that differ from the main rank's, such as BatchNorm's running statistics."""
-        if comm.get_world_size() == 1:
-            return {}
-        buffers = {name: each.detach().cpu() for name, each in self._models.named_buffers()}
-        sums = {
-            name: _checksum(each)
-            for name, each in buffers.items()
-            if each.layout == torch.strided and each.numel()
-        }
-        main = comm.all_gather(sums if comm.is_main_process() else None, world.own_group())[0]
-        return {name: buffers[name].clone() for name in sums if sums[name] != main.get(name)}
+def _as_on_main(tensors: Mapping[str, list[torch.Tensor]]) -> set[str]:
+    """The names whose tensors equal the main rank's. Every rank must call this."""
+    if comm.get_world_size() == 1:
+        return set(tensors)
+    sums = {name: [_checksum(t) for t in own if t.numel()] for name, own in tensors.items()}
+    main = comm.all_gather(sums if comm.is_main_process() else None, world.own_group())[0]
+    return {name for name in sums if sums[name] == main.get(name)}
 
 
 def _checksum(tensor: torch.Tensor) -> int:
-    flat = tensor.flatten().clone(memory_format=torch.contiguous_format)
+    flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
     return zlib.crc32(flat.view(torch.uint8).numpy().data)

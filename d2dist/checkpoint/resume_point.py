@@ -57,8 +57,7 @@ def find_resume_point(
 ) -> ResumePoint | None:
     """Claim the folder, and agree on the checkpoint to continue from. Every rank must call this.
 
-    Args:
-        check: may refuse that checkpoint, on the main rank, while the folder is still untouched.
+    `check` may refuse that checkpoint, on the main rank, while the folder is still untouched.
     """
     folder = RunFolder(output_dir)
 

@@ -24,15 +24,12 @@ class Snapshots:
             each.numpy().fill(0)  # with NumPy, which starts no threads
 
     def take(self, contents: Any) -> Any:
-        free, self._buffers, spare = defaultdict(list), [], self._buffers
-        while spare:
-            free[len(spare[-1])].append(spare.pop())
-        buffers = {}
+        free, buffers = defaultdict(list), {}
+        while self._buffers:
+            free[len(self._buffers[-1])].append(self._buffers.pop())
         for key, storage in storages_in(contents).items():
-            fitting = free[storage.nbytes()]
-            buffers[key] = (
-                fitting.pop() if fitting else torch.empty(len(storage), dtype=torch.uint8)
-            )
+            spare = free[storage.nbytes()]
+            buffers[key] = spare.pop() if spare else torch.empty(len(storage), dtype=torch.uint8)
             buffers[key].untyped_storage().copy_(storage)
         self._buffers = list(buffers.values())
         # Views stay views, so tied weights are written once, as torch.save would write them.
@@ -50,17 +47,6 @@ class Snapshots:
 
 def storages_in(contents: Any) -> dict[tuple, torch.UntypedStorage]:
     return {_key(each): each.untyped_storage() for each in plain_tensors(contents)}
-
-
-def is_same(one: Any, other: Any) -> bool:
-    """Whether two checkpoints' contents are equal. In doubt they are not."""
-    if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return one.keys() == other.keys() and all(is_same(one[key], other[key]) for key in one)
-    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return len(one) == len(other) and all(map(is_same, one, other))
-    if _is_plain(one) and _is_plain(other):
-        return one.dtype == other.dtype and torch.equal(one.cpu(), other.cpu())
-    return isinstance(one, str | bytes | int | float | None) and repr(one) == repr(other)
 
 
 def plain_tensors(contents: Any) -> Iterator[torch.Tensor]:

@@ -25,8 +25,7 @@ class BackgroundWriter:
                 self._error = error
 
         self.wait()
-        self._thread = threading.Thread(target=run, name="d2dist", daemon=True)
-        self._thread.start()
+        self._thread = processes.in_background(run)
         processes.finish_before_exit.add(self._thread)
 
     def wait(self, *, quietly: bool = False) -> None:

@@ -17,7 +17,7 @@ from d2dist.config.preview import Preview, peek
 from d2dist.distributed.identity import get_rank
 from d2dist.errors import ConfigError, LaunchError
 from d2dist.reports.cluster_checks import check_cluster
-from d2dist.reports.config_checks import ConfigReport, check_config
+from d2dist.reports.config_checks import check_config
 
 _COLUMNS = ["group", "backend", "ranks", "latency, ms", "MB/s"]
 
@@ -42,17 +42,17 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _run_rank(args: argparse.Namespace, seen: Preview) -> None:
-    cluster, config = check_cluster(Path(seen.output_dir or "output")), ConfigReport()
-    if args.config_file and not args.network_only:
-        config = check_config(args.config_file, args.opts)
-    problems, devices = cluster.problems + config.problems, cluster.devices
+    cluster = check_cluster(Path(seen.output_dir or "output"))
+    tries_config = args.config_file and not args.network_only
+    findings, problems = check_config(args.config_file, args.opts) if tries_config else ([], [])
+    problems, devices = cluster.problems + problems, cluster.devices
     if get_rank() == 0:
         print("versions:", ", ".join(f"{name} {value}" for name, value in cluster.versions.items()))
         on = {name: spans(n for n, its in enumerate(devices) if its == name) for name in devices}
         print("devices:", "; ".join(f"{name} on ranks {ranks}" for name, ranks in on.items()))
         if cluster.links:
             print(tabulate(cluster.links, _COLUMNS, floatfmt=".2f"))
-        for line in config.findings:
+        for line in findings:
             print(line)
         if "SLURM_JOB_ID" in os.environ and not shutil.which("scontrol"):
             print("note: there is no scontrol here, so a stopped run saves but is not requeued.")

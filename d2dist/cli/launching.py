@@ -2,12 +2,13 @@
 
 import argparse
 from collections.abc import Callable
-from datetime import timedelta
+from functools import partial
 
 from detectron2.engine import default_argument_parser
 
+from d2dist.cluster.flags import Flags
 from d2dist.config.preview import Preview
-from d2dist.launcher.launch import launch
+from d2dist.launcher.launch import launch_with
 
 
 def parser(prog: str, description: str | None) -> argparse.ArgumentParser:
@@ -22,19 +23,5 @@ def parser(prog: str, description: str | None) -> argparse.ArgumentParser:
 def launch_by_config(main: Callable, args: argparse.Namespace, seen: Preview) -> None:
     """Call `main(args, seen)` on every rank."""
     keys = seen.settings.launch
-    launch(
-        main,
-        args.num_gpus,
-        args.num_machines,
-        args.machine_rank,
-        args.dist_url,
-        args=(args, seen),
-        timeout=timedelta(seconds=keys.timeout_s),
-        startup_timeout=timedelta(seconds=keys.startup_timeout_s),
-        eval_timeout=timedelta(seconds=keys.eval_timeout_s),
-        device=seen.device,
-        backend=keys.backend,
-        launcher=keys.launcher,
-        port=keys.port,
-        quiet_ranks=keys.quiet_ranks,
-    )
+    flags = Flags(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, keys.port)
+    launch_with(partial(main, args, seen), flags, keys, seen.device)

@@ -13,7 +13,7 @@ from tabulate import tabulate
 from d2dist.config.loading import find_config, load_config
 from d2dist.reports.forecast import Forecast, Schedule, forecast
 from d2dist.reports.plots import draw_steps
-from d2dist.reports.step_times import time_steps
+from d2dist.reports.trial_passes import time_steps
 from d2dist.run.build import build_run
 
 _NOISE = 1.03

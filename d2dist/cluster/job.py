@@ -80,19 +80,15 @@ class Job:
 
     sbatch copies the submitting shell's variables into a new job, and overwrites only those that
     apply to it. So the array and the restart count there may be those of the job that submitted it.
-
-    Attributes:
-        id: what scontrol calls the job. The array element that has the array's own id is named
-            `ARRAY_TASK`, since the bare id would mean the whole array.
-        name: the same for all attempts of this job, and for no other job.
-        former_name: the name that release 0.1.0 stored for an array's element.
-        start_time, end_time: None before SLURM 23.02, which added them to the environment.
     """
 
+    # What scontrol calls the job. The array element that has the array's own id is named
+    # `ARRAY_TASK`, since the bare id would mean the whole array.
     id: str
-    name: str
-    former_name: str
+    name: str  # the same for all attempts of this job, and for no other job
+    former_name: str  # the name that release 0.1.0 stored for an array's element
     restarts_in_env: int
+    # start_time and end_time: None before SLURM 23.02, which added them to the environment.
     start_time: float | None = None
     end_time: float | None = None
 

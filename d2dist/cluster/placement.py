@@ -15,18 +15,13 @@ _PORTS_TRIED = 8
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where the coordinator listens. It takes the first free port, and other ranks try them all.
+    """Where the coordinator listens. It takes the first free port, and other ranks try them all."""
 
-    Attributes:
-        addresses: the hosts on which the coordinator may be.
-        first_ports: ports to try before those that are derived from the run's id.
-        fixed: try no port but `first_ports`.
-        file: for a `file://` URL, the file into which the coordinator writes its address.
-    """
-
-    addresses: tuple[str, ...] = (LOOPBACK,)
+    addresses: tuple[str, ...] = (LOOPBACK,)  # the hosts on which the coordinator may be
+    # Ports to try before those that are derived from the run's id.
     first_ports: tuple[int, ...] = ()
-    fixed: bool = False
+    fixed: bool = False  # try no port but `first_ports`
+    # For a `file://` URL, the file into which the coordinator writes its address.
     file: str | None = None
 
     @classmethod
@@ -41,37 +36,28 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Placement:
-    """One process's place in the run. The rendezvous settles the local ranks, by `node`.
-
-    Attributes:
-        run_id: the same for all ranks of this run, and for no other job, step or restart.
-        is_coordinator: whether this process hosts the rendezvous, as exactly one rank does.
-        rank_0_coordinates: whether the coordinator is known to be rank 0.
-        node: this node's name, if the launcher knows it better than `gethostname`.
-        local_rank, local_size, node_rank, nnodes: as the launcher says, for a process group that
-            d2dist did not start.
-        spawn: how many ranks this process must spawn. They are `rank` and those after it.
-        tasks_on: each node's name and number of ranks, if known, to say where a missing rank is.
-        in_order: whether the ranks fill those nodes one after the other.
-        local_ranks: the global ranks of this node's processes, if known.
-    """
+    """One process's place in the run. The rendezvous settles the local ranks, by `node`."""
 
     launcher: str
-    run_id: str
+    run_id: str  # the same for all ranks of this run, and for no other job, step or restart
     rank: int = 0
     world_size: int = 1
+    # Whether this process hosts the rendezvous, as exactly one rank does.
     is_coordinator: bool = True
-    rank_0_coordinates: bool = True
+    rank_0_coordinates: bool = True  # whether the coordinator is known to be rank 0
     endpoint: Endpoint = Endpoint()
-    node: str | None = None
+    node: str | None = None  # this node's name, if the launcher knows it better than `gethostname`
+    # local_rank, local_size, node_rank and nnodes: as the launcher says, for a process group that
+    # d2dist did not start.
     local_rank: int = 0
     local_size: int = 1
     node_rank: int = 0
     nnodes: int = 1
-    spawn: int = 1
+    spawn: int = 1  # how many ranks this process must spawn. They are `rank` and those after it.
+    # Each node's name and number of ranks, if known, to say where a missing rank is.
     tasks_on: tuple[tuple[str, int], ...] = ()
-    in_order: bool = True
-    local_ranks: tuple[int, ...] = ()
+    in_order: bool = True  # whether the ranks fill those nodes one after the other
+    local_ranks: tuple[int, ...] = ()  # the global ranks of this node's processes, if known
     warnings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

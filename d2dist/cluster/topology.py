@@ -10,24 +10,18 @@ from d2dist.errors import LaunchError, first_few
 
 @dataclass(frozen=True)
 class RankInfo:
-    """What a rank tells the others in the rendezvous.
-
-    Attributes:
-        node: the name of its node. Ranks with the same name form a local group.
-        gpus: an id for each GPU that it sees; none on the CPU. An index would not do, since
-            under `--gpus-per-task=1` every task calls its own GPU 0.
-        local_ranks: the ranks that the launcher says are on its node.
-        cpus: the ids of the CPUs that it may run on.
-        cpus_on_node: how many CPUs SLURM gave the step on this node. Tasks may not be bound to any.
-    """
+    """What a rank tells the others in the rendezvous."""
 
     rank: int
     world_size: int
-    node: str
+    node: str  # the name of its node. Ranks with the same name form a local group.
     backend: str
+    # An id for each GPU that it sees; none on the CPU. An index would not do, since under
+    # `--gpus-per-task=1` every task calls its own GPU 0.
     gpus: Sequence[str] = ()
-    local_ranks: Sequence[int] = ()
-    cpus: Sequence[int] = ()
+    local_ranks: Sequence[int] = ()  # the ranks that the launcher says are on its node
+    cpus: Sequence[int] = ()  # the ids of the CPUs that it may run on
+    # How many CPUs SLURM gave the step on this node. Tasks may not be bound to any.
     cpus_on_node: int | None = None
 
 

@@ -39,9 +39,8 @@ def optional(cfg: DictConfig, key: str) -> Any:
 
 
 def require_keys(cfg: DictConfig, *keys: str) -> None:
-    missing = object()
     for key in keys:
-        if OmegaConf.select(cfg, key, default=missing) is missing:
+        if OmegaConf.select(cfg, key, default=...) is ...:
             raise ConfigError(
                 f"The config has no {key}. It needs what detectron2's lazyconfig_train_net.py "
                 f"needs; configs/demo.py is a small example."

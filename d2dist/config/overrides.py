@@ -7,8 +7,7 @@ from detectron2.data import build_detection_train_loader, get_detection_dataset_
 from omegaconf import DictConfig, OmegaConf
 
 from d2dist.batching.cost import Padding
-from d2dist.config.nodes import calls, walk
-from d2dist.distributed import identity
+from d2dist.config.nodes import calls, require_keys, walk
 from d2dist.loader.build import build_train_loader
 from d2dist.samplers.endless import LengthGroupedTrainingSampler
 from d2dist.settings import Settings
@@ -31,11 +30,6 @@ def redirect_output(cfg: DictConfig, folder: str) -> None:
             node.output_dir = folder
 
 
-def drop_device_index(cfg: DictConfig) -> None:
-    if cfg.train.device != "cuda" and identity.is_distributed():
-        change(cfg, "train.device", "cuda", "each rank has a GPU of its own")
-
-
 def move_to_cpu(cfg: DictConfig) -> None:
     for key in ("train.device", "model.device"):  # detrex's models move tensors themselves
         if OmegaConf.select(cfg, key):
@@ -52,9 +46,10 @@ def adapt_to_cpu(cfg: DictConfig) -> None:
             change(cfg, key, "naiveSyncBN", "SyncBN needs CUDA")
 
 
-def reason_to_keep_the_loader(node: DictConfig, settings: Settings) -> str | None:
+def reason_to_keep_the_loader(cfg: DictConfig, settings: Settings) -> str | None:
     """Why `dataloader.train` stays as it is, or None if `build_train_loader` is to build it."""
-    if calls(node, build_train_loader):
+    require_keys(cfg, "dataloader.train")
+    if calls(node := cfg.dataloader.train, build_train_loader):
         return None
     if "_target_" in node and not calls(node, build_detection_train_loader):
         return (

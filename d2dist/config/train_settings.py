@@ -1,21 +1,39 @@
-"""The keys under a config's `train` node, checked and typed."""
+"""The keys under a config's `train` node, checked and typed, and warnings of the others."""
 
+import logging
 import math
+import re
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from d2dist.config.nodes import optional, require_keys
+from d2dist import d2compat
+from d2dist.config.nodes import optional, require_keys, target_of, walk
 from d2dist.errors import ConfigError, did_you_mean, require_choice, require_int
 
+logger = logging.getLogger(__name__)
+
 _UNTIL_THE_DATASET_IS_LOADED = 10**6
+# A key that ends in a dot stands for all below it, which are passed on as arguments.
+_TRAIN_KEYS = [
+    *("max_iter", "eval_period", "log_period", "device", "init_checkpoint", "amp.enabled"),
+    *("amp.dtype", "max_epochs", "hooks.", "writers.", "best_checkpoint."),
+    *("wandb.enabled", "wandb.params."),
+    *("ddp.", "checkpointer.", "clip_grad.enabled", "clip_grad.params."),
+    *("model_ema.enabled", "model_ema.decay", "model_ema.device"),
+    "model_ema.use_ema_weights_for_eval_only",
+]
+# The folders in detrex's projects/ whose train_net.py builds an optimizer of its own.
+_WITH_OWN_RATES = "co_mot", "deformable_detr", "deta", "dino", "dino_eva", "h_deformable_detr"
 
 
-@dataclass(frozen=True)
-class AverageSettings:
+class AverageSettings(NamedTuple):
     decay: float
     device: str | None
     use_for_eval_only: bool
@@ -34,15 +52,13 @@ class ModelSettings:
     average: AverageSettings | None = None
 
 
-@dataclass(frozen=True)
-class BestSettings:
+class BestSettings(NamedTuple):
     metric: str
     mode: str
-    patience: int | None
+    patience: int | None  # how many evaluations in a row that are no better end the run
 
 
-@dataclass(frozen=True)
-class LoopSettings:
+class LoopSettings(NamedTuple):
     """What only a training needs. `checkpointer` and `wandb` hold arguments."""
 
     max_iter: int
@@ -72,32 +88,58 @@ def read_model_settings(cfg: DictConfig) -> ModelSettings:
     )
 
 
-def read_loop_settings(cfg: DictConfig) -> LoopSettings:
-    """Under `train.max_epochs`, this gives `train.max_iter` a stand-in, for keys that need one."""
-    if (epochs := optional(cfg, "train.max_epochs")) is not None:
+def read_loop_settings(cfg: DictConfig, *, epochs_are_counted: bool = False) -> LoopSettings:
+    """Until the epochs are counted, `train.max_iter` gets a stand-in, for keys that need it."""
+    if (epochs := optional(cfg, "train.max_epochs")) is not None and not epochs_are_counted:
         if type(epochs) not in (int, float) or not 0 < epochs < math.inf:
             raise ConfigError(f"train.max_epochs must be a number above 0, but it is {epochs!r}.")
         cfg.train.max_iter = _UNTIL_THE_DATASET_IS_LOADED
-    return reread_loop_settings(cfg)
-
-
-def reread_loop_settings(cfg: DictConfig) -> LoopSettings:
     require_keys(cfg, "train.max_iter", "train.eval_period", "train.log_period")
     require_keys(cfg, "train.checkpointer.period")
-    saving = dict(cfg.train.checkpointer)
-    require_known(
-        "train.checkpointer", saving, ("period", "max_to_keep", "file_prefix", "max_iter")
-    )
-    saving.pop("max_iter", None)
+    saving = {str(key): value for key, value in cfg.train.checkpointer.items() if key != "max_iter"}
+    require_known("train.checkpointer", saving, ("period", "max_to_keep", "file_prefix"))
     return LoopSettings(
         max_iter=require_int("train.max_iter", cfg.train.max_iter, 0),
-        max_epochs=optional(cfg, "train.max_epochs"),
+        max_epochs=epochs,
         eval_period=cfg.train.eval_period,
         log_period=require_int("train.log_period", cfg.train.log_period, 1),
         checkpointer=saving,
         best=_read_best(cfg),
         wandb=_params_if_enabled(cfg, "train.wandb"),
     )
+
+
+def warn_of_unread_keys(cfg: DictConfig) -> None:
+    read = [*_TRAIN_KEYS, *d2compat.train_keys_of_default_setup()]
+    raw = str(OmegaConf.to_container(cfg, resolve=False))
+    interpolated = {name for path in re.findall(r"\$\{([^{}]*)\}", raw) for name in path.split(".")}
+    passed_on = tuple(key for key in read if key.endswith("."))
+    unread: list[str] = []
+    for key, _ in walk(cfg.train, ""):
+        holds_one_read = any(f"{each}.".startswith(f"{key}.") for each in read)
+        if not holds_one_read and not key.startswith((*passed_on, *(f"{k}." for k in unread))):
+            unread.append(key)
+    for key in unread:
+        if not interpolated & set(key.split(".")):
+            logger.warning(
+                f"Nothing reads train.{key}, so it has no effect."
+                + did_you_mean(key, [each.rstrip(".") for each in read], "train.{}")
+            )
+
+
+def warn_of_a_projects_own_rates(cfg: DictConfig, config_file: str) -> None:
+    """Warn if the config or its model is from a project whose script ignores `cfg.optimizer`."""
+    module = sys.modules.get(getattr(target_of(cfg.model), "__module__", ""))
+    files = filter(None, [config_file, getattr(module, "__file__", None)])
+    folders = {pair for each in files for pair in pairwise(Path(each).absolute().parts)}
+    for name in _WITH_OWN_RATES:
+        if ("projects", name) in folders:
+            logger.warning(
+                f"This config comes from detrex's projects/{name}, whose own train_net.py ignores "
+                f"cfg.optimizer and sets other learning rates. d2dist uses the config's. For the "
+                f"published results, put the script's rates into optimizer.lr and "
+                f"optimizer.params.lr_factor_func."
+            )
 
 
 def require_known(name: str, given: Iterable, known: Iterable[str]) -> None:

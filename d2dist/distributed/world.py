@@ -16,26 +16,18 @@ from d2dist.distributed import identity
 
 @dataclass
 class World:
-    """The groups that `launch` made. All but `local` are gloo's, and hold all ranks.
+    """The groups that `launch` made. All but `local` are gloo's, and hold all ranks."""
 
-    Attributes:
-        local: this node's ranks.
-        cpu: for detectron2's `comm`.
-        own: for d2dist. detectron2's main branch may use `cpu` from a thread, and collectives
-            that two threads make on one group can pair up wrongly.
-        evaluation: replaces `cpu` and `own` in an evaluation, and waits for `eval_timeout`.
-        store: torch's store, kept alive because one rank hosts it until all have left.
-        evaluator: the thread that is inside `evaluating`, if any.
-    """
-
-    local: Any
-    cpu: Any
+    local: Any  # this node's ranks
+    cpu: Any  # for detectron2's `comm`
+    # For d2dist. detectron2's main branch may use `cpu` from a thread, and collectives that two
+    # threads make on one group can pair up wrongly.
     own: Any
-    evaluation: Any
-    store: Any
+    evaluation: Any  # replaces `cpu` and `own` in an evaluation, and waits for `eval_timeout`
+    store: Any  # torch's store, kept alive because one rank hosts it until all have left
     timeout: timedelta
     eval_timeout: timedelta
-    evaluator: threading.Thread | None = None
+    evaluator: threading.Thread | None = None  # the thread that is inside `evaluating`, if any
 
     def cpu_group(self) -> Any:
         return self.evaluation if self.is_evaluating() else self.cpu

@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from detectron2.evaluation import inference_on_dataset, print_csv_format
 from detectron2.utils.events import get_event_storage
@@ -17,24 +16,15 @@ logger = logging.getLogger(__name__)
 _WITHOUT_AVERAGE = "no_ema"
 
 
-@dataclass(frozen=True)
-class TestSet:
-    """A test set's loader and evaluator are built anew for each evaluation.
+class TestSet(NamedTuple):
+    """A test set's loader and evaluator are built anew for each evaluation."""
 
-    Attributes:
-        name: leads the names of its metrics. A lone test set's is empty.
-        datasets: the registered names that its loader reads.
-        build_evaluator: takes the subfolder in which the evaluator is to write.
-    """
-
-    name: str
-    datasets: list[str]
+    name: str  # leads the names of its metrics. A lone test set's is empty.
     build_loader: Callable[[], Iterable]
-    build_evaluator: Callable[[str], Any]
+    build_evaluator: Callable[[str], Any]  # takes the subfolder in which the evaluator is to write
 
 
-@dataclass(frozen=True)
-class Evaluation:
+class Evaluation(NamedTuple):
     test_sets: list[TestSet]
     build_val_loss_loader: Callable[[], Iterable] | None
     device: str

@@ -79,37 +79,37 @@ def _left_as_it_was(model: nn.Module) -> Iterator[None]:
     deep copy of the model fails on a cached activation, and its closures still reach the original.
     So this notes what each module holds, two levels deep.
     """
-    containers: list[Any] = [vars(module) for module in model.modules()]
-    for _ in range(2):  # and the buffers, counters and helper objects that those hold
-        held = [x for each in containers if isinstance(each, dict) for x in each.values()]
-        containers += [each for each in held if isinstance(each, dict | list | deque)]
-        containers += [vars(each) for each in held if _is_helper(each)]
-    held = [x for each in containers if isinstance(each, dict) for x in each.values()]
-    tensors = {id(each): each for each in held if _may_change(each)}.values()
-    values = [each.detach().clone() for each in tensors]
-    contents = [each.copy() for each in containers]
-    try:
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            _put_back_later(vars(module), undo, depth=2)
         yield
-    finally:
-        for tensor, value in zip(tensors, values, strict=True):
-            if tensor.shape == value.shape and not torch.equal(tensor, value):
-                tensor.detach().copy_(value)
-        for container, former in zip(containers, contents, strict=True):
-            if not _holds_the_same(container, former):
-                container.clear()
-                container.update(former) if isinstance(former, dict) else container.extend(former)
 
 
-def _holds_the_same(now: Any, former: Any) -> bool:
+def _put_back_later(value: Any, undo: contextlib.ExitStack, depth: int) -> None:
+    value = vars(value) if _is_helper(value) else value
+    if _may_change(value):
+        undo.callback(_put_back_tensor, value, value.detach().clone())
+    elif isinstance(value, dict | list | deque) and depth >= 0:
+        undo.callback(_put_back_items, value, value.copy())
+        for each in value.values() if isinstance(value, dict) else ():
+            _put_back_later(each, undo, depth - 1)
+
+
+def _put_back_tensor(tensor: torch.Tensor, former: torch.Tensor) -> None:
+    if tensor.shape == former.shape and not torch.equal(tensor, former):
+        tensor.detach().copy_(former)
+
+
+def _put_back_items(now: Any, former: Any) -> None:
     both = [[*each, *each.values()] if isinstance(each, dict) else each for each in (now, former)]
-    return len(now) == len(former) and all(map(operator.is_, *both))
+    if len(now) != len(former) or not all(map(operator.is_, *both)):
+        now.clear()
+        now.update(former) if isinstance(former, dict) else now.extend(former)
 
 
 def _is_helper(value: Any) -> bool:
-    is_shared = isinstance(
-        value, torch.Tensor | nn.Module | logging.Logger | Container | ModuleType | type
-    )
-    return hasattr(value, "__dict__") and not is_shared
+    shared = torch.Tensor, nn.Module, logging.Logger, Container, ModuleType, type
+    return hasattr(value, "__dict__") and not isinstance(value, shared)
 
 
 def _may_change(value: Any) -> bool:

@@ -4,32 +4,25 @@ import contextlib
 import logging
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
 from d2dist.compat import load_checkpoint
+from d2dist.config.train_settings import BestSettings
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, did_you_mean
-
-if TYPE_CHECKING:
-    from d2dist.hooks.saving import PeriodicCheckpointer
+from d2dist.hooks.saving import PeriodicCheckpointer
 
 logger = logging.getLogger(__name__)
 
 
 class BestCheckpoint(HookBase):
-    """Writes model_best.pth. Register it on every rank. Checkpoints hold its state by this name.
+    """Writes model_best.pth. Register it on every rank. Checkpoints hold its state by this name."""
 
-    Args:
-        patience: end the run after this many evaluations in a row that were no better.
-    """
-
-    def __init__(
-        self, saver: "PeriodicCheckpointer", metric: str, mode: str, patience: int | None
-    ) -> None:
-        self.metric, self.mode, self._patience = metric, mode, patience or math.inf
+    def __init__(self, saver: PeriodicCheckpointer, keys: BestSettings) -> None:
+        self.metric, self.mode, self._patience = keys.metric, keys.mode, keys.patience or math.inf
         self._saver, self._checkpointer = saver, saver.checkpointer
         self._best: float | None = None
         self._best_at: int | None = None

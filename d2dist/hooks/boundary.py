@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import Any
 
 from detectron2.engine import HookBase
 from detectron2.utils import comm
@@ -31,79 +32,78 @@ class StepBoundary(HookBase):
     first among the hooks, and takes the trainer's loop over them into its own hands.
     """
 
-    def __init__(self) -> None:
-        self._has_begun = self._writers_are_closed = False
+    _has_begun = _writers_are_closed = False
 
     def before_train(self) -> None:
-        """This is the last `before_train` to run, since the boundary was registered last."""
+        _call("before_train", d2compat.take_over_loop(self.trainer, self))  # any that came later
         others = [hook for hook in d2compat.hooks_of(self.trainer) if hook is not self]
-        d2compat.replace_hooks(self.trainer, [self, *others])
+        d2compat.hooks_of(self.trainer)[:] = [self, *others]
         self._hooks = hooks = HookGroups.of(others)
-        self._preemption = next(iter(hooks.preemptions), None)
-        self._saver = self._preemption.saver if self._preemption else hooks.savers[0]
+        self._saver = next((each.saver for each in hooks.preemptions), hooks.savers[0])
+        self._stopper: Any = next((each.stopper for each in hooks.preemptions), None)
         self._checkpointer = self._saver.checkpointer
         self._attempt = AttemptLog(self.trainer, self._saver, hooks)
         self._stall_watch = StallWatch(self.trainer, self._stop_without_saving)
         self._has_begun = True
-        if self._preemption:
+        if self._stopper:
             self._stall_watch.start()
         self._finish_the_resumed_step(others)
 
     def after_step(self) -> None:
         self._hooks = hooks = HookGroups.of(d2compat.take_over_loop(self.trainer, self))
         iteration, saver = self.trainer.iter, self._saver
-        hook_state.prepare(hooks.before_evaluation, self.trainer)
-        _after_step(hooks.before_evaluation)
+        for hook in hooks.before_evaluation:
+            hook_state.batches_of(hook, self.trainer)  # so that a PreciseBN's place can be saved
+            hook.after_step()
 
         ranks = self._agree()
-        data_failed, stops = ranks["data_failed"].any(), bool(ranks["stop_signal"].any())
+        data_failed, stops = ranks["data_failed"].any(), ranks["stop_signal"].any()
         self._attempt.step_done()
 
         if due := hooks.evaluations_due(iteration):
             self._secure_before_evaluation(ranks)
         if due and data_failed:  # the evaluation's data may hang too, so it waits for the resume
-            logger.info(_why_it_saves(iteration, stops))
-            saver.save_held()
+            on_main_rank(saver.write_held)
         else:
             scores = self._evaluate_and_keep_the_best(due)
-            _after_step(hooks.users_after(scores))
-            _after_step(hooks.writers)
-            _after_step(hooks.savers)
+            _call("after_step", hooks.users_after(scores))
+            _call("after_step", hooks.writers)
+            _call("after_step", hooks.savers)
             self._end_if_out_of_patience()
             if stops or data_failed:
-                logger.info(_why_it_saves(iteration, stops))
-                saver.save()
+                saver.save_before_leaving()
             elif hooks.evaluations_due(iteration + 1) and ranks["spans_the_step"].any():
                 saver.hold()
 
         if stops:
-            self._stop()
+            self._close_writers()
+            on_main_rank(self._stopper.settle_job)
+            raise Stopped
 
     def after_train(self) -> None:
-        trainer = self.trainer
-        rest = d2compat.take_over_loop(trainer, self) if self._has_begun else None
-        d2compat.replace_hooks(trainer, [h for h in d2compat.hooks_of(trainer) if h is not self])
-        if rest is None:  # another hook's `before_train` has failed
+        trainer, scores = self.trainer, {}
+        rest = d2compat.take_over_loop(trainer, self)
+        d2compat.hooks_of(trainer).remove(self)
+        if not self._has_begun:  # another hook's `before_train` has failed
+            _call("after_train", rest)
             return
         self._hooks = hooks = HookGroups.of(rest)
         self._stall_watch.close()
-        scores: dict[str, float] = {}
         with self._attempt.ending():
             try:
-                _after_train(hooks.before_evaluation)
+                _call("after_train", hooks.before_evaluation)
                 if sys.exc_info()[0] is None:  # the trainer calls this from a `finally`
-                    trainer.iter = trainer.storage.iter = max(trainer.max_iter, trainer.start_iter)
+                    self._set_iteration(max(trainer.max_iter, trainer.start_iter))
                     scores = self._evaluate_and_keep_the_best(hooks.evaluations)
             finally:
-                _after_train([*hooks.shares, *hooks.evaluations, *hooks.users_after(scores)])
-                _after_train([] if self._writers_are_closed else hooks.writers)
-                _after_train([*hooks.savers, *hooks.preemptions])
+                _call("after_train", hooks.shares + hooks.evaluations + hooks.users_after(scores))
+                _call("after_train", [] if self._writers_are_closed else hooks.writers)
+                _call("after_train", [*hooks.savers, *hooks.preemptions])
 
     def _agree(self) -> Messages:
-        """Exchange the step's one message, and act on the faults that any rank reports in it."""
+        """Exchange the step's one message, and act on what any rank reports in it."""
         trainer, hooks = self.trainer, self._hooks
-        stopper = self._preemption and self._preemption.stopper
-        can_stop = stopper is not None and trainer.iter + 1 < trainer.max_iter
+        can_stop = self._stopper is not None and trainer.iter + 1 < trainer.max_iter
         later = [*hooks.best, *(h for h in hooks.users if d2compat.acts_in(h, "after_step"))]
         real, padded = hooks.shares[0].pixels if hooks.shares else (0, 0)
         ranks = exchange(
@@ -120,8 +120,11 @@ class StepBoundary(HookBase):
         if ranks["save_failed"].any():
             for saver in hooks.savers:
                 on_main_rank(saver.checkpointer.writer.wait)  # which raises the writer's error
-        if stopper is not None and ranks["stop_signal"].any():
-            stopper.accept(int(ranks["stop_signal"].max()))
+        if ranks["stop_signal"].any():
+            self._stopper.accept(int(ranks["stop_signal"].max()))
+            logger.info(f"Stopping after iteration {trainer.iter}, on {reason()}.")
+        elif ranks["data_failed"].any():
+            logger.error(f"A rank's data has failed after iteration {trainer.iter}. Saving now.")
         for each in hooks.shares:
             each.add_step(ranks)
         return ranks
@@ -172,39 +175,30 @@ class StepBoundary(HookBase):
 
     def _finish_the_resumed_step(self, registered: list[HookBase]) -> None:
         """Do what the checkpoint's own step still lacked when it was saved."""
-        trainer, hooks = self.trainer, self._hooks
-        with self._at_iteration(last := trainer.start_iter - 1):
-            due = hooks.evaluations_due(last) if self._checkpointer.evaluated_at < last else []
-            owed = owed_hooks(registered, evaluates=bool(due))
-            for each in hooks.evaluations:
-                each.mark_step_finished()
-            if due:
-                logger.info(f"The evaluation after iteration {last} is unfinished. It runs now.")
-            scores = self._evaluate_and_keep_the_best(due)
-            _after_step(HookGroups.of(owed).users_after(scores))
-            _after_step(hooks.writers if due or owed else [])
-            if trainer.start_iter < trainer.max_iter:
-                self._end_if_out_of_patience()
-            elif trainer.start_iter == trainer.max_iter > 0:
-                for each in hooks.savers:
-                    each.save_final()  # the run may have been killed between its last two saves
+        trainer, hooks, last = self.trainer, self._hooks, self.trainer.start_iter - 1
+        self._set_iteration(last)
+        due = [each for each in hooks.evaluations if each.is_unfinished(last)]
+        owed = owed_hooks(registered, evaluates=bool(due))
+        for each in hooks.evaluations:
+            each.mark_step_finished()
+        if due:
+            logger.info(f"The evaluation after iteration {last} is unfinished. It runs now.")
+        scores = self._evaluate_and_keep_the_best(due)
+        _call("after_step", HookGroups.of(owed).users_after(scores))
+        _call("after_step", hooks.writers if due or owed else [])
+        if trainer.start_iter < trainer.max_iter:
+            self._end_if_out_of_patience()
+        elif trainer.start_iter == trainer.max_iter > 0:
+            _call("save_final", hooks.savers)  # it may have been killed between its last two saves
+        self._set_iteration(trainer.start_iter)
 
-    @contextlib.contextmanager
-    def _at_iteration(self, iteration: int) -> Iterator[None]:
-        """Hooks read the iteration from the trainer. After an error, the run ends at this one."""
-        trainer, current = self.trainer, self.trainer.iter
-        trainer.iter = trainer.storage.iter = iteration
-        yield
-        trainer.iter = trainer.storage.iter = current
-
-    def _stop(self) -> None:
-        self._close_writers()
-        on_main_rank(self._hooks.preemptions[0].stopper.settle_job)
-        raise Stopped
+    def _set_iteration(self, iteration: int) -> None:
+        """For work outside the trainer's loop. Hooks have no other way to learn the iteration."""
+        self.trainer.iter = self.trainer.storage.iter = iteration
 
     def _stop_without_saving(self) -> None:
         """For another thread of the main rank, while the attempt's first step hangs."""
-        self._hooks.preemptions[0].stopper.stop_now(lambda: self._attempt.end("stopped", reason()))
+        self._stopper.stop_now(lambda: self._attempt.end("stopped", reason()))
 
     def _save_held_and_close(self) -> None:
         self._saver.write_held()
@@ -221,17 +215,6 @@ class StepBoundary(HookBase):
                 logger.warning(f"A writer could not be closed: {error}")
 
 
-def _why_it_saves(iteration: int, stops: bool) -> str:
-    if stops:
-        return f"Stopping after iteration {iteration}, on {reason()}."
-    return f"A rank's data has failed after iteration {iteration}. Saving the run."
-
-
-def _after_step(hooks: Iterable[HookBase]) -> None:
+def _call(method: str, hooks: Iterable[HookBase]) -> None:
     for hook in hooks:
-        hook.after_step()
-
-
-def _after_train(hooks: Iterable[HookBase]) -> None:
-    for hook in hooks:
-        hook.after_train()
+        getattr(hook, method)()

@@ -18,12 +18,6 @@ class EvalHook(HookBase):
     An evaluation that was cut short is run after the resume, and so are the hooks that follow it.
     None is run on the way out of a stop or an error. Ranks wait for the main rank's evaluator for
     as long as `eval_timeout` allows.
-
-    Attributes:
-        step_is_unfinished: the step's evaluation, and the hooks that follow it, are still to run.
-            It is None until a step has ended, and in a checkpoint from before release 0.3.0.
-        pending_scalars: what the unfinished step has logged, which those hooks may read.
-        seconds: the time spent evaluating in this attempt.
     """
 
     # Not in `state_dict`, which stock would hand to its own `EvalHook`.
@@ -31,9 +25,10 @@ class EvalHook(HookBase):
 
     def __init__(self, period: int, evaluate: Callable[[], Any], preemption: Preemption) -> None:
         self.preemption = preemption
+        # Whether the step's evaluation and later hooks are still to run. None in an old checkpoint.
         self.step_is_unfinished: bool | None = None
-        self.pending_scalars: dict[str, list] = {}
-        self.seconds = 0.0
+        self.pending_scalars: dict[str, list] = {}  # what that step logged, for those hooks
+        self.seconds = 0.0  # spent evaluating, in this attempt
         self._period, self._evaluate = period, evaluate
         self._checkpointer = preemption.saver.checkpointer
 

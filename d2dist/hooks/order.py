@@ -64,11 +64,7 @@ def spans_the_step(hook: HookBase) -> bool:
 
 
 def owed_hooks(registered: list[HookBase], evaluates: bool) -> list[HookBase]:
-    """The users' hooks that had yet to see the step of the checkpoint that was just loaded.
-
-    Args:
-        evaluates: whether that step's evaluation is still to run.
-    """
+    """The users' hooks that the resumed step still lacks. `evaluates`: it lacks its scores too."""
     groups = HookGroups.of(registered)
     if not groups.evaluations:
         return []

@@ -2,15 +2,12 @@
 
 import contextlib
 import sys
-from typing import TYPE_CHECKING
 
 from detectron2.engine import HookBase
 
+from d2dist.hooks.saving import PeriodicCheckpointer
 from d2dist.preemption.stopper import Stopper
 from d2dist.settings import PreemptionSettings
-
-if TYPE_CHECKING:
-    from d2dist.hooks.saving import PeriodicCheckpointer
 
 _latest = contextlib.ExitStack()  # holds the last stopper that a hook made
 
@@ -23,7 +20,7 @@ class Preemption(HookBase, contextlib.ExitStack):
     is left to its owner.
     """
 
-    def __init__(self, saver: "PeriodicCheckpointer", stopper: Stopper | None = None) -> None:
+    def __init__(self, saver: PeriodicCheckpointer, stopper: Stopper | None = None) -> None:
         super().__init__()
         self.saver = saver
         self.stopper = stopper or self._listen()

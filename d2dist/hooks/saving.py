@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from d2dist import d2compat
 from d2dist.checkpoint.checkpointer import Checkpointer
-from d2dist.checkpoint.snapshot import Snapshots, is_same, storages_in
+from d2dist.checkpoint.snapshot import Snapshots, storages_in
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import require_int
 
@@ -26,9 +26,6 @@ class PeriodicCheckpointer(HookBase):
     It brings the step boundary with it, so that a checkpoint holds a step that all hooks have
     finished. `max_to_keep` holds across restarts. Every rank must call each method but `write` and
     `write_held`.
-
-    Attributes:
-        seconds: the time for which saving has held training up, in this attempt.
     """
 
     def __init__(
@@ -40,7 +37,7 @@ class PeriodicCheckpointer(HookBase):
         max_iter: int | None = None,  # detectron2's hook takes and ignores it too
     ) -> None:
         self.checkpointer = checkpointer
-        self.seconds = 0.0
+        self.seconds = 0.0  # for which saving has held training up, in this attempt
         self._period = require_int("train.checkpointer.period", int(period), 1)
         self._keep = None if max_to_keep is None else require_int("max_to_keep", max_to_keep, 1)
         self._prefix = file_prefix
@@ -48,7 +45,7 @@ class PeriodicCheckpointer(HookBase):
         self._snapshots = Snapshots()
         self._unsaved_at: int | None = None  # the current step, until a numbered file has it
         self._has_trained = False  # since the final file was written
-        self._written: Contents | None = None  # the snapshot, while it is the newest file's
+        self._has_whole_step = False  # whether `after_step` has saved the current step
         self._held: tuple[str, Contents] | None = None  # the snapshot, while it is in no file
         self._provisional: str | None = None  # a checkpoint that the next one replaces
 
@@ -68,57 +65,51 @@ class PeriodicCheckpointer(HookBase):
         self._unsaved_at, self._has_trained = self.trainer.iter, True
 
     def after_step(self) -> None:
-        self.save_if_due()
-        if self.trainer.iter + 1 >= self.trainer.max_iter:
+        trainer, self._has_whole_step = self.trainer, self.save_if_due()
+        if trainer.iter + 1 >= trainer.max_iter:
             self.save_final()
-        elif self.trainer.iter == self.trainer.start_iter and not (self._written or self._held):
+        elif trainer.iter == trainer.start_iter and not (self._has_whole_step or self._held):
             self._reserve_memory()
 
     def after_train(self) -> None:
-        self._written, self._held, self._snapshots = None, None, Snapshots()
+        self._held, self._snapshots = None, Snapshots()
         self._writer.wait(quietly=sys.exc_info()[0] is not None)  # an earlier error goes first
 
     def save(self) -> None:
         """Return with this step's checkpoint in place."""
-
-        def write_if_new() -> None:
-            self._writer.wait()
-            if not is_same(self._written, contents):
-                self.write(contents)
-
         with self._timed():
             contents = self.checkpointer.snapshot()
-            on_main_rank(write_if_new)
+            on_main_rank(lambda: self.write(contents))
         self._note_saved()
 
     def write(self, contents: Contents) -> None:
         self._write(self.name, contents)
 
-    def save_if_due(self) -> None:
+    def save_before_leaving(self) -> None:
+        """Return with this step in a file, which may be the one that `after_step` has begun."""
+        on_main_rank(self._writer.wait) if self._has_whole_step else self.save()
+
+    def save_if_due(self) -> bool:
         if not self._is_due():
-            return
+            return False
         own, base = type(self), PeriodicCheckpointer
         is_overridden = own.save is not base.save or own.write is not base.write  # as to upload
         if is_overridden or self.trainer.iter + 1 >= self.trainer.max_iter:
             self.save()
-            return
-        contents = self._copy()
-        if comm.is_main_process():
-            self._writer.start(partial(self._write, self.name, contents))
-            self._written = contents
-        self._note_saved()
+        else:
+            self._write_in_background(self._write, self.name, self._copy())
+            self._note_saved()
+        return True
 
     def save_again(self) -> None:
         """Have `after_step` replace the checkpoint that this step already has."""
         self._unsaved_at = self.trainer.iter
 
     def save_final(self) -> None:
-        final, folder = f"{self._prefix}_final", self.checkpointer.folder
-        if self._has_trained or on_main_rank(
-            lambda: folder.manifest().checkpoints[-1:] != [f"{final}.pth"]
-        ):
+        name, folder = f"{self._prefix}_final", self.checkpointer.folder
+        if self._has_trained or on_main_rank(folder.newest) != f"{name}.pth":
             with self._timed():
-                self.checkpointer.save_together(final)
+                self.checkpointer.save_together(name)
         self._has_trained, self._unsaved_at, self._held = False, None, None
 
     def hold(self) -> None:
@@ -134,19 +125,13 @@ class PeriodicCheckpointer(HookBase):
         self._writer.wait()
         if self._held:
             self._write(*self._held)
-
-    def save_held(self) -> None:
-        on_main_rank(self.write_held)
-        self.checkpointer.advise_to_resume()
+            self.checkpointer.advise_to_resume()
 
     def save_held_if_due(self) -> None:
         """Write the held step in the background, to stand in until this step's file exists."""
         if self._is_due() and self._held:
-            (name, contents), self._held = self._held, None
-            if comm.is_main_process():
-                self._writer.start(partial(self.checkpointer.write, name, contents))
-                self._provisional = f"{name}.pth"
-            self.checkpointer.advise_to_resume()
+            self._write_in_background(self.checkpointer.write, *self._held)
+            self._provisional, self._held = f"{self._held[0]}.pth", None
 
     def _is_due(self) -> bool:
         return self._unsaved_at == self.trainer.iter and (self.trainer.iter + 1) % self._period == 0
@@ -155,10 +140,14 @@ class PeriodicCheckpointer(HookBase):
         self._unsaved_at = self._held = None
         self.checkpointer.advise_to_resume()
 
+    def _write_in_background(self, write: Callable, name: str, contents: Contents) -> None:
+        if comm.is_main_process():
+            self._writer.start(partial(write, name, contents))
+
     def _copy(self) -> Contents:
         with self._timed():
             on_main_rank(self._writer.wait)  # the writer reads the memory that the copy goes to
-            self._written = self._held = None
+            self._held = None
             return self._snapshots.take(self.checkpointer.snapshot())
 
     @contextlib.contextmanager

@@ -15,6 +15,7 @@ from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
 from d2dist import d2compat, processes, signals
+from d2dist.compat import patched
 from d2dist.errors import DataError, show_error
 from d2dist.launcher import lifecycle
 from d2dist.launcher.stacks import main_thread_report
@@ -35,10 +36,8 @@ class StallWatch(contextlib.ExitStack):
     """Times a trainer's steps, and has it load each batch at the end of the step before.
 
     A rank whose data fails can then say so in that step's message, while no rank has begun the
-    next forward pass. So all can save, and the resume is exact.
-
-    Args:
-        stop_now: ends the run, if a stop signal comes while the attempt's first step hangs.
+    next forward pass. So all can save, and the resume is exact. If a stop signal comes while the
+    attempt's first step hangs, this calls `stop_now`.
     """
 
     def __init__(self, trainer: Any, stop_now: Callable[[], None]) -> None:
@@ -68,25 +67,19 @@ class StallWatch(contextlib.ExitStack):
 
     def _run_step(self, run_step: Callable[[], None]) -> None:
         """Only this is timed. Hooks may take as long as they like, since one may be evaluating."""
-        self._waited, self._is_stepping = 0.0, True
-        try:
-            self._step_and_load_ahead(run_step)
-        finally:
-            self._is_stepping = False
-
-    def _step_and_load_ahead(self, run_step: Callable[[], None]) -> None:
         batches = d2compat.batches_in_use(self._stepper)
         if batches is not None and not isinstance(batches, Lookahead) and self._can_look_ahead():
             d2compat.replace_batches(self._stepper, Lookahead(batches))
-        self._ahead_s = self._ahead_s or 0.0
-        run_step()
-        batches = d2compat.batches_in_use(self._stepper)
-        # A `run_step` that loads or logs in a way of its own is left to it.
-        is_usual = isinstance(batches, Lookahead) and batches.was_used and self._ahead_s is None
-        if is_usual and self._trainer.iter + 1 < self._trainer.max_iter:
-            start = time.perf_counter()
-            self._load_ahead(cast(Lookahead, batches))
-            self._ahead_s = time.perf_counter() - start
+        self._waited, self._ahead_s = 0.0, self._ahead_s or 0.0
+        with patched(self, _is_stepping=True):
+            run_step()
+            batches = d2compat.batches_in_use(self._stepper)
+            # A `run_step` that loads or logs in a way of its own is left to it.
+            is_usual = isinstance(batches, Lookahead) and batches.was_used and self._ahead_s is None
+            if is_usual and self._trainer.iter + 1 < self._trainer.max_iter:
+                start = time.perf_counter()
+                self._load_ahead(cast(Lookahead, batches))
+                self._ahead_s = time.perf_counter() - start
 
     def _take_wait(self) -> float:
         seconds, self._ahead_s = self._ahead_s or 0.0, None
@@ -178,11 +171,9 @@ class StallWatch(contextlib.ExitStack):
         if (watchdog := lifecycle.watchdog) is not None:
             watchdog.tell("report", **dataclasses.asdict(report))
             time.sleep(30)  # its diagnosis ends this rank
-        show_error(
-            lifecycle.with_advice(
-                f"Rank {comm.get_rank()} is stuck: its step has not ended in {self._timeout_s:g} "
-                f"s. If it is only slow, raise d2dist.launch.timeout_s. Its stack:\n"
-                f"{report.text.rstrip()}"
-            )
+        failure = (
+            f"Rank {comm.get_rank()} is stuck: its step has not ended in {self._timeout_s:g} s. If "
+            f"it is only slow, raise d2dist.launch.timeout_s. Its stack:\n{report.text.rstrip()}"
         )
+        show_error(lifecycle.with_advice(failure))
         processes.exit_now(1)

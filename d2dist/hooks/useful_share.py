@@ -23,14 +23,10 @@ class _NotCopied(partial):
 
 
 class UsefulShare(HookBase):
-    """Logs this attempt's `useful_share` every `period` steps. Register it on every rank.
-
-    Attributes:
-        pixels: this rank's real and padded pixels in the current step.
-    """
+    """Logs this attempt's `useful_share` every `period` steps. Register it on every rank."""
 
     def __init__(self, period: int = 20) -> None:
-        self.pixels = 0, 0
+        self.pixels = 0, 0  # this rank's real and padded pixels in the current step
         self._period = period
         self._all_real = self._all_paid = 0
 

@@ -34,9 +34,7 @@ def require_wandb() -> Any:
 class WandbWriter(EventWriter):
     """Sends each line of metrics.json once it is complete, and never again after a resume.
 
-    Args:
-        is_unfinished: whether an iteration's evaluation is still to come.
-        params: for `wandb.init`.
+    `is_unfinished` says whether an iteration's evaluation is still to come.
     """
 
     def __init__(

@@ -22,10 +22,7 @@ from d2dist.output_dir.filesystem import cannot_write
 
 
 class Writers(PeriodicWriter):
-    """Runs metrics.json's writer and `writers`, also right after each evaluation.
-
-    A full disk gets one clear error.
-    """
+    """Runs metrics.json's writer and `writers`, periodically and after each evaluation."""
 
     def __init__(
         self, writers: Sequence[EventWriter], period: int, checkpointer: Checkpointer

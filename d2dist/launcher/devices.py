@@ -10,11 +10,7 @@ from d2dist.errors import ConfigError
 
 
 def survey(device: str, backend: str) -> tuple[str, list[str]]:
-    """The backend to use, and an id for each GPU to choose from.
-
-    Args:
-        device: "auto", or a config's `train.device`.
-    """
+    """The backend for a `train.device` or "auto", and an id for each GPU to choose from."""
     kind = device.partition(":")[0]
     on_gpu = kind == "cuda" or (kind == "auto" and torch.cuda.is_available())
     if on_gpu:

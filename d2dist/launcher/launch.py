@@ -60,20 +60,22 @@ def launch(
     for name, value in limits.items():
         if not isinstance(value, timedelta) or value <= timedelta(0):
             raise ConfigError(f"{name} must be a timedelta above 0, but it is {value!r}.")
+    seconds: Any = {f"{name}_s": value.total_seconds() for name, value in limits.items()}
+    backend = require_choice("backend", backend, BACKENDS)
+    settings = LaunchSettings(launcher, backend, port=port, quiet_ranks=quiet_ranks, **seconds)
+    flags = Flags(num_gpus_per_machine, num_machines, machine_rank, dist_url, port)
+    return launch_with(partial(main_func, *args), flags, settings, str(device))
+
+
+def launch_with(main: Callable, flags: Flags, settings: LaunchSettings, device: str) -> Any:
     if dist.is_initialized():
         raise LaunchError(
             "launch makes the process group, but there already is one. Remove the call of "
             "init_process_group, or call the main function directly."
         )
-    seconds: Any = {f"{name}_s": value.total_seconds() for name, value in limits.items()}
-    backend = require_choice("backend", backend, BACKENDS)
-    settings = LaunchSettings(launcher, backend, port=port, quiet_ranks=quiet_ranks, **seconds)
-    flags = Flags(num_gpus_per_machine, num_machines, machine_rank, dist_url, port)
-    placement = with_reachable_nodes(detect(os.environ, launcher, flags), os.environ)
-    run_rank = partial(_run_rank, partial(main_func, *args), settings, str(device))
-    if placement.spawn > 1:
-        return spawn(placement, run_rank)
-    return run_rank(placement, show_error)
+    placement = with_reachable_nodes(detect(os.environ, settings.launcher, flags), os.environ)
+    run_rank = partial(_run_rank, main, settings, device)
+    return spawn(placement, run_rank) if placement.spawn > 1 else run_rank(placement, show_error)
 
 
 def _run_rank(

@@ -40,11 +40,6 @@ def with_advice(failure: str) -> str:
 @contextlib.contextmanager
 def joined(place: Placement, settings: LaunchSettings, device: str, show: Show) -> Iterator[None]:
     """Be a rank of `place`'s world. A lone rank gets no process group, as in detectron2."""
-    with compat.patched(sys.modules[__name__], limits=settings, advice="", on_failure=None):
-        yield from _joined(place, settings, device, show)
-
-
-def _joined(place: Placement, settings: LaunchSettings, device: str, show: Show) -> Iterator[None]:
     compat.keep_forking_workers()
     backend, gpus = devices.survey(device, settings.backend)
     node = place.node or socket.gethostname()
@@ -53,16 +48,17 @@ def _joined(place: Placement, settings: LaunchSettings, device: str, show: Show)
         cpus=sorted(os.sched_getaffinity(0)),
         cpus_on_node=optional_int(os.environ, "SLURM_CPUS_ON_NODE"),
     )
-    if place.world_size > 1:
-        with connected(place, info, settings, show):
-            yield
-        return
-    topology = build_topology([info])
-    if gpus and (index := device.partition(":")[2]).isdecimal():
-        topology = replace(topology, gpu_indices=[int(index)])
-    with _take_device(place, topology, "none"):
+    with compat.patched(sys.modules[__name__], limits=settings, advice="", on_failure=None):
+        if place.world_size > 1:
+            with connected(place, info, settings, show):
+                yield
+            return
+        topology = build_topology([info])
+        if gpus and (index := device.partition(":")[2]).isdecimal():
+            topology = replace(topology, gpu_indices=[int(index)])
         try:
-            yield
+            with _take_device(place, topology, "none"):
+                yield
         except Exception as error:
             if on_failure is not None:
                 on_failure(f"{type(error).__name__}: {error}")

@@ -4,7 +4,6 @@ import builtins
 import contextlib
 import io
 import logging
-import os
 import sys
 import threading
 import time
@@ -83,35 +82,23 @@ def quiet_about_a_full_disk() -> Iterator[None]:
         if not (is_tensorboards and is_disk_full(failure.exc_value)):
             excepthook(failure)
 
-    with d2compat.opening_log_files_with(_LogFile), patched(threading, excepthook=on_thread_error):
+    def open_log(path: str) -> Any:
+        return io.TextIOWrapper(_LogFile(path, "a"))
+
+    with d2compat.opening_log_files_with(open_log), patched(threading, excepthook=on_thread_error):
         yield
 
 
-class _LogFile:
-    """A log's stream that drops the lines for which the disk has no room."""
+class _LogFile(io.FileIO):
+    """A log that drops the lines for which the disk has no room."""
 
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> None:
+    def write(self, data: Any) -> int:
         try:
-            self._stream.write(text)
-            self._stream.flush()
+            return super().write(data)
         except OSError as error:
             if not is_disk_full(error):
                 raise
-            self._discard_buffer()
-
-    def _discard_buffer(self) -> None:
-        """What stays buffered would fail again when the file is closed, at Python's exit."""
-        descriptor = self._stream.fileno()
-        with open(os.dup(descriptor), "wb") as file, open(os.devnull, "wb") as null:
-            os.dup2(null.fileno(), descriptor)
-            self._stream.flush()
-            os.dup2(file.fileno(), descriptor)
+            return len(data)
 
 
 def printing_on_main_rank(is_main: bool) -> contextlib.AbstractContextManager:

@@ -27,19 +27,13 @@ _DIAGNOSIS_S = REPORTS_WITHIN_S + 3
 
 
 class Watchdog(contextlib.AbstractContextManager):
-    """Joins the rendezvous, and then ends this rank when any other fails.
-
-    Args:
-        announce: shows a diagnosis, just before this thread ends the process.
-
-    Attributes:
-        routable_address: the coordinator's address, if some rank has reached it from another node.
-    """
+    """Joins the rendezvous. When another rank fails, it calls `announce` and ends this one."""
 
     def __init__(
         self, placement: Placement, timeout_s: float, announce: Callable[[Diagnosis], None]
     ) -> None:
         self.listener: socket.socket | None = None
+        # The coordinator's address, if some rank has reached it from another node.
         self.routable_address: str | None = None
         self._placement = placement
         self.announce = announce

@@ -90,16 +90,13 @@ def _problem_with_file(path: Path) -> str | None:
 
 
 class BadSamples:
-    """The bad samples that a run has replaced. Each counts once, however often it is drawn.
-
-    Attributes:
-        known: the samples that count towards `limit`, by `BadSample.key`.
-        unshared: the samples that this rank has found, and the other ranks have not heard of.
-    """
+    """The bad samples that a run has replaced. Each counts once, however often it is drawn."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
+        # The samples that count towards `limit`, by `BadSample.key`.
         self.known: dict[tuple, BadSample] = {}
+        # The samples that this rank has found, and the other ranks have not heard of.
         self.unshared: list[BadSample] = []
         self._warned_of: set[tuple] = set()
 

@@ -94,16 +94,12 @@ class DryRun:
 
 @dataclass(eq=False, repr=False)
 class _Step(T.Augmentation):
-    """One augmentation, made cheap. One that keeps the shape runs on a thumbnail, for its draws.
-
-    Attributes:
-        is_idle: it keeps the shape and takes no draws, so it need not run at all.
-    """
+    """One augmentation, made cheap. One that keeps the shape runs on a thumbnail, for its draws."""
 
     inner: Any
     keeps_shape: bool
     numpy_only: bool
-    is_idle: bool = False
+    is_idle: bool = False  # it keeps the shape and takes no draws, so it need not run at all
 
     def __call__(self, aug_input: _ShapeOnlyInput) -> T.Transform:
         if self.is_idle:

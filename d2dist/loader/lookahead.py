@@ -5,17 +5,13 @@ from typing import Any
 
 
 class Lookahead(Iterator):
-    """An iterator over `batches` that can load the next one ahead, with `peek`.
-
-    Attributes:
-        was_used: whether a batch has been taken.
-        error: raised in place of the next batch, so that a step can first end in good order.
-    """
+    """An iterator over `batches` that can load the next one ahead, with `peek`."""
 
     def __init__(self, batches: Iterator) -> None:
         self._batches = batches
         self._held: list[Any] = []
-        self.was_used = False
+        self.was_used = False  # whether a batch has been taken
+        # Raised in place of the next batch, so that a step can first end in good order.
         self.error: BaseException | None = None
 
     @property
@@ -47,9 +43,6 @@ class PlannedBatches(Lookahead):
         load_from: gives the batches from a step on, each with a digest of its step's plan.
         first_step: gives the step to start from. It is called when the first batch is asked for.
         on_taken: called with the step of the next batch, whenever one is taken.
-
-    Attributes:
-        digest: a hash of the plans of all the batches taken, which is the same on all ranks.
     """
 
     def __init__(
@@ -61,6 +54,7 @@ class PlannedBatches(Lookahead):
         super().__init__(iter(()))
         self._load_from, self._first_step, self._on_taken = load_from, first_step, on_taken
         self._open: Generator | None = None
+        # A hash of the plans of all the batches taken, which is the same on all ranks.
         self._taken = self.digest = 0
 
     @property

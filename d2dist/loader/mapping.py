@@ -62,15 +62,11 @@ class _Seeding:
 
 @dataclass
 class Report:
-    """What a worker met while it loaded one rank's step.
+    """What a worker met while it loaded one rank's step."""
 
-    Attributes:
-        mismatch: describes a shape that was not the planned one.
-        tried, refused: how many samples the mapper got, and for how many it gave None.
-    """
-
-    mismatch: str | None = None
+    mismatch: str | None = None  # describes a shape that was not the planned one
     bad: list[BadSample] = field(default_factory=list)
+    # tried and refused: how many samples the mapper got, and for how many it gave None.
     tried: int = 0
     refused: int = 0
 

@@ -33,40 +33,31 @@ _REFUSED_SHARE, _OF_AT_LEAST = 0.2, 100
 
 @dataclass(eq=False, repr=False)
 class PlannedLoader(contextlib.AbstractContextManager):
-    """This rank's batches, endlessly. `build_train_loader` makes one. `with` ends its workers.
-
-    Attributes:
-        description: all else that decides the batches. A resume compares it with the saved one.
-        annotations: a digest of the dataset's labels, which decide no batch.
-        seed_was_drawn: nobody chose the seed, so a saved one may take its place.
-        window_was_given: the user chose `window_steps`. Otherwise a saved value may take its place.
-        stock_orients: the stock loader would give each batch one orientation.
-        start_step: where iteration starts. It is read when the first batch is asked for.
-        rank: this process's rank, for messages.
-        alone: this process only acts as a rank, and must not communicate.
-        oriented: how many draws in a row have one orientation, or 0 for a plain random draw.
-        saved_split: the split in the loaded state, or None if that state was of other batches.
-    """
+    """This rank's batches, endlessly. `build_train_loader` makes one. `with` ends its workers."""
 
     sampling: Sampling
     grouping: Grouping
     load_sample: SeededMapper
+    # All else that decides the batches. A resume compares it with the saved one.
     description: Mapping[str, Any]
-    annotations: str
+    annotations: str  # a digest of the dataset's labels, which decide no batch
     seed: int
-    seed_was_drawn: bool
+    seed_was_drawn: bool  # nobody chose the seed, so a saved one may take its place
     window_steps: int
+    # The user chose `window_steps`. Otherwise a saved value may take its place.
     window_was_given: bool
-    stock_orients: bool
-    start_step: int
-    rank: int
-    alone: bool
+    stock_orients: bool  # the stock loader would give each batch one orientation
+    start_step: int  # where iteration starts. It is read when the first batch is asked for.
+    rank: int  # this process's rank, for messages
+    alone: bool  # this process only acts as a rank, and must not communicate
     bad_samples: BadSamples
     collate_fn: Callable[[list], Any] | None
     loader_options: Mapping[str, Any]
 
     def __post_init__(self) -> None:
+        # How many draws in a row have one orientation, or 0 for a plain random draw.
         self.oriented = self._default_orientation()
+        # The split in the loaded state, or None if that state was of other batches.
         self.saved_split: Split | None = None
         self._micro_batch_size: int | None = None
         self._is_settled = False  # true once a trainer has set that size, or loading has begun
@@ -125,9 +116,9 @@ class PlannedLoader(contextlib.AbstractContextManager):
         """An iterator of unsplit batches from `step` on, which leaves this loader's state alone."""
         return iter(replace(self, start_step=step))
 
-    def plan(self, first_step: int | None = None) -> Iterator[Batch]:
+    def plan(self) -> Iterator[Batch]:
         """This rank's draws in each step, as (passes, images in a pass). It loads none of them."""
-        return (own for own, _ in self._plan(self.start_step if first_step is None else first_step))
+        return (own for own, _ in self._plan(self.start_step))
 
     def state_dict(self) -> dict[str, Any]:
         """What decides the batches, and the step of the next one. It is the same on all ranks."""
@@ -143,11 +134,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
         }
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
-        """Continue from `state["step"]`, in iterators that are already open too.
-
-        Args:
-            allow_changes: go on even if `state` is that of other batches.
-        """
+        """Go on from `state`, in open iterators too. Other batches need `allow_changes`."""
         step = require_int("step", state.get("step"), 0)
         self.sampling = self.sampling.recalling(state.get("drawn_seeds", {}))
         self.description = {**self.description, "sampler": self.sampling.description}

@@ -18,28 +18,21 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Sampling:
-    """A sampler, as the planner needs it.
+    """A sampler, as the planner needs it."""
 
-    Attributes:
-        order_for: makes the order from a seed.
-        batch_size: the batch size of that order.
-        rank, ranks: this rank's number, and how many ranks share each of the order's batches.
-        description: a text that changes when the order would.
-        seed: the sampler's own seed, if it has one.
-        is_users: the sampler is not one of detectron2's, so its steps may have a meaning.
-        drawn_seeds: the seeds that the sampler drew for itself, by attribute name.
-        reseeded: makes this sampling again, as if the sampler had drawn the given seeds.
-    """
-
-    order_for: Callable[[int], Order]
-    batch_size: int
+    order_for: Callable[[int], Order]  # makes the order from a seed
+    batch_size: int  # the batch size of that order
+    # rank and ranks: this rank's number, and how many ranks share each of the order's batches.
     rank: int
     ranks: int
-    description: str
-    seed: int | None = None
+    description: str  # a text that changes when the order would
+    seed: int | None = None  # the sampler's own seed, if it has one
     shuffles: bool = True
+    # The sampler is not one of detectron2's, so its steps may have a meaning.
     is_users: bool = False
+    # The seeds that the sampler drew for itself, by attribute name.
     drawn_seeds: dict[str, int] = field(default_factory=dict)
+    # Makes this sampling again, as if the sampler had drawn the given seeds.
     reseeded: Callable[[dict[str, int]], "Sampling"] | None = None
 
     def recalling(self, saved: dict[str, int]) -> "Sampling":

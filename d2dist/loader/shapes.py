@@ -229,7 +229,7 @@ def padding_of(model: Any) -> Padding:
     model = getattr(model, "module", model)
     backbone = getattr(model, "backbone", None)
     divisibility = getattr(model, "size_divisibility", getattr(backbone, "size_divisibility", 0))
-    return Padding(max(1, divisibility), d2compat.square_size(backbone))
+    return Padding(max(1, divisibility or 0), d2compat.square_size(backbone))
 
 
 def _name_of(mapper: Any) -> str:

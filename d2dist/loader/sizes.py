@@ -26,18 +26,13 @@ _LONGEST_EDGE = 2**19
 
 @dataclass(frozen=True)
 class Survey:
-    """What one pass over a dataset found.
+    """What one pass over a dataset found."""
 
-    Attributes:
-        sizes: (height, width) of each sample; 0 where that is not known, and -1 where the dict
-            gives an invalid size.
-        digest: changes when the samples or their order do, but not when their folder moves.
-        annotations: a checksum that changes when the classes, boxes, masks or keypoints do.
-    """
-
+    # (height, width) of each sample; 0 where that is not known, and -1 where the dict gives an
+    # invalid size.
     sizes: np.ndarray
-    digest: str
-    annotations: str
+    digest: str  # changes when the samples or their order do, but not when their folder moves
+    annotations: str  # a checksum that changes when the classes, boxes, masks or keypoints do
 
     def __str__(self) -> str:
         return f"{len(self.sizes)} samples, digest {self.digest}"

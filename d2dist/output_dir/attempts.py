@@ -14,21 +14,14 @@ VERSION = 1
 
 @dataclass
 class Attempt:
-    """One line of the file. Durations are in seconds, dates in Unix time, and None is unknown.
+    """One line of the file. Durations are in seconds, dates in Unix time, and None is unknown."""
 
-    Attributes:
-        start_step, end_step: how many steps were done when the attempt began, and are done now.
-        saved_step: how many steps the newest checkpoint holds.
-        state: "running" until the attempt has ended as "stopped", "failed" or "finished".
-        seconds: the time spent on "training", "data", "saving" and "evaluating".
-        metrics: the names of the scores that the latest evaluation gave.
-        best: the `metric` and `mode` of `train.best_checkpoint`.
-    """
-
+    # start_step and end_step: how many steps were done when the attempt began, and are done now.
     start_step: int
     end_step: int
-    saved_step: int | None = None
+    saved_step: int | None = None  # how many steps the newest checkpoint holds
     max_iter: int | None = None
+    # "running" until the attempt has ended as "stopped", "failed" or "finished".
     state: str = "running"
     reason: str | None = None
     job: str | None = None
@@ -37,9 +30,11 @@ class Attempt:
     ranks: int | None = None
     started: float | None = None
     updated: float | None = None
+    # The time spent on "training", "data", "saving" and "evaluating".
     seconds: dict[str, float] = field(default_factory=dict)
+    # The names of the scores that the latest evaluation gave.
     metrics: list[str] = field(default_factory=list)
-    best: dict[str, str] | None = None
+    best: dict[str, str] | None = None  # the `metric` and `mode` of `train.best_checkpoint`
 
 
 class AttemptLine:

@@ -27,22 +27,17 @@ changing = threading.RLock()  # keeps a background write apart from another chec
 
 @dataclass
 class Manifest:
-    """Tells this experiment's checkpoints from others in the folder, even corrupt ones.
+    """Tells this experiment's checkpoints from others in the folder, even corrupt ones."""
 
-    Attributes:
-        jobs: the SLURM jobs that have run the experiment. The last ran it most recently.
-        checkpoints: file names, oldest first.
-        progress_at: the most recent job's restart count when it last added a checkpoint, or -1.
-        former_jobs: the jobs of the experiments that the folder held before.
-        is_guessed: the stored manifest could not be read, and this one stands in for it.
-    """
-
+    # The SLURM jobs that have run the experiment. The last ran it most recently.
     jobs: list[str] = field(default_factory=list)
-    checkpoints: list[str] = field(default_factory=list)
+    checkpoints: list[str] = field(default_factory=list)  # file names, oldest first
+    # The most recent job's restart count when it last added a checkpoint, or -1.
     progress_at: int = -1
+    # The jobs of the experiments that the folder held before.
     former_jobs: list[str] = field(default_factory=list)
     version: int = MANIFEST_VERSION
-    is_guessed: bool = False
+    is_guessed: bool = False  # the stored manifest could not be read, and this one stands in for it
 
 
 class RunFolder:
@@ -81,6 +76,9 @@ class RunFolder:
             f"{self.path / _MANIFEST} has format version {stored['version']}, and this d2dist "
             f"reads up to {MANIFEST_VERSION}. Upgrade d2dist."
         )
+
+    def newest(self) -> str | None:
+        return next(reversed(self.manifest().checkpoints), None)
 
     def is_requeued_here(self) -> bool:
         """Whether an earlier attempt of this very job trained in this folder."""

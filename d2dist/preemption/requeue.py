@@ -26,8 +26,7 @@ def settle(
 ) -> None:
     """Requeue the job, or say how to continue. SLURM may requeue it too, so it is asked first.
 
-    Args:
-        may_have_failed: the TERM may be another launcher's answer to the failure of a rank.
+    With `may_have_failed`, the TERM may be another launcher's answer to the failure of a rank.
     """
     if job is None:
         _not_requeued("it is not a SLURM job")

@@ -8,9 +8,8 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import detectron2
 import torch
@@ -26,13 +25,10 @@ _LARGE_BYTES = 16 * 2**20
 _LEAST_SHARED_MEMORY = 2**28
 
 
-@dataclass(frozen=True)
-class ClusterReport:
-    """`links` has a row for each group: its name, backend, ranks, latency in ms, and MB/s."""
-
+class ClusterReport(NamedTuple):
     versions: dict[str, str]
     devices: list[str]
-    links: list[tuple]
+    links: list[tuple]  # for each group: its name, backend, ranks, latency in ms, and MB/s
     problems: list[str]
 
 

@@ -6,7 +6,6 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,25 +15,77 @@ from torch import nn
 
 from d2dist import d2compat
 from d2dist.config.loading import load_config
-from d2dist.config.train_settings import ModelSettings
-from d2dist.config.unread_keys import warn_of_a_projects_own_rates
+from d2dist.config.train_settings import ModelSettings, warn_of_a_projects_own_rates
 from d2dist.errors import ConfigError, D2DistError, DataError, first_few
 from d2dist.loader.catalog import dataset_errors_explained, require_registered
 from d2dist.loader.paths import problem_with_paths
 from d2dist.loader.planned import PlannedLoader
-from d2dist.reports.memory import peak_memory
-from d2dist.run.build import Run, UnknownModel, build_run
+from d2dist.reports.trial_passes import peak_memory
+from d2dist.run.build import Run, build_run
 from d2dist.settings import Settings, read_settings
 
 _BATCHES = 3
 
 
-@dataclass
-class ConfigReport:
-    """`findings` has a line for each check that passed, and `problems` for each that did not."""
+def check_config(path: str, overrides: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Do on every rank what a run would, short of training. Returns findings and problems."""
+    try:
+        cfg = load_config(path, overrides)
+    except Exception as error:
+        own = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == path]
+        place = f", line {own[-1].lineno}" if own else ""
+        return [], [f"{path}{place}: {type(error).__name__}: {error}"]
+    if not {"model", "dataloader", "train"} <= cfg.keys():
+        read_settings(cfg)
+        return ["note: this config lacks model, dataloader or train, so it is not tried."], []
+    checks = _Checks()
+    # Datasets and evaluators talk while they load, and may write a cache.
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
+        warn_of_a_projects_own_rates(cfg, path)
+        if run := checks.attempt("config", lambda: build_run(cfg, scratch=scratch)):
+            checks.check_all(run)
+    return checks.findings, checks.problems
 
-    findings: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
+
+class _Checks:
+    def __init__(self) -> None:
+        self.findings: list[str] = []
+        self.problems: list[str] = []
+
+    def check_all(self, run: Run) -> None:
+        self._run, attempt = run, self.attempt
+        self._has("config", "settings", stand_in=Settings())
+        self._has("config", "model_settings", stand_in=ModelSettings())
+        for check in (*run.checks(training=True), run.check_ddp_keys):
+            attempt("config", check)
+        attempt("config", run.default_seed, 0, "for the checks")
+        if has_model := self._has("model", "model", stand_in=nn.Identity()):
+            size = sum(each.numel() for each in run.model.parameters()) / 1e6
+            self.findings.append(f"model: {type(run.model).__name__}, {size:.1f} M parameters")
+        attempt("weights", self._load_weights if has_model else run.initial_weights)
+
+        names = {k: attempt("config", run.datasets, k) or [] for k in ("train", "val_loss", "test")}
+        trained, every = names["train"], dict.fromkeys(itertools.chain(*names.values()))
+        loaded = {name: attempt("dataset", self._load, name) for name in every}
+        usable = {name for name, classes in loaded.items() if classes is not None}
+        if has_data := usable >= set(trained) and self._has("train loader", "train_loader"):
+            attempt("config", run.count_epochs)
+        counts = {name: loaded[name] for name in trained if name in usable}
+        attempt("classes", _compare_classes, run.model, counts)
+
+        if not (can_train := has_model and self._has("optimizer", "optimizer")):
+            run.optimizer = torch.optim.SGD([torch.zeros(())], 0)
+        if not (has_model and self._has("config", "ddp_model")):
+            run.ddp_model = run.model
+        has_data = has_data and attempt("train loader", self._map_batches)
+        self._check_evaluation(lambda key: usable >= set(names[key]))
+        if can_train:
+            self._has("lr_multiplier", "scheduler")
+        if can_train and has_data:
+            attempt("train.hooks", run.users_hooks)
+            attempt("train.writers", run.check_writers)
+            if any(each.is_cuda for each in run.model.parameters()):
+                self.findings += filter(None, [attempt("memory", peak_memory, run)])
 
     def attempt(self, subject: str, work: Callable, *arguments: Any) -> Any:
         """The result of `work`, or None if it failed on any rank. Every rank must call this."""
@@ -53,72 +104,9 @@ class ConfigReport:
         self.problems += [each for each in dict.fromkeys(found) if each not in self.problems]
         return None if found else result
 
-
-def check_config(path: str, overrides: Sequence[str]) -> ConfigReport:
-    """Do what a run would, short of training. Every rank must call this."""
-    try:
-        cfg = load_config(path, overrides)
-    except Exception as error:
-        own = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == path]
-        place = f", line {own[-1].lineno}" if own else ""
-        return ConfigReport(problems=[f"{path}{place}: {type(error).__name__}: {error}"])
-    if not {"model", "dataloader", "train"} <= cfg.keys():
-        read_settings(cfg)
-        note = "note: this config lacks model, dataloader or train, so it is not tried."
-        return ConfigReport([note])
-    report = ConfigReport()
-    # Datasets and evaluators talk while they load, and may write a cache.
-    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-        warn_of_a_projects_own_rates(cfg, path)
-        if run := report.attempt("config", lambda: build_run(cfg, scratch=scratch)):
-            _Checks(run, report).check_all()
-    return report
-
-
-class _Checks:
-    def __init__(self, run: Run, report: ConfigReport) -> None:
-        self._run, self._attempt, self.findings = run, report.attempt, report.findings
-
-    def check_all(self) -> None:
-        run, attempt = self._run, self._attempt
-        self._has("config", "settings", stand_in=Settings())
-        self._has("config", "model_settings", stand_in=ModelSettings())
-        for check in (*run.checks(training=True), run.check_ddp_keys):
-            attempt("config", check)
-        attempt("config", run.default_seed, 0, "for the checks")
-        if has_model := self._has("model", "model", stand_in=UnknownModel()):
-            size = sum(each.numel() for each in run.model.parameters()) / 1e6
-            self.findings.append(f"model: {type(run.model).__name__}, {size:.1f} M parameters")
-        attempt("weights", self._load_weights if has_model else run.initial_weights)
-
-        trained = attempt("config", run.datasets, "train") or []
-        names = attempt("config", run.datasets, "train", "val_loss", "test") or trained
-        loaded = {name: attempt("dataset", self._load, name) for name in names}
-        usable = {name for name, classes in loaded.items() if classes is not None}
-        has_data = usable >= set(trained) and self._has("train loader", "train_loader")
-        epoch = attempt("config", run.count_epochs) if has_data else None
-        if has_model:
-            counts = {name: loaded[name] for name in trained if name in usable}
-            attempt("classes", _compare_classes, run.model, counts)
-
-        can_train = has_model and self._has("optimizer", "optimizer")
-        if not can_train:
-            run.optimizer = torch.optim.SGD([torch.zeros(())], 0)
-        if not (has_model and self._has("config", "ddp_model")):
-            run.ddp_model = run.model
-        has_data = has_data and attempt("train loader", self._map_batches, epoch)
-        self._check_evaluation(usable)
-        if can_train:
-            self._has("lr_multiplier", "scheduler")
-        if can_train and has_data:
-            attempt("train.hooks", run.users_hooks)
-            attempt("train.writers", run.check_writers)
-            if any(each.is_cuda for each in run.model.parameters()):
-                self.findings += filter(None, [attempt("memory", peak_memory, run)])
-
     def _has(self, subject: str, part: str, stand_in: Any = None) -> bool:
         """Whether that part of the run can be built. If not, `stand_in` takes its place."""
-        is_built = self._attempt(subject, getattr, self._run, part) is not None
+        is_built = self.attempt(subject, getattr, self._run, part) is not None
         if not is_built and stand_in is not None:
             setattr(self._run, part, stand_in)
         return is_built
@@ -161,38 +149,34 @@ class _Checks:
         self.findings.append(f"dataset {name}: {len(records)} images{classes}")
         return tuple(filter(None, [things or -labels, stuff]))
 
-    def _map_batches(self, steps_per_epoch: int | None) -> bool:
+    def _map_batches(self) -> bool:
         trainer, loader = self._run.trainer, self._run.train_loader
-        trainer.prepare()
+        trainer.prepare_model()
         with loader if isinstance(loader, PlannedLoader) else contextlib.nullcontext():
-            count = _count_first(iter(trainer.next_batch, None))
+            count = _count_first(lambda: iter(trainer.next_batch, None))
         if not count:
             raise DataError("It gives no batch. Check the dataset, and total_batch_size.")
         line = f"train loader: {count} batches mapped"
-        if steps_per_epoch:
+        if steps_per_epoch := self._run.steps_per_epoch:
             line += f", {steps_per_epoch} steps an epoch, {self._run.loop.max_iter} in all"
         self.findings.append(line)
         return True
 
-    def _check_evaluation(self, usable: set[str]) -> None:
-        def map_batches(build_loader: Callable[[], Iterable]) -> int:
-            return _count_first(build_loader())
-
+    def _check_evaluation(self, is_usable: Callable[[str], bool]) -> None:
         if not self._has("config", "evaluation"):
             return
-        evaluation, attempt = self._run.evaluation, self._attempt
-        for each in evaluation.test_sets:
-            if usable >= set(each.datasets):
-                attempt(f"test loader {each.name}".strip(), map_batches, each.build_loader)
-                subject = f"evaluator {each.name}".strip()
-                if (made := attempt(subject, each.build_evaluator, "")) is not None:
-                    self.findings.append(f"{subject}: {type(made).__name__}")
-        if evaluation.build_val_loss_loader and usable >= set(self._run.datasets("val_loss")):
-            attempt("val_loss", map_batches, evaluation.build_val_loss_loader)
+        evaluation, attempt = self._run.evaluation, self.attempt
+        for each in evaluation.test_sets if is_usable("test") else ():
+            attempt(f"test loader {each.name}".strip(), _count_first, each.build_loader)
+            subject = f"evaluator {each.name}".strip()
+            if (made := attempt(subject, each.build_evaluator, "")) is not None:
+                self.findings.append(f"{subject}: {type(made).__name__}")
+        if evaluation.build_val_loss_loader and is_usable("val_loss"):
+            attempt("val_loss", _count_first, evaluation.build_val_loss_loader)
 
 
-def _count_first(batches: Iterable) -> int:
-    return len(list(itertools.islice(batches, _BATCHES)))
+def _count_first(build_batches: Callable[[], Iterable]) -> int:
+    return len(list(itertools.islice(build_batches(), _BATCHES)))
 
 
 def _compare_classes(model: nn.Module, counts: dict[str, tuple[int, ...]]) -> None:

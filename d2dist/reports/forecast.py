@@ -27,20 +27,19 @@ _STEPS = 500
 
 @dataclass(frozen=True)
 class Schedule:
-    """The steps that one choice of loader, window and micro-batch size would give.
-
-    Attributes:
-        keys: the values of d2dist's keys that select this choice.
-        draws: an array of (steps, ranks, passes, images in a pass), with their shapes as sort keys.
-        real, padded: each pass's pixels. A dummy pass has no real ones.
-    """
+    """The steps that one choice of loader, window and micro-batch size would give."""
 
     name: str
-    keys: dict[str, Any]
+    keys: dict[str, Any]  # the values of d2dist's keys that select this choice
+    # An array of (steps, ranks, passes, images in a pass), with their shapes as sort keys.
     draws: Batch
+    # real and padded: each pass's pixels. A dummy pass has no real ones.
     real: np.ndarray
     padded: np.ndarray
-    can_cost_ap: bool = False
+
+    @property
+    def can_cost_ap(self) -> bool:
+        return self.keys.get("sampler.window_steps", 1) > 1
 
     @property
     def share(self) -> float:
@@ -49,16 +48,13 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Forecast:
-    """`chosen` is the one of `schedules` that a run would use, and `reason` says why.
-
-    An `obstacle` says why micro-batches may not suit this model.
-    """
+    """`chosen` is the one of `schedules` that a run would use, and `reason` says why."""
 
     schedules: list[Schedule]
     stock: Schedule | None  # None if the ranks do not divide the batch
     chosen: Schedule
     reason: str
-    obstacle: str | None
+    obstacle: str | None  # why micro-batches may not suit this model
     keys: dict[str, Any]  # as the config has them
     padding: Padding
     load: Steps
@@ -130,17 +126,14 @@ def _planned(loader: PlannedLoader, shapes: ByShape, window: int, size: int | No
     loader.split_into(size)
     steps = list(itertools.islice(loader.planner.batches(), _STEPS))
     rows = np.array([loader.split.arrange(step.sort_keys, loader.grouping) for step in steps])
-    indices, seeds = (
-        np.array([vars(step)[name][own] for step, own in zip(steps, rows, strict=True)])
-        for name in ("indices", "seeds")
-    )
+    dealt = [step[own] for step, own in zip(steps, rows, strict=True)]
+    draws = [np.array([each.indices for each in dealt]), np.array([each.seeds for each in dealt])]
     name = f"micro-batches of {size}" if rows.shape[2] > 1 else "unsplit"
     if window > 1:
         name = f"window of {window} steps"
     elif loader.oriented:
         name = "unsplit, by orientation"
-    schedule = _schedule(name, keys, indices, seeds, shapes, is_dummy(rows))
-    return dataclasses.replace(schedule, can_cost_ap=window > 1)
+    return _schedule(name, keys, draws, shapes, rows)
 
 
 def _stock(loader: PlannedLoader, shapes: ByShape) -> Schedule:
@@ -152,17 +145,12 @@ def _stock(loader: PlannedLoader, shapes: ByShape) -> Schedule:
     rows = bucketed_steps(np.arange(len(indices)), groups, ranks, order.batch_size // ranks)
     rows = rows[:, :, None]
     keys = {"sampler.group_by": "stock", "step.micro_batch_size": "auto"}
-    return _schedule("stock", keys, indices[rows], seeds[rows], shapes, is_dummy(rows))
+    return _schedule("stock", keys, [indices[rows], seeds[rows]], shapes, rows)
 
 
-def _schedule(
-    name: str,
-    keys: dict[str, Any],
-    indices: np.ndarray,
-    seeds: np.ndarray,
-    shapes: ByShape,
-    dummies: np.ndarray,
-) -> Schedule:
+def _schedule(name: str, keys: dict, draws: list, shapes: ByShape, rows: np.ndarray) -> Schedule:
+    """`draws` holds the indices and the seeds, each arranged as `rows` is."""
+    indices, seeds = draws
     found = shapes.sort_keys(indices.ravel(), seeds.ravel()).reshape(*indices.shape, 2)
-    real = real_pixels(found) * ~dummies
+    real = real_pixels(found) * ~is_dummy(rows)
     return Schedule(name, keys, Batch(indices, seeds, found), real, shapes.cost(found))

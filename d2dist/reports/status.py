@@ -120,9 +120,7 @@ def _state(folder: Path, attempts: list[Attempt]) -> tuple[str, dict[str, Any]]:
     status = _ask_slurm(job["id"])
     in_slurm = status.fields.get("JobState", "")
     is_later = None not in (status.restarts, last.restart) and status.restarts != last.restart
-    if in_slurm == "PENDING" or in_slurm.startswith("REQUEUE"):
-        return "queued", job
-    if in_slurm == "COMPLETING" and is_later:
+    if in_slurm.startswith(("PENDING", "REQUEUE")) or (in_slurm == "COMPLETING" and is_later):
         return "queued", job
     if in_slurm and status.is_live and is_later:
         return "running", job | {"is_starting": True}
@@ -154,10 +152,8 @@ def _unrecorded_attempt(folder: Path, curves: Curves) -> list[Attempt]:
     logged = curves["total_loss"][-1][0] + 1 if "total_loss" in curves else 0
     attempt = Attempt(0, max(logged, int(number) + 1 if number.isdecimal() else 0))
     attempt.state = "finished" if number == "final" else "stopped"
-    if found := re.search(
-        rb"(?m)^  (?:max_iter|MAX_ITER): (\d+)$", _contents(folder / "config.yaml")
-    ):
-        attempt.max_iter = int(found[1])
+    found = re.search(rb"(?m)^  (?:max_iter|MAX_ITER): (\d+)$", _contents(folder / "config.yaml"))
+    attempt.max_iter = int(found[1]) if found else None
     return [attempt] if logged or newest else []
 
 

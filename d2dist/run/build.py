@@ -18,7 +18,7 @@ from torch import nn
 
 from d2dist import d2compat, rng
 from d2dist.checkpoint.checkpointer import Checkpointer
-from d2dist.config import nodes, overrides, train_settings, unread_keys
+from d2dist.config import nodes, overrides, train_settings
 from d2dist.config.changes import differences
 from d2dist.config.values import config_values
 from d2dist.errors import ConfigError, require_int
@@ -62,16 +62,11 @@ def build_run(cfg: DictConfig, *, weightless: bool = False, scratch: str | None 
             overrides.move_to_cpu(cfg)
         if torch.device(cfg.train.device).type == "cuda":
             devices.require_gpu(cfg.train.device)
-            overrides.drop_device_index(cfg)
+            if cfg.train.device != "cuda" and comm.get_world_size() > 1:
+                overrides.change(cfg, "train.device", "cuda", "each rank has a GPU of its own")
         else:
             overrides.adapt_to_cpu(cfg)
     return Run(cfg, Path(folder), weightless)
-
-
-class UnknownModel(nn.Identity):
-    """Stands in for a model that cannot be built."""
-
-    size_divisibility = 32
 
 
 class Run:
@@ -82,7 +77,7 @@ class Run:
 
     def __init__(self, cfg: DictConfig, folder: Path, weightless: bool) -> None:
         self._cfg, self._folder, self._weightless = cfg, folder, weightless
-        self._steps_per_epoch: int | None = None
+        self.steps_per_epoch: int | None = None  # set by `count_epochs`
 
     # Settings, and the checks that need nothing to be built.
 
@@ -103,7 +98,7 @@ class Run:
         cfg = self._cfg
         yield lambda: self.settings
         yield lambda: self.evaluation
-        yield partial(unread_keys.warn_of_unread_keys, cfg)
+        yield partial(train_settings.warn_of_unread_keys, cfg)
         if training:
             yield partial(nodes.require_keys, cfg, "dataloader.train", "optimizer", "lr_multiplier")
             yield lambda: self.loop.wandb is not None and require_wandb()
@@ -116,15 +111,14 @@ class Run:
         known = [name for name in known if name not in ("fixed_buckets", "kwargs")]
         train_settings.require_known("train.ddp", self.model_settings.ddp, known)
 
-    def datasets(self, *loaders: str) -> list[str]:
-        """The registered names that these keys of `dataloader` read. "test" needs an evaluator."""
-        used = [key for key in loaders if key != "test" or "evaluator" in self._cfg.dataloader]
-        found = (nodes.dataset_names(self._cfg.dataloader.get(key)) for key in used)
-        return list(dict.fromkeys(name for names in found for name in names))
+    def datasets(self, loader: str) -> list[str]:
+        """The registered names that `dataloader.LOADER` reads. "test" needs an evaluator."""
+        is_used = loader != "test" or "evaluator" in self._cfg.dataloader
+        return nodes.dataset_names(self._cfg.dataloader.get(loader)) if is_used else []
 
     def require_datasets(self, *loaders: str) -> None:
         """Refuse an unknown dataset now, and not at the first evaluation, hours from now."""
-        for name in self.datasets(*loaders):
+        for name in (name for loader in loaders for name in self.datasets(loader)):
             require_registered(name)
 
     @property
@@ -166,9 +160,7 @@ class Run:
 
     @cached_property
     def why_not_planned(self) -> str | None:
-        """Why the config keeps its train loader, or None if d2dist's takes its place."""
-        nodes.require_keys(self._cfg, "dataloader.train")
-        return overrides.reason_to_keep_the_loader(self._cfg.dataloader.train, self.settings)
+        return overrides.reason_to_keep_the_loader(self._cfg, self.settings)
 
     @cached_property
     def _loader_node(self) -> DictConfig:
@@ -199,24 +191,24 @@ class Run:
             by_shape = build(group_by="shape")
             return build() if given.get("group_by") == "length" else by_shape, by_shape
 
-    def count_epochs(self) -> int | None:
-        """Turn `train.max_epochs` into `train.max_iter`. Returns an epoch's steps, if it did."""
+    def count_epochs(self) -> None:
+        """Turn `train.max_epochs` into `train.max_iter`, if the config has it."""
         if (epochs := self.loop.max_epochs) is None:
-            return None
+            return
         cfg, generators, loader = self._cfg, rng.capture(), self.train_loader
         steps = getattr(loader, "steps_per_epoch", None) or steps_per_epoch_of(loader)
+        self.steps_per_epoch = steps
         if not steps:
             raise ConfigError(
                 "train.max_epochs needs a dataset or a loader with a length. Use train.max_iter."
             )
         before, why = config_values(cfg), f"{epochs} epochs of {steps} steps"
         overrides.change(cfg, "train.max_iter", max(1, round(epochs * steps)), why)
-        self.loop, self._steps_per_epoch = train_settings.reread_loop_settings(cfg), steps
+        self.loop = train_settings.read_loop_settings(cfg, epochs_are_counted=True)
         changed = [each.key for each in differences(before, config_values(cfg))]
         if any(key.startswith(("model.", "dataloader.train.")) for key in changed):
             del self.model, self.train_loader  # they were built from the old max_iter
             rng.restore(generators)
-        return steps
 
     # The training.
 
@@ -247,8 +239,7 @@ class Run:
 
     @cached_property
     def trainer(self) -> Trainer:
-        loader, optimizer = self.train_loader, self.optimizer
-        return self._trainer_of(self.ddp_model, loader, optimizer)
+        return self._trainer_of(self.train_loader, self.optimizer, self.ddp_model)
 
     def idle_trainer(self) -> Trainer:
         """A trainer for timing passes. It has no loader, no DDP and a learning rate of 0."""
@@ -256,9 +247,9 @@ class Run:
         optimizer = self.optimizer if has_one else torch.optim.SGD(self.model.parameters(), 0)
         for group in optimizer.param_groups:
             group["lr"] = 0.0  # without a warm-up, the real rate may ruin the weights
-        return self._trainer_of(self.model, (), optimizer)
+        return self._trainer_of((), optimizer, self.model)
 
-    def _trainer_of(self, model: nn.Module, loader: Any, optimizer: Any) -> Trainer:
+    def _trainer_of(self, loader: Any, optimizer: Any, model: nn.Module) -> Trainer:
         keys, size = self.model_settings, self.settings.step.micro_batch_size
         options: Any = {"amp": keys.amp, "precision": keys.precision, "micro_batch_size": size}
         return Trainer(model, loader, optimizer, **options)
@@ -298,10 +289,10 @@ class Run:
             optimize_jit=self.settings.resume.optimize_jit,
             **loop.checkpointer,
         )
-        own.find(Epochs).steps_per_epoch = self._steps_per_epoch
+        own.find(Epochs).steps_per_epoch = self.steps_per_epoch
         own += self.users_hooks()
         if loop.best:
-            own.append(BestCheckpoint(own.find(PeriodicCheckpointer), **vars(loop.best)))
+            own.append(BestCheckpoint(own.find(PeriodicCheckpointer), loop.best))
         if comm.is_main_process():
             writers = d2compat.writers_of(own.find(Writers))
             writers += config_hooks.build(self._cfg, "writers", EventWriter, self._offered())
@@ -325,4 +316,5 @@ def _weightless_model(cfg: DictConfig) -> nn.Module:
             f"The model cannot be built here ({error!r}). It is taken to pad to 32, and to train "
             f"no batch statistics."
         )
-        return UnknownModel()
+        vars(stand_in := nn.Identity())["size_divisibility"] = 32
+        return stand_in

@@ -101,9 +101,10 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
         self.start_iter = self.checkpointer.start_iter
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "_trainer": d2compat.inner_trainer_of(self).state_dict()}
+        """detectron2 0.6 leaves the inner trainer, and so the optimizer, out of checkpoints."""
+        return {**super().state_dict(), "_trainer": d2compat.stepper_of(self).state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         engine.TrainerBase.load_state_dict(self, state_dict)
         if "_trainer" in state_dict:
-            d2compat.inner_trainer_of(self).load_state_dict(state_dict["_trainer"])
+            d2compat.stepper_of(self).load_state_dict(state_dict["_trainer"])

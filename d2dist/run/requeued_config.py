@@ -24,8 +24,7 @@ _VERSION = 1
 def keep_starting_values(cfg: DictConfig, command: Sequence[str]) -> dict[str, bytes]:
     """Undo the edits in `cfg`. Returns the file in which this job is to keep its values.
 
-    Args:
-        command: the config file and the overrides, since one job may run several.
+    `command` is the config file and the overrides, since one job may run several.
     """
     folder, now = RunFolder(cfg.train.output_dir), config_values(cfg)
     if folder.job is None:

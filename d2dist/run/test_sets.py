@@ -19,12 +19,7 @@ from d2dist.loader.unplanned import NamingMapper
 
 def build_evaluation(cfg: DictConfig, device: str) -> Evaluation:
     sets = [
-        TestSet(
-            name,
-            nodes.dataset_names(loader),
-            partial(_build_loader, loader),
-            partial(_build_evaluator, cfg, name),
-        )
+        TestSet(name, partial(_build_loader, loader), partial(_build_evaluator, cfg, name))
         for name, (loader, _) in _nodes_by_name(cfg).items()
     ]
     node = nodes.optional(cfg, "dataloader.val_loss")

@@ -1,7 +1,6 @@
 """What each rank does under `d2dist train`: it trains the run, or evaluates it."""
 
 import argparse
-import contextlib
 import logging
 import secrets
 from functools import partial
@@ -14,7 +13,7 @@ from omegaconf import DictConfig
 
 from d2dist import d2compat, rng
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point, newest_checkpoint
-from d2dist.config import nodes, unread_keys
+from d2dist.config import nodes, train_settings
 from d2dist.config.changes import differences, require_steps
 from d2dist.config.loading import load_config
 from d2dist.config.preview import Preview
@@ -36,13 +35,14 @@ def train(args: argparse.Namespace, launched_with: Preview) -> None:
             cfg = _load(args)
             files = keep_starting_values(cfg, [args.config_file, *args.opts])
             run = _checked_run(cfg, launched_with, stopper, training=True)
-            unread_keys.warn_of_a_projects_own_rates(cfg, args.config_file)
+            train_settings.warn_of_a_projects_own_rates(cfg, args.config_file)
             _prepare(run, cfg, args, stopper)
             run.checkpointer.files = {**run.checkpointer.files, **files}
             comm.synchronize()
         try:
-            with contextlib.suppress(StoppedEarly):
-                run.trainer.train(run.checkpointer.start_iter, run.loop.max_iter)
+            run.trainer.train(run.checkpointer.start_iter, run.loop.max_iter)
+        except StoppedEarly:
+            return
         except StopIteration:
             raise DataError(
                 f"The training data ended at iteration {run.trainer.iter} of {run.loop.max_iter}. "
@@ -55,10 +55,8 @@ def evaluate_only(args: argparse.Namespace, launched_with: Preview) -> Any:
     stopper = Stopper(launched_with.output_dir, launched_with.settings.preemption)
     with stopper, stopper.at_any_moment():
         cfg = _load(args)
-        run, folder = (
-            _checked_run(cfg, launched_with, stopper, training=False),
-            cfg.train.output_dir,
-        )
+        run = _checked_run(cfg, launched_with, stopper, training=False)
+        folder = cfg.train.output_dir
         weights, files = _weights_to_evaluate(run, folder, args), d2compat.default_setup(cfg, args)
         if folder and "://" not in folder:
             prefix = "eval_" if Path(folder, "config.yaml").exists() else ""
@@ -71,12 +69,6 @@ def evaluate_only(args: argparse.Namespace, launched_with: Preview) -> Any:
         model = average.model if average and average.was_loaded else run.model
         with world.evaluating():
             return run.evaluation.score(model)
-
-
-def _load(args: argparse.Namespace) -> DictConfig:
-    cfg = load_config(args.config_file, args.opts)
-    nodes.require_keys(cfg, "model", "dataloader", "train.device", "train.output_dir")
-    return cfg
 
 
 def _checked_run(cfg: DictConfig, launched_with: Preview, stopper: Stopper, training: bool) -> Run:
@@ -93,6 +85,12 @@ def _checked_run(cfg: DictConfig, launched_with: Preview, stopper: Stopper, trai
     return run
 
 
+def _load(args: argparse.Namespace) -> DictConfig:
+    cfg = load_config(args.config_file, args.opts)
+    nodes.require_keys(cfg, "model", "dataloader", "train.device", "train.output_dir")
+    return cfg
+
+
 def _prepare(run: Run, cfg: DictConfig, args: argparse.Namespace, stopper: Stopper) -> None:
     """Find the checkpoint to resume from, build the trainer and its hooks, and load weights."""
     # This comes before default_setup, which would write to a folder that may be refused.
@@ -103,7 +101,8 @@ def _prepare(run: Run, cfg: DictConfig, args: argparse.Namespace, stopper: Stopp
         drawn = comm.all_gather(secrets.randbelow(2**31))[0]
         run.default_seed(drawn, "drawn, and the same on all ranks")
     values, files = config_values(cfg), d2compat.default_setup(cfg, args)
-    if run.count_epochs():
+    run.count_epochs()
+    if run.steps_per_epoch:  # max_iter has changed, and so has all that refers to it
         values = {key: value for key, value in config_values(cfg).items() if key in values}
         files = d2compat.config_files(cfg)
 

@@ -1,6 +1,7 @@
 """Decides whether a trainer runs its steps in micro-batches, and of which size."""
 
 import logging
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -9,8 +10,8 @@ from d2dist.batching.auto import FEWEST_PIXELS_ON_A_GPU, Choice, choose_size
 from d2dist.batching.cost import Padding
 from d2dist.batching.grouping import ByShape, serpentine
 from d2dist.batching.micro_batches import require_workable, workable_sizes
-from d2dist.distributed.shared_errors import on_all_ranks, on_main_rank
-from d2dist.errors import ConfigError, require_auto_or_int
+from d2dist.distributed.shared_errors import on_main_rank
+from d2dist.errors import ConfigError
 from d2dist.loader.passes import MicroBatches, image_shapes
 from d2dist.loader.planned import PlannedLoader
 
@@ -19,59 +20,33 @@ logger = logging.getLogger(__name__)
 _NOTICEABLE = 0.02  # a difference in useful share that is above the estimate's noise
 
 
-class Splitter:
-    """A trainer's micro-batches. A planned loader deals them, and any other's batch is cut here."""
+def settle(size: int | None, model: nn.Module, loader: PlannedLoader) -> None:
+    """Choose the size unless it is given, and have `loader` deal micro-batches of it."""
+    require_runnable(size, model, loader)
+    on_gpu = any(each.device.type != "cpu" for each in model.parameters())
+    choose = partial(choose_for, size, model, loader, on_gpu)
+    # One rank chooses, since ranks with different sizes would repeat and miss samples.
+    choice = choose() if loader.alone else on_main_rank(choose)
+    loader.split_into(choice.size)
+    logger.info(describe(choice, loader))
 
-    def __init__(self, wanted: int | str, model: nn.Module, loader: Any) -> None:
-        size = require_auto_or_int("micro_batch_size", wanted)
-        self._size = size if isinstance(size, int) else None
-        self._loader = None
-        self._batch_size: int | None = None
-        if isinstance(loader, PlannedLoader):
-            require_runnable(self._size, model, loader)
 
-    def settle(self, model: nn.Module, loader: Any) -> None:
-        """Choose the size, and tell a planned loader. A second call for one loader does nothing."""
-        if loader is self._loader:
-            return
-        self._loader, self._batch_size = loader, None
-        if not isinstance(loader, PlannedLoader):
-            return
-        require_runnable(self._size, model, loader)
-        on_gpu = any(each.device.type != "cpu" for each in model.parameters())
-
-        def choose() -> Choice:
-            return choose_for(self._size, model, loader, on_gpu)
-
-        # One rank chooses, since ranks with different sizes would repeat and miss samples.
-        choice = choose() if loader.alone else on_main_rank(choose)
-        loader.split_into(choice.size)
-        logger.info(describe(choice, loader))
-
-    def split(self, batch: Any) -> Any:
-        """`batch` in micro-batches, if a size was given and its loader has not made them."""
-        if self._size is None or isinstance(batch, MicroBatches):
-            return batch
-        self._require_splittable(batch, self._size)
-        if (shapes := image_shapes(batch)) is not None:
-            batch = [batch[n] for n in serpentine(Padding().pad(shapes), 32)]
-        parts = [batch[n : n + self._size] for n in range(0, len(batch), self._size)]
-        return MicroBatches(parts, 1 / len(parts))
-
-    def _require_splittable(self, batch: Any, size: int) -> None:
-        if not isinstance(batch, list):
-            raise ConfigError(
-                f"micro_batch_size={size} needs batches that are lists of samples, but this loader "
-                f"gives a {type(batch).__name__}. Remove the size, or use d2dist's loader."
-            )
-        if self._batch_size is None:
-            self._batch_size = max(on_all_ranks(lambda: len(batch)))
-        if len(batch) != self._batch_size:
-            raise ConfigError(
-                f"micro_batch_size={size} needs batches of one length, but this loader gave "
-                f"{self._batch_size} samples and {len(batch)}. Remove the size."
-            )
-        require_workable(size, len(batch), 1)
+def cut(batch: Any, size: int, length: int) -> MicroBatches:
+    """An unplanned loader's `batch` in micro-batches. All of its batches must have `length`."""
+    if not isinstance(batch, list):
+        raise ConfigError(
+            f"micro_batch_size={size} needs batches that are lists of samples, but this loader "
+            f"gives a {type(batch).__name__}. Remove the size, or use d2dist's loader."
+        )
+    if len(batch) != length:
+        raise ConfigError(
+            f"micro_batch_size={size} needs batches of one length, but this loader gave {length} "
+            f"samples and {len(batch)}. Remove the size."
+        )
+    require_workable(size, length, 1)
+    if (shapes := image_shapes(batch)) is not None:
+        batch = [batch[n] for n in serpentine(Padding().pad(shapes), 32)]
+    return MicroBatches([batch[n : n + size] for n in range(0, length, size)], 1 / (length // size))
 
 
 def require_runnable(size: int | None, model: nn.Module, loader: PlannedLoader) -> None:
@@ -140,9 +115,8 @@ def reason_not_to_split(model: nn.Module, loader: PlannedLoader) -> str | None:
         return "the sampler's order is kept, as aspect_ratio_grouping=False asks"
     for name, module in getattr(model, "module", model).named_modules():
         # The base of torch's three BatchNorms, of SyncBatchNorm and of detectron2's own.
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and (
-            module.training or module.running_mean is None
-        ):
+        is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+        if is_norm and (module.training or module.running_mean is None):
             return f"the model trains batch statistics, in {name}"
     return None
 

@@ -1,9 +1,9 @@
 """The train step of `d2dist train`, of `DefaultTrainer` and of users' own scripts."""
 
-import contextlib
 import logging
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from detectron2.engine import SimpleTrainer
 from detectron2.utils import comm
 
 from d2dist import compat, d2compat
-from d2dist.errors import NonFiniteLoss, first_few
+from d2dist.distributed.shared_errors import on_all_ranks
+from d2dist.errors import NonFiniteLoss, first_few, require_auto_or_int
 from d2dist.loader.passes import MicroBatches, Pass
+from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.shapes import padding_of
-from d2dist.training.micro_batch_size import Splitter
+from d2dist.training.micro_batch_size import cut, require_runnable, settle
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +26,8 @@ Losses = dict[str, torch.Tensor]
 class Trainer(SimpleTrainer):
     """detectron2's `SimpleTrainer`, or with `amp` its `AMPTrainer`, in parts to override.
 
-    A step calls `prepare` and `next_batch`. Then `backward` calls `run_pass` for each micro-batch,
-    and that calls `compute_losses`. The step logs the losses, and calls `update`.
+    A step calls `prepare_model` and `next_batch`. Then `backward` calls `run_pass` for each
+    micro-batch, which calls `compute_losses`. The step logs the losses, and calls `update`.
 
     Args:
         precision: under `amp`, `torch.float16` or `torch.bfloat16`.
@@ -34,6 +36,8 @@ class Trainer(SimpleTrainer):
     """
 
     precision = torch.float16
+    _prepared_for: Any = None  # the loader
+    _batch_length: int | None = None  # of an unplanned loader
 
     def __init__(
         self,
@@ -47,7 +51,10 @@ class Trainer(SimpleTrainer):
     ) -> None:
         super().__init__(model, data_loader, optimizer)
         self.amp, self.precision = amp, precision or self.precision
-        self._splitter = Splitter(micro_batch_size, model, data_loader)
+        size = require_auto_or_int("micro_batch_size", micro_batch_size)
+        self._size = size if isinstance(size, int) else None
+        if isinstance(data_loader, PlannedLoader):
+            require_runnable(self._size, model, data_loader)
         self._padding = padding_of(model)
         self._device = "cuda" if any(each.is_cuda for each in model.parameters()) else "cpu"
         self.grad_scaler = compat.grad_scaler(self._device, amp and self.precision == torch.float16)
@@ -55,7 +62,7 @@ class Trainer(SimpleTrainer):
     def run_step(self) -> None:
         if not self.model.training:
             raise RuntimeError("The model was left in eval mode. Call model.train() after its use.")
-        self.prepare()
+        self.prepare_model()
         start = time.perf_counter()
         batch = self.next_batch()
         data_time = time.perf_counter() - start
@@ -64,13 +71,21 @@ class Trainer(SimpleTrainer):
         d2compat.end_backward(self, losses, data_time)
         self.update()
 
-    def prepare(self) -> None:
-        """Fit the step to the model and the loader. It works once, after any resume has loaded."""
-        self._splitter.settle(self.model, self.data_loader)
+    def prepare_model(self) -> None:
+        """Decide how the model runs its passes: once for a loader, after any resume has loaded."""
+        if self._prepared_for is not self.data_loader:
+            self._prepared_for, self._batch_length = self.data_loader, None
+            if isinstance(self.data_loader, PlannedLoader):
+                settle(self._size, self.model, self.data_loader)
 
     def next_batch(self) -> Any:
         """This rank's part of the next step, in micro-batches if the step is split."""
-        return self._splitter.split(next(d2compat.batches_of(self)))
+        batch = next(d2compat.batches_of(self))
+        if self._size is None or isinstance(batch, MicroBatches):
+            return batch
+        if self._batch_length is None:
+            self._batch_length = max(on_all_ranks(lambda: isinstance(batch, list) and len(batch)))
+        return cut(batch, self._size, self._batch_length)
 
     def compute_losses(self, batch: Any) -> Losses:
         """The forward pass. The sum of these is minimised."""
@@ -82,7 +97,9 @@ class Trainer(SimpleTrainer):
         passes = batch.passes() if isinstance(batch, MicroBatches) else [(batch, 1.0)]
         logged: Losses = {}
         for number, (part, weight) in enumerate(passes, 1):
-            with self._reducing(number == len(passes)):
+            # DDP reduces the gradients in the last pass alone, where it can.
+            skip = number < len(passes) and compat.can_skip_reduction(self.model)
+            with self.model.no_sync() if skip else nullcontext():
                 losses = self.run_pass(Pass(part, weight, self._padding), accumulate or number > 1)
             for name, loss in losses.items():
                 logged[name] = logged.get(name, 0) + weight * loss.detach().double()
@@ -90,8 +107,9 @@ class Trainer(SimpleTrainer):
 
     def run_pass(self, one: Pass, accumulate: bool) -> Losses:
         """Run one forward and one backward pass. Returns its losses, unweighted."""
+        autocast = torch.autocast(self._device, self.precision) if self.amp else nullcontext()
         try:
-            with self._gradients_aside(keep=accumulate), self._autocast():
+            with self._gradients_aside(keep=accumulate), autocast:
                 losses = self.compute_losses(one.inputs)
             self.grad_scaler.scale(one.weight * sum(losses.values())).backward()
         except torch.cuda.OutOfMemoryError:
@@ -106,10 +124,8 @@ class Trainer(SimpleTrainer):
         self.grad_scaler.update()
 
     def state_dict(self) -> dict[str, Any]:
-        scaler = (
-            {"grad_scaler": self.grad_scaler.state_dict()} if self.grad_scaler.is_enabled() else {}
-        )
-        return super().state_dict() | scaler
+        scaler = self.grad_scaler.state_dict()  # which is empty while it is disabled
+        return super().state_dict() | ({"grad_scaler": scaler} if scaler else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -132,17 +148,7 @@ class Trainer(SimpleTrainer):
             f"{', '.join(bad)}.{images} {advice}"
         )
 
-    def _autocast(self) -> contextlib.AbstractContextManager:
-        return (
-            torch.autocast(self._device, self.precision) if self.amp else contextlib.nullcontext()
-        )
-
-    def _reducing(self, now: bool) -> contextlib.AbstractContextManager:
-        """Have DDP reduce the gradients only if `now` is set, where it can skip that."""
-        skip = not now and compat.can_skip_reduction(self.model)
-        return self.model.no_sync() if skip else contextlib.nullcontext()
-
-    @contextlib.contextmanager
+    @contextmanager
     def _gradients_aside(self, keep: bool) -> Iterator[None]:
         """Hide the step's gradients from a forward pass, which may make or zero its own."""
         groups = self.optimizer.param_groups if keep else []

@@ -24,6 +24,7 @@ from d2dist.run.requeued_config import keep_starting_values
 from tests.support import TINY, on_ranks
 
 RECORDS = [{"id": n, "height": 10 + n, "width": 40 - n} for n in range(12)]
+OBJECTS = {"allow_objects": True}
 
 
 class Model(torch.nn.Linear):
@@ -64,7 +65,7 @@ def lazy_config():
             "train": {"output_dir": "", "max_iter": 9, "a": None, "b": {"c": 1}},
             "helper": 1,
         },
-        flags={"allow_objects": True},
+        flags=OBJECTS,
     )
 
 
@@ -92,6 +93,9 @@ def test_values_are_resolved_storable_and_the_same_in_another_process():
         ("train.init_checkpoint", "", "r50.pkl", True),
         ("model.backbone.name", "timm/resnet50", "timm/resnet101", True),
         ("model.class_weights", "uniform", "balanced", True),
+        ("dataloader.train.dataset.test_fraction", 0.1, 0.2, True),
+        ("train.ddp.fp16_compression", False, True, True),
+        ("train.ddp.broadcast_buffers", False, True, False),
         *((key, 1, 2, False) for key in ("train.eval_period", "train.checkpointer.max_to_keep")),
         *((key, 1, 2, False) for key in ("dataloader.train.num_workers", "dataloader.test.x")),
         *((key, 1, 2, False) for key in ("model.head.test_score_thresh", "DATASETS.TEST")),
@@ -106,6 +110,12 @@ def test_values_are_resolved_storable_and_the_same_in_another_process():
 )
 def test_what_affects_training(key, old, new, affects_training):
     assert Change(key, old, new).affects_training is affects_training
+
+
+def test_a_class_of_d2dists_that_has_moved_is_no_change():
+    now = config_values(OmegaConf.create({"train": L(d2dist.UsefulShare)()}, flags=OBJECTS))
+    for stored, changes in [("engine.share_meter.UsefulShare", 0), ("hooks.saving.Other", 1)]:
+        assert len(differences({"train._target_": {"object": f"d2dist.{stored}"}}, now)) == changes
 
 
 def test_a_requeued_job_keeps_what_can_be_kept(tmp_path, monkeypatch, caplog):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import d2dist
-from d2dist.reports.memory import run_largest_pass
+from d2dist.reports.trial_passes import run_largest_pass
 from tests.support import PROGRAMS, PYTHON, ROOT, TINY, Command, Script
 
 

@@ -49,6 +49,9 @@ def test_it_compares_stock_each_size_and_the_window(report, tmp_path):
         (["--ranks=3", "d2dist.step.micro_batch_size=2"], "micro-batches of 2"),
         (["d2dist.sampler.window_steps=8"], "window of 8 steps"),
         (["d2dist.sampler.group_by=stock"], "stock"),
+        (["dataloader.train._target_=builtins.dict"], "stock"),
+        (["dataloader.train.window_steps=4"], "window of 4 steps"),
+        (["dataloader.train.square_size=64", "--ranks=4"], "unsplit"),
         (["--ranks=4", "train.ddp.static_graph=true"], "unsplit"),
     ],
 )
@@ -72,7 +75,7 @@ def test_measure_names_the_overrides_for_the_fastest(report, monkeypatch, words,
         return {"loss": self.conv.weight.sum()}
 
     monkeypatch.setattr("tests.training.micro_models.Model.forward", costing_a_second)
-    monkeypatch.setattr("d2dist.reports.step_times.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("d2dist.reports.trial_passes.perf_counter", lambda: clock[0])
     rows, notes = report("--ranks=2", "--measure", *words)
     assert float(rows["micro-batches of 2"][3].split()[0]) == pytest.approx(4000, rel=0.08)
     assert notes.endswith(f"Use {undoing}d2dist.step.micro_batch_size=2")

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 import d2dist
 from d2dist.batching.cost import Padding
-from d2dist.config import nodes, overrides, unread_keys
+from d2dist.config import nodes, overrides, train_settings
 from d2dist.config.loading import find_config, load_config, shipped_configs
 from d2dist.loader.shapes import padding_of
 from d2dist.run.build import build_run
@@ -27,7 +27,7 @@ def wired(cfg):
 def test_the_shipped_recipes_are_complete(name, caplog):
     cfg = load_config(find_config(name), [])
     nodes.require_keys(cfg, "model", "optimizer", "lr_multiplier", "dataloader.evaluator")
-    unread_keys.warn_of_unread_keys(cfg)
+    train_settings.warn_of_unread_keys(cfg)
     edges = wired(cfg).mapper.augmentations[0].short_edge_length
     assert (edges[0], edges[-1], caplog.text) == (480 if "480" in name else 640, 800, "")
 
@@ -60,7 +60,7 @@ def test_settings_reach_the_loader_and_a_samplers_own_seed_stands():
 
 
 def test_a_key_that_is_only_interpolated_counts_as_read(caplog):
-    unread_keys.warn_of_unread_keys(
+    train_settings.warn_of_unread_keys(
         recipe("train.rate=1", "optimizer.lr=${train.rate}", "train.amp.on=1")
     )
     (line,) = caplog.messages
@@ -112,7 +112,7 @@ def test_an_override_in_yacs_style_gets_the_right_spelling(key):
     ],
 )
 def test_only_a_key_that_is_really_close_is_suggested(override, hint, caplog):
-    unread_keys.warn_of_unread_keys(recipe(override))
+    train_settings.warn_of_unread_keys(recipe(override))
     (line,) = caplog.messages
     assert line.partition("Did you mean ")[2] == (f"{hint}?" if hint else "")
 
@@ -121,7 +121,7 @@ def test_only_a_key_that_is_really_close_is_suggested(override, hint, caplog):
     ("folder", "warns"), [("projects/dino", True), ("projects/detr", False), ("dino", False)]
 )
 def test_a_projects_own_rates_get_a_warning(tmp_path, caplog, folder, warns):
-    unread_keys.warn_of_a_projects_own_rates(recipe(), f"{tmp_path}/{folder}/configs/r50/a.py")
+    train_settings.warn_of_a_projects_own_rates(recipe(), f"{tmp_path}/{folder}/configs/r50/a.py")
     assert ("sets other learning rates" in caplog.text) == warns
 
 

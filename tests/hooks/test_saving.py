@@ -11,7 +11,7 @@ from detectron2.engine import CallbackHook, PeriodicWriter
 from detectron2.utils.events import EventWriter
 
 import d2dist
-from d2dist.checkpoint.snapshot import Snapshots, is_same
+from d2dist.checkpoint.snapshot import Snapshots
 from d2dist.preemption.stopper import Stopper
 from tests.support import on_ranks, wait_until
 
@@ -60,13 +60,12 @@ def test_a_snapshot_keeps_views_and_metadata_and_reuses_its_memory():
     base = torch.arange(12.0).view(3, 4)
     contents = {"model": model.state_dict(), "views": [base.t(), base[1]], "other": [{"a": 1}]}
     first = snapshots.take(contents)
-    assert is_same(first, contents)
+    torch.testing.assert_close(first, contents, rtol=0, atol=0)
     assert first["model"]._metadata == contents["model"]._metadata
     assert first["views"][1].data_ptr() == first["views"][0].data_ptr() + 16
     base += 1
     contents["other"][0]["a"] = 2
     assert (first["views"][1].tolist(), first["other"]) == ([4, 5, 6, 7], [{"a": 1}])
-    assert not is_same(first, contents)
     assert snapshots.take(contents)["views"][0].data_ptr() == first["views"][0].data_ptr()
 
 
@@ -115,7 +114,7 @@ def test_a_stop_waits_for_the_write_and_repeats_it_only_with_news(
     def check(_):
         monkeypatch.setattr(Stopper, "settle_job", lambda _: events.append(weights(tmp_path)))
         monkeypatch.setattr(Stopper, "_stop_when_idle", lambda _: None)
-        stop = at(1, lambda: os.kill(os.getpid(), signal.SIGUSR1))
+        stop = CallbackHook(before_step=lambda t: t.iter and os.kill(os.getpid(), signal.SIGUSR1))
         with pytest.raises(SystemExit):
             train(tmp_path, write, stop, PeriodicWriter([Writer()]), eval_period=eval_period)
         return events

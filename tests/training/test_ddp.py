@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 import torch
-from detectron2.engine import SimpleTrainer
+from detectron2.engine import CallbackHook, SimpleTrainer
 from torch import nn
 
 from d2dist import Checkpointer, create_ddp_model, training_hooks
@@ -44,7 +44,10 @@ def test_on_cuda_exactness_is_paid_for_only_in_deterministic_mode(
     monkeypatch, tmp_path, cuda, deterministic, asked, exact
 ):
     def check(_):
-        fixed = []
+        def look(_):
+            optimizes.append(torch._C._get_graph_executor_optimize())
+
+        fixed, optimizes = [], []
         monkeypatch.setattr("d2dist.training.ddp._fix_buckets", fixed.append)
         monkeypatch.setattr(nn.Parameter, "is_cuda", cuda, raising=False)
         torch.use_deterministic_algorithms(deterministic)
@@ -55,9 +58,9 @@ def test_on_cuda_exactness_is_paid_for_only_in_deterministic_mode(
             **{"max_iter": 1, "eval_period": 0, "period": 1, "writers": []},
             optimize_jit=None if asked is None else not asked,
         )
-        trainer.register_hooks(hooks[1:2])
-        trainer.before_train()
-        return bool(fixed), not torch._C._get_graph_executor_optimize()
+        trainer.register_hooks([*hooks, CallbackHook(before_train=look)])
+        trainer.train(0, 0)
+        return bool(fixed), not optimizes[0]
 
     assert on_ranks(3, check) == [(exact, exact)] * 3
 

@@ -139,3 +139,16 @@ def test_a_model_left_in_eval_mode_is_refused():
     trainer.model.eval()
     with pytest.raises(RuntimeError, match=r"model\.train\(\)"):
         trainer.train(0, 1)
+
+
+def test_a_pass_that_does_not_fit_is_named_by_its_padded_shape(caplog):
+    class Greedy(torch.nn.Linear):
+        size_divisibility = 32
+
+        def forward(self, batch):
+            raise torch.cuda.OutOfMemoryError
+
+    model, batch = Greedy(1, 1), [{"image": torch.zeros(3, *size)} for size in [(40, 9), (9, 70)]]
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        Trainer(model, [batch], torch.optim.SGD(model.parameters(), 1)).run_step()
+    assert "A pass of 2 images, padded to 64 x 96, does not fit" in caplog.text

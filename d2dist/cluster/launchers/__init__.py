@@ -11,20 +11,14 @@ from d2dist.cluster.placement import Environment, Placement
 
 
 class Launcher(Protocol):
-    """Reads one launcher's variables. Subclass it to get the defaults.
+    """Reads one launcher's variables. Subclass it to get the defaults."""
 
-    Attributes:
-        name: its value of `d2dist.launch.launcher`.
-        command: what users type to start ranks with it.
-        variables: the names that it sets anew for each rank. Their age shows when it was started.
-        priority: among launchers whose variables are equally old, the lowest number wins.
-        is_scheduler: other launchers run inside its jobs, and it decides which nodes there are.
-    """
-
-    name: str
-    command: str
+    name: str  # its value of `d2dist.launch.launcher`
+    command: str  # what users type to start ranks with it
+    # The names that it sets anew for each rank. Their age shows when it was started.
     variables: Sequence[str]
-    priority: int = 1
+    priority: int = 1  # among launchers whose variables are equally old, the lowest number wins
+    # Other launchers run inside its jobs, and it decides which nodes there are.
     is_scheduler: bool = False
 
     def is_present(self, env: Environment) -> bool:

@@ -1,9 +1,12 @@
-"""`d2dist plan --measure`: times a step under each choice, with the real model on this device."""
+"""Real passes on this device: their time for `plan --measure`, and their memory for `doctor`."""
 
+import itertools
 import logging
 import math
 import statistics
+import sys
 from time import monotonic, perf_counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +17,7 @@ from d2dist.errors import ConfigError
 from d2dist.loader.bad_samples import BadSamples
 from d2dist.loader.mapping import Steps
 from d2dist.loader.passes import MicroBatches
+from d2dist.loader.planned import PlannedLoader
 from d2dist.reports.forecast import Forecast, Schedule
 from d2dist.run.build import Run
 from d2dist.training.trainer import Trainer
@@ -22,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _SECONDS = 40
 _MOST_ROUNDS = 12
+_STEPS_SEARCHED = 500
 
 
 def time_steps(run: Run, result: Forecast) -> list[float]:
@@ -67,3 +72,37 @@ def _time_step(trainer: Trainer, schedule: Schedule, turn: int, load: Steps) -> 
     if on_gpu:
         torch.cuda.synchronize()
     return float((perf_counter() - start) * costs.mean() / costs[step])
+
+
+def peak_memory(run: Run) -> str:
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        what = run_largest_pass(run.idle_trainer(), run.train_loader)
+    except torch.cuda.OutOfMemoryError:
+        raise ConfigError(
+            "The largest pass does not fit on this GPU. Lower d2dist.step.micro_batch_size, or "
+            "use more ranks."
+        ) from None
+    used, total = torch.cuda.max_memory_reserved(), torch.cuda.mem_get_info()[1]
+    return f"memory: {used / 2**30:.1f} of {total / 2**30:.1f} GiB at the peak, for {what}"
+
+
+def run_largest_pass(trainer: Trainer, loader: Any) -> str:
+    """Run the pass twice, as the first update makes the optimizer's state. Returns its size."""
+    if isinstance(loader, PlannedLoader):
+        steps = itertools.islice(loader.planner.batches(), _STEPS_SEARCHED)
+        passes = (
+            s[np.concatenate(loader.split.arrange(s.sort_keys, loader.grouping))] for s in steps
+        )
+        costliest = (each[int(loader.grouping.cost(each.sort_keys).argmax())] for each in passes)
+        draws = max(costliest, key=lambda each: loader.grouping.cost(each.sort_keys)).draws()
+        load = Steps(loader.load_sample, loader.planner, loader.collate_fn, sys.maxsize)
+        batches = (load[[draws]][0][0] for _ in range(2))
+        what = f"the largest pass in {_STEPS_SEARCHED} steps, of {len(draws)} images"
+    else:
+        batches, what = (each for each in itertools.islice(loader, 2)), "the first two batches"
+    with EventStorage():
+        for batch in batches:
+            trainer.backward(batch)
+            trainer.update()
+    return what

@@ -1,0 +1,224 @@
+"""The order at the end of a step, and what a checkpoint from inside an evaluation holds."""
+
+import multiprocessing
+import os
+import signal
+import time
+
+import pytest
+import torch
+from detectron2.engine import CallbackHook, HookBase, PeriodicWriter, SimpleTrainer, hooks
+from detectron2.utils.events import EventWriter
+
+import d2dist
+from d2dist import processes
+from d2dist.config.train_settings import BestSettings
+from d2dist.hooks.best import BestCheckpoint
+from tests.hooks.test_saving import Descending, weights
+from tests.support import on_ranks
+
+
+def build(folder, kind=d2dist.Trainer):
+    """A model whose weight is -n after n steps."""
+    model = Descending()
+    trainer = kind(model, range(99), torch.optim.SGD(model.parameters(), 1))
+    return trainer, d2dist.Checkpointer(model, str(folder), trainer=trainer)
+
+
+def usual_hooks(checkpointer, evaluate, **options):
+    usual = {"max_iter": 6, "eval_period": 2, "period": 99, "writers": []}
+    return d2dist.training_hooks(checkpointer, evaluate, **usual | options)
+
+
+def exit_status(function, *args):
+    """In a process of its own, since a stop in an evaluation ends that process at once."""
+    child = multiprocessing.get_context("fork").Process(target=function, args=args)
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+class Noting(HookBase):
+    def __init__(self, calls, name, **attributes):
+        self.note = lambda: calls.append(name)
+        vars(self).update(attributes)
+
+    def before_step(self):
+        pass
+
+    def after_step(self):
+        self.note()
+
+    def after_train(self):
+        self.note()
+
+
+@pytest.mark.parametrize("base", [d2dist.Trainer, SimpleTrainer])
+def test_hooks_run_once_each_in_the_declared_order(tmp_path, base):
+    class Overriding(base):
+        def after_step(self):
+            calls.append("trainer")
+            super().after_step()
+
+    class Writer(EventWriter):
+        def write(self):
+            calls.append("writer")
+
+    def check(_):
+        trainer, checkpointer = build(tmp_path, Overriding)
+        own = usual_hooks(checkpointer, lambda: calls.append("evaluation"), eval_period=1)
+        late = Noting(calls, "added in step 0")
+        adding = CallbackHook(after_step=lambda t: t.iter or t.register_hooks([late]))
+        first = [PeriodicWriter([Writer()], 1), Noting(calls, "first"), adding]
+        last = [Noting(calls, "second"), Noting(calls, "ahead", before_evaluation=True)]
+        trainer.register_hooks([*first, *own, *last])
+        trainer.train(0, 3)
+        return calls
+
+    calls, ahead, users = [], ["trainer", "ahead"], ["first", "second", "added in step 0", "writer"]
+    assert on_ranks(1, check)[0] == [
+        *[*ahead, "evaluation", "first", "second", "writer"],
+        *[*ahead, "evaluation", *users],
+        *[*ahead, *users],  # the last step's evaluation comes when training ends
+        *["ahead", "evaluation", *users],
+    ]
+
+
+def test_the_best_files_hold_what_was_scored_whatever_a_hook_does_next(tmp_path):
+    def prune(trainer):
+        trainer.storage.put_scalar("own", -abs(trainer.iter - 3))
+        trainer.model.weight.data *= 2
+
+    def check(_):
+        trainer, checkpointer = build(tmp_path)
+        scored = {}
+
+        def evaluate():
+            scored[trainer.iter] = trainer.model.weight.item()
+            return {"score": -abs(trainer.iter - 3)}
+
+        own = usual_hooks(checkpointer, evaluate)
+        best = BestCheckpoint(
+            own.find(d2dist.PeriodicCheckpointer), BestSettings("score", "max", 9)
+        )
+        stock = [
+            hooks.BestCheckpointer(2, checkpointer, m, file_prefix=m) for m in ("score", "own")
+        ]
+        trainer.register_hooks([CallbackHook(after_step=prune), *own, *stock, best])
+        trainer.train(0, 6)
+        return scored[3]
+
+    (scored,), found = on_ranks(1, check), weights(tmp_path)
+    # A checkpointer of a hook's own metric has to wait for that hook.
+    assert (found["model_best"], found["score"], found["own"]) == (scored, scored, 2 * scored)
+
+
+class Jitter(HookBase):
+    """Its `after_step` needs a draw of its `before_step`, which it does not save."""
+
+    def before_step(self):
+        self.noise = torch.rand(1)
+        self.trainer.model.weight.data += self.noise
+
+    def after_step(self):
+        self.trainer.model.weight.data -= self.noise / 2
+
+
+class Halving(HookBase):
+    def after_step(self):
+        self.trainer.model.weight.data /= 2
+
+
+def attempt(folder, hook, fault=None, options=None):
+    """`fault` strikes in the evaluation after iteration 3."""
+
+    def evaluate():
+        if trainer.iter == 3 and fault == "error":
+            raise OSError("the test set is gone")
+        if trainer.iter == 3 and fault:
+            for thread in list(processes.finish_before_exit):
+                thread.join()
+            os.kill(os.getpid(), fault)
+            time.sleep(60)
+
+    torch.manual_seed(0)
+    trainer, checkpointer = build(folder)
+    trainer.register_hooks([*usual_hooks(checkpointer, evaluate, **options or {}), hook()])
+    checkpointer.resume_or_load("")
+    trainer.train(checkpointer.start_iter, 6)
+
+
+@pytest.mark.parametrize(("hook", "saved"), [(Jitter, "model_0000002"), (Halving, "model_0000003")])
+@pytest.mark.parametrize(
+    ("fault", "status", "period"),
+    [(signal.SIGUSR1, 75, 99), ("error", 1, 99), (signal.SIGUSR1, 75, 4), (signal.SIGKILL, -9, 4)],
+)
+def test_an_evaluation_that_ends_early_costs_no_hook_its_step(
+    tmp_path, hook, saved, fault, status, period
+):
+    calm, troubled, options = tmp_path / "calm", tmp_path / "troubled", {"period": period}
+    assert exit_status(attempt, calm, hook, None, options) == 0
+    assert weights(calm).keys() == {"model_final", *["model_0000003"] * (period == 4)}
+    assert exit_status(attempt, troubled, hook, fault, options) == status
+    assert list(weights(troubled)) == [saved]
+    assert exit_status(attempt, troubled, hook, None, options) == 0
+    assert weights(troubled)["model_final"] == weights(calm)["model_final"]
+
+
+def test_a_resume_with_another_period_neither_skips_nor_repeats_a_hook(tmp_path):
+    assert exit_status(attempt, tmp_path / "calm", Halving) == 0
+    expected = weights(tmp_path / "calm")["model_final"]
+
+    exit_status(attempt, tmp_path / "skips", Halving, signal.SIGUSR1)
+    exit_status(attempt, tmp_path / "skips", Halving, None, {"eval_period": 0})
+    assert weights(tmp_path / "skips")["model_final"] == expected
+
+    exit_status(attempt, tmp_path / "repeats", Halving, None, {"eval_period": 0, "period": 4})
+    (tmp_path / "repeats" / "last_checkpoint").write_text("model_0000003.pth")
+    exit_status(attempt, tmp_path / "repeats", Halving)
+    assert weights(tmp_path / "repeats")["model_final"] == expected
+
+
+def test_the_exported_hooks_work_one_by_one_and_several_of_a_kind(tmp_path):
+    def check(_):
+        trainer, checkpointer = build(tmp_path, SimpleTrainer)
+        savers = [
+            d2dist.PeriodicCheckpointer(checkpointer, period, file_prefix=prefix)
+            for period, prefix in [(2, "model"), (3, "milestone")]
+        ]
+        seen, preemption = [], d2dist.Preemption(savers[0])
+        evaluations = [
+            d2dist.EvalHook(n, lambda n=n: seen.append((n, trainer.iter)), preemption)
+            for n in (2, 4)
+        ]
+        stop = CallbackHook(
+            before_step=lambda t: t.iter == 4 and signal.raise_signal(signal.SIGUSR1)
+        )
+        registered = [preemption, *evaluations, *savers, stop]
+        trainer.register_hooks(registered)
+        with pytest.raises(SystemExit) as stopped, preemption:
+            trainer.train(0, 6)
+        assert trainer._hooks == registered
+        return stopped.value.code, seen
+
+    assert on_ranks(1, check) == [(75, [(2, 1), (2, 3), (4, 3)])]
+    ends = {"model_0000001": -2, "milestone_0000002": -3, "model_0000003": -4, "model_0000004": -5}
+    assert weights(tmp_path) == ends
+
+
+def test_a_hook_that_fails_to_begin_still_lets_every_hook_end_once(tmp_path):
+    def check(_):
+        trainer, checkpointer = build(tmp_path)
+        calls, failing = [], CallbackHook(before_train=lambda _: 1 / 0)
+        trainer.register_hooks([*usual_hooks(checkpointer, dict), failing, Noting(calls, "end")])
+        with pytest.raises(ZeroDivisionError):
+            trainer.train(0, 6)
+        return calls
+
+    assert on_ranks(1, check) == [["end"]]
+
+
+def test_an_early_stop_in_the_first_step_after_a_resume_is_a_finish(run):
+    words = "--resume", "train.best_checkpoint={metric: lr, patience: 1}", "train.eval_period=4"
+    run.start(*words, **{"step 6": [0, "SIGUSR1"]}).fails("Stopping after iteration 6")
+    assert "Stopping early, after iteration 7" in run.start(*words).succeeds().output
