@@ -103,10 +103,10 @@ def build_model(name: str, thin: bool = False, good_proposals: bool = True) -> A
     cfg = model_zoo.get_config(f"common/models/{MODELS[name]}").model
     cfg.backbone.bottom_up.freeze_at = 2  # as in the COCO recipes
     cfg.pixel_std = [58.0] * 3
-    if thin:
+    if thin:  # with under 8 channels, channels_last crashes torch's 1 x 1 convolution on some CPUs
         cfg.backbone.bottom_up.stages = [
             [L(BasicBlock)(in_channels=before, out_channels=after, stride=stride)]
-            for before, after, stride in [(64, 4, 1), (4, 12, 2), (12, 16, 2), (16, 8, 2)]
+            for before, after, stride in [(64, 8, 1), (8, 16, 2), (16, 16, 2), (16, 8, 2)]
         ]
         if "roi_heads" in cfg:
             cfg.roi_heads.update(batch_size_per_image=4, num_classes=1)

@@ -41,7 +41,7 @@ def adapt_to_cpu(cfg: DictConfig) -> None:
     dtype = OmegaConf.select(cfg, "train.amp.dtype", default="float16")
     if OmegaConf.select(cfg, "train.amp.enabled") and dtype == "float16":
         change(cfg, "train.amp.enabled", False, "float16 needs CUDA")
-    for key, value in list(walk(cfg.model, "model")):
+    for key, value in list(walk(cfg.get("model"), "model")):
         if isinstance(value, str) and value in ("SyncBN", "nnSyncBN"):
             change(cfg, key, "naiveSyncBN", "SyncBN needs CUDA")
 

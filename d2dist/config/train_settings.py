@@ -59,7 +59,7 @@ class BestSettings(NamedTuple):
 
 
 class LoopSettings(NamedTuple):
-    """What only a training needs. `checkpointer` and `wandb` hold arguments."""
+    """What only a training needs. `checkpointer` holds arguments."""
 
     max_iter: int
     max_epochs: float | None
@@ -67,7 +67,7 @@ class LoopSettings(NamedTuple):
     log_period: int
     checkpointer: dict[str, Any]
     best: BestSettings | None
-    wandb: dict[str, Any] | None
+    wandb: bool
 
 
 def read_model_settings(cfg: DictConfig) -> ModelSettings:
@@ -83,7 +83,7 @@ def read_model_settings(cfg: DictConfig) -> ModelSettings:
         amp=bool(OmegaConf.select(cfg, "train.amp.enabled")),
         precision=getattr(torch, require_choice("train.amp.dtype", dtype, ("float16", "bfloat16"))),
         ddp=dict(OmegaConf.select(cfg, "train.ddp") or {}),
-        clip_grad=_params_if_enabled(cfg, "train.clip_grad"),
+        clip_grad=params_if_enabled(cfg, "train.clip_grad"),
         average=average,
     )
 
@@ -98,14 +98,19 @@ def read_loop_settings(cfg: DictConfig, *, epochs_are_counted: bool = False) -> 
     require_keys(cfg, "train.checkpointer.period")
     saving = {str(key): value for key, value in cfg.train.checkpointer.items() if key != "max_iter"}
     require_known("train.checkpointer", saving, ("period", "max_to_keep", "file_prefix"))
+    require_int("train.checkpointer.period", int(saving["period"]), 1)
+    if saving.get("max_to_keep") is not None:
+        require_int("train.checkpointer.max_to_keep", saving["max_to_keep"], 1)
+    if not isinstance(period := cfg.train.eval_period, int | float):  # stock takes 5e3 too
+        raise ConfigError(f"train.eval_period must be a number of steps, but it is {period!r}.")
     return LoopSettings(
         max_iter=require_int("train.max_iter", cfg.train.max_iter, 0),
         max_epochs=epochs,
-        eval_period=cfg.train.eval_period,
+        eval_period=int(period),
         log_period=require_int("train.log_period", cfg.train.log_period, 1),
         checkpointer=saving,
         best=_read_best(cfg),
-        wandb=_params_if_enabled(cfg, "train.wandb"),
+        wandb=bool(OmegaConf.select(cfg, "train.wandb.enabled")),
     )
 
 
@@ -164,7 +169,7 @@ def _read_best(cfg: DictConfig) -> BestSettings | None:
     return BestSettings(given["metric"], mode, patience)
 
 
-def _params_if_enabled(cfg: DictConfig, name: str) -> Any:
+def params_if_enabled(cfg: DictConfig, name: str) -> Any:
     """The `params` of a node in detrex's style, as a plain dict, or None if it is not `enabled`."""
     if not OmegaConf.select(cfg, f"{name}.enabled"):
         return None

@@ -20,6 +20,7 @@ class TestSet(NamedTuple):
     """A test set's loader and evaluator are built anew for each evaluation."""
 
     name: str  # leads the names of its metrics. A lone test set's is empty.
+    datasets: list[str]  # the registered names that its loader reads
     build_loader: Callable[[], Iterable]
     build_evaluator: Callable[[str], Any]  # takes the subfolder in which the evaluator is to write
 

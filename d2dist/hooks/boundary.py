@@ -66,9 +66,9 @@ class StepBoundary(HookBase):
             on_main_rank(saver.write_held)
         else:
             scores = self._evaluate_and_keep_the_best(due)
-            _call("after_step", hooks.users_after(scores))
+            _call("after_step", [*hooks.evaluations, *hooks.users_after(scores)])
             _call("after_step", hooks.writers)
-            _call("after_step", hooks.savers)
+            _call("after_step", [*hooks.savers, *hooks.preemptions])
             self._end_if_out_of_patience()
             if stops or data_failed:
                 saver.save_before_leaving()
@@ -126,7 +126,8 @@ class StepBoundary(HookBase):
         elif ranks["data_failed"].any():
             logger.error(f"A rank's data has failed after iteration {trainer.iter}. Saving now.")
         for each in hooks.shares:
-            each.add_step(ranks)
+            each.messages = ranks
+            each.after_step()
         return ranks
 
     def _secure_before_evaluation(self, ranks: Messages) -> None:
@@ -184,7 +185,9 @@ class StepBoundary(HookBase):
         if due:
             logger.info(f"The evaluation after iteration {last} is unfinished. It runs now.")
         scores = self._evaluate_and_keep_the_best(due)
-        _call("after_step", HookGroups.of(owed).users_after(scores))
+        for hook in hooks.users_after(scores):
+            if hook in owed or d2compat.metric_of(hook) in scores:
+                _make_up_for(hook, last)
         _call("after_step", hooks.writers if due or owed else [])
         if trainer.start_iter < trainer.max_iter:
             self._end_if_out_of_patience()
@@ -213,6 +216,16 @@ class StepBoundary(HookBase):
                 hook.after_train()
             except Exception as error:  # no reason to lose the requeue
                 logger.warning(f"A writer could not be closed: {error}")
+
+
+def _make_up_for(hook: HookBase, iteration: int) -> None:
+    try:
+        hook.after_step()
+    except (AttributeError, KeyError, TypeError) as error:  # or no resume could get past it
+        logger.warning(
+            f"{type(hook).__name__} misses iteration {iteration}, since it needs what no "
+            f"checkpoint holds, such as gradients ({error!r}). Set its before_evaluation = True."
+        )
 
 
 def _call(method: str, hooks: Iterable[HookBase]) -> None:

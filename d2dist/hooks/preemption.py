@@ -5,6 +5,7 @@ import sys
 
 from detectron2.engine import HookBase
 
+from d2dist.errors import ConfigError
 from d2dist.hooks.saving import PeriodicCheckpointer
 from d2dist.preemption.stopper import Stopper
 from d2dist.settings import PreemptionSettings
@@ -26,6 +27,8 @@ class Preemption(HookBase, contextlib.ExitStack):
         self.stopper = stopper or self._listen()
 
     def before_train(self) -> None:
+        if getattr(self.saver, "trainer", None) is None:
+            raise ConfigError("Preemption's PeriodicCheckpointer is not registered. Register it.")
         if self.stopper.closed.is_set():  # by an earlier training
             self.stopper = self._listen()
 

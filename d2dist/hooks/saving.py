@@ -15,7 +15,7 @@ from d2dist import d2compat
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.checkpoint.snapshot import Snapshots, storages_in
 from d2dist.distributed.shared_errors import on_main_rank
-from d2dist.errors import require_int
+from d2dist.errors import ConfigError, require_int
 
 Contents = dict[str, Any]
 
@@ -45,7 +45,7 @@ class PeriodicCheckpointer(HookBase):
         self._snapshots = Snapshots()
         self._unsaved_at: int | None = None  # the current step, until a numbered file has it
         self._has_trained = False  # since the final file was written
-        self._has_whole_step = False  # whether `after_step` has saved the current step
+        self._has_whole_step: bool | None = None  # whether `after_step` has saved, once it has run
         self._held: tuple[str, Contents] | None = None  # the snapshot, while it is in no file
         self._provisional: str | None = None  # a checkpoint that the next one replaces
 
@@ -62,9 +62,11 @@ class PeriodicCheckpointer(HookBase):
             self.trainer.register_hooks([StepBoundary()])
 
     def before_step(self) -> None:
-        self._unsaved_at, self._has_trained = self.trainer.iter, True
+        self._unsaved_at, self._has_trained, self._has_whole_step = self.trainer.iter, True, None
 
     def after_step(self) -> None:
+        if self._has_whole_step is not None:  # so the boundary could not take the loop over
+            raise ConfigError("Hooks run twice a step. Have after_step call super().after_step().")
         trainer, self._has_whole_step = self.trainer, self.save_if_due()
         if trainer.iter + 1 >= trainer.max_iter:
             self.save_final()

@@ -27,6 +27,7 @@ class UsefulShare(HookBase):
 
     def __init__(self, period: int = 20) -> None:
         self.pixels = 0, 0  # this rank's real and padded pixels in the current step
+        self.messages: Messages | None = None  # all ranks' pixels, if a step boundary has sent them
         self._period = period
         self._all_real = self._all_paid = 0
 
@@ -35,17 +36,14 @@ class UsefulShare(HookBase):
         self._watching = self.trainer.model.register_forward_pre_hook(_NotCopied(self._see))
 
     def before_step(self) -> None:
-        self.pixels = 0, 0
-
-    def after_step(self) -> None:
-        """Only for a trainer with no step boundary, whose message would carry the pixels."""
-        self.add_step(exchange(real_pixels=self.pixels[0], padded_pixels=self.pixels[1]))
+        self.pixels, self.messages = (0, 0), None
 
     def after_train(self) -> None:
         if hasattr(self, "_watching"):
             self._watching.remove()
 
-    def add_step(self, ranks: Messages) -> None:
+    def after_step(self) -> None:
+        ranks = self.messages or exchange(real_pixels=self.pixels[0], padded_pixels=self.pixels[1])
         self._all_real += int(ranks["real_pixels"].sum())
         self._all_paid += paid_pixels(ranks["padded_pixels"][None])
         done = self.trainer.iter + 1

@@ -5,7 +5,7 @@ import importlib
 import json
 import logging
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from detectron2.utils.events import EventWriter
@@ -13,6 +13,7 @@ from detectron2.utils.events import EventWriter
 from d2dist import processes, rng
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.errors import CheckpointError, ConfigError
+from d2dist.hooks.evaluation import EvalHook
 from d2dist.hooks.metrics_file import MetricsFile
 from d2dist.output_dir.filesystem import write_atomically
 
@@ -32,15 +33,10 @@ def require_wandb() -> Any:
 
 
 class WandbWriter(EventWriter):
-    """Sends each line of metrics.json once it is complete, and never again after a resume.
+    """Sends each line of metrics.json once its evaluation is done, and not again after a resume."""
 
-    `is_unfinished` says whether an iteration's evaluation is still to come.
-    """
-
-    def __init__(
-        self, checkpointer: Checkpointer, is_unfinished: Callable[[int], bool], params: Mapping
-    ) -> None:
-        self._checkpointer, self._is_unfinished, self._params = checkpointer, is_unfinished, params
+    def __init__(self, checkpointer: Checkpointer, evaluation: EvalHook, params: Mapping) -> None:
+        self._checkpointer, self._evaluation, self._params = checkpointer, evaluation, params
         self._path = checkpointer.folder.path / _NAME
         self._run: Any = None
         self._state: dict[str, Any] = {}
@@ -79,7 +75,7 @@ class WandbWriter(EventWriter):
     def _send_new_lines(self) -> None:
         sent = self._state["sent"]
         for record, start in MetricsFile.lines(self._checkpointer.folder.path, self._read):
-            if self._is_unfinished(iteration := record.pop("iteration")):
+            if self._evaluation.is_unfinished(iteration := record.pop("iteration")):
                 break
             if iteration > self._state["sent"]:
                 self._run.log(record, step=iteration, commit=True)

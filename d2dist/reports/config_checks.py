@@ -41,7 +41,8 @@ def check_config(path: str, overrides: Sequence[str]) -> tuple[list[str], list[s
     checks = _Checks()
     # Datasets and evaluators talk while they load, and may write a cache.
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-        warn_of_a_projects_own_rates(cfg, path)
+        with contextlib.suppress(Exception):  # the model's check reports a module that fails
+            warn_of_a_projects_own_rates(cfg, path)
         if run := checks.attempt("config", lambda: build_run(cfg, scratch=scratch)):
             checks.check_all(run)
     return checks.findings, checks.problems
@@ -62,7 +63,6 @@ class _Checks:
         if has_model := self._has("model", "model", stand_in=nn.Identity()):
             size = sum(each.numel() for each in run.model.parameters()) / 1e6
             self.findings.append(f"model: {type(run.model).__name__}, {size:.1f} M parameters")
-        attempt("weights", self._load_weights if has_model else run.initial_weights)
 
         names = {k: attempt("config", run.datasets, k) or [] for k in ("train", "val_loss", "test")}
         trained, every = names["train"], dict.fromkeys(itertools.chain(*names.values()))
@@ -70,6 +70,8 @@ class _Checks:
         usable = {name for name, classes in loaded.items() if classes is not None}
         if has_data := usable >= set(trained) and self._has("train loader", "train_loader"):
             attempt("config", run.count_epochs)
+            has_model &= self._has("model", "model", stand_in=nn.Identity())  # it may be built anew
+        attempt("weights", self._load_weights if has_model else run.initial_weights)
         counts = {name: loaded[name] for name in trained if name in usable}
         attempt("classes", _compare_classes, run.model, counts)
 
@@ -78,7 +80,7 @@ class _Checks:
         if not (has_model and self._has("config", "ddp_model")):
             run.ddp_model = run.model
         has_data = has_data and attempt("train loader", self._map_batches)
-        self._check_evaluation(lambda key: usable >= set(names[key]))
+        self._check_evaluation(usable)
         if can_train:
             self._has("lr_multiplier", "scheduler")
         if can_train and has_data:
@@ -162,16 +164,16 @@ class _Checks:
         self.findings.append(line)
         return True
 
-    def _check_evaluation(self, is_usable: Callable[[str], bool]) -> None:
+    def _check_evaluation(self, usable: set[str]) -> None:
         if not self._has("config", "evaluation"):
             return
         evaluation, attempt = self._run.evaluation, self.attempt
-        for each in evaluation.test_sets if is_usable("test") else ():
+        for each in (each for each in evaluation.test_sets if usable >= set(each.datasets)):
             attempt(f"test loader {each.name}".strip(), _count_first, each.build_loader)
             subject = f"evaluator {each.name}".strip()
             if (made := attempt(subject, each.build_evaluator, "")) is not None:
                 self.findings.append(f"{subject}: {type(made).__name__}")
-        if evaluation.build_val_loss_loader and is_usable("val_loss"):
+        if evaluation.build_val_loss_loader and usable >= set(self._run.datasets("val_loss")):
             attempt("val_loss", _count_first, evaluation.build_val_loss_loader)
 
 

@@ -83,7 +83,7 @@ def _shown(attempt: Attempt, lost: int) -> dict[str, Any]:
 def _lost(attempt: Attempt, following: Attempt | None) -> int:
     if following is not None:
         return max(0, attempt.end_step - following.start_step)
-    has_lost = attempt.state == "failed" and attempt.saved_step is not None
+    has_lost = attempt.state in ("failed", "stopped") and attempt.saved_step is not None
     return max(0, attempt.end_step - (attempt.saved_step or 0)) if has_lost else 0
 
 

@@ -56,16 +56,16 @@ def build_run(cfg: DictConfig, *, weightless: bool = False, scratch: str | None 
     folder = OmegaConf.select(cfg, "train.output_dir") or "output"
     if scratch:
         overrides.redirect_output(cfg, scratch)
-    if not weightless:
-        nodes.require_keys(cfg, "model", "train.device")
-        if scratch and not torch.cuda.is_available():
-            overrides.move_to_cpu(cfg)
-        if torch.device(cfg.train.device).type == "cuda":
-            devices.require_gpu(cfg.train.device)
-            if cfg.train.device != "cuda" and comm.get_world_size() > 1:
-                overrides.change(cfg, "train.device", "cuda", "each rank has a GPU of its own")
-        else:
-            overrides.adapt_to_cpu(cfg)
+    device = str(OmegaConf.select(cfg, "train.device", default="cuda"))
+    if scratch and device.startswith("cuda") and not torch.cuda.is_available():
+        overrides.move_to_cpu(cfg)
+        overrides.adapt_to_cpu(cfg)
+    elif device.startswith("cuda") and not weightless:
+        devices.require_gpu(device)
+        if device != "cuda" and comm.get_world_size() > 1:
+            overrides.change(cfg, "train.device", "cuda", "each rank has a GPU of its own")
+    elif not weightless:
+        overrides.adapt_to_cpu(cfg)
     return Run(cfg, Path(folder), weightless)
 
 
@@ -100,8 +100,8 @@ class Run:
         yield lambda: self.evaluation
         yield partial(train_settings.warn_of_unread_keys, cfg)
         if training:
-            yield partial(nodes.require_keys, cfg, "dataloader.train", "optimizer", "lr_multiplier")
-            yield lambda: self.loop.wandb is not None and require_wandb()
+            yield partial(nodes.require_keys, cfg, "train.device", "optimizer", "lr_multiplier")
+            yield lambda: self.loop.wandb and require_wandb()
             yield lambda: [config_hooks.calls_in(cfg, name) for name in ("hooks", "writers")]
             yield lambda: train_loader.check_batch_size(self._loader_node, self.settings.step.size)
 
@@ -147,6 +147,7 @@ class Run:
     def model(self) -> nn.Module:
         if self._weightless:
             return _weightless_model(self._cfg)
+        nodes.require_keys(self._cfg, "model")
         return instantiate(self._cfg.model).to(self.model_settings.device)
 
     @cached_property
@@ -186,7 +187,8 @@ class Run:
         overrides.wire_loader(cfg, self.settings)
         overrides.wire_padding(cfg, padding_of(self.model))
         given = train_loader.arguments_for_a_forecast(cfg.dataloader.train)
-        build = partial(build_train_loader, **given, rank=0, world_size=ranks)
+        given |= {"rank": 0, "world_size": ranks}
+        build = partial(build_train_loader, **given)
         with dataset_errors_explained():  # a mapper of the user's own is tried on a few images
             by_shape = build(group_by="shape")
             return build() if given.get("group_by") == "length" else by_shape, by_shape
@@ -296,9 +298,9 @@ class Run:
         if comm.is_main_process():
             writers = d2compat.writers_of(own.find(Writers))
             writers += config_hooks.build(self._cfg, "writers", EventWriter, self._offered())
-            if loop.wandb is not None:
-                is_unfinished = own.find(EvalHook).is_unfinished
-                writers.append(WandbWriter(self.checkpointer, is_unfinished, loop.wandb))
+            if loop.wandb:  # its params are read only now, since they may refer to the seed
+                params = train_settings.params_if_enabled(self._cfg, "train.wandb")
+                writers += [WandbWriter(self.checkpointer, own.find(EvalHook), params)]
         scheduler = LRScheduler(scheduler=self.scheduler)
         return [IterationTimer(), average and average.hook, scheduler, *own]
 

@@ -18,10 +18,10 @@ from d2dist.loader.unplanned import NamingMapper
 
 
 def build_evaluation(cfg: DictConfig, device: str) -> Evaluation:
-    sets = [
-        TestSet(name, partial(_build_loader, loader), partial(_build_evaluator, cfg, name))
-        for name, (loader, _) in _nodes_by_name(cfg).items()
-    ]
+    sets = []
+    for name, (node, _) in _nodes_by_name(cfg).items():
+        builders = partial(_build_loader, node), partial(_build_evaluator, cfg, name)
+        sets.append(TestSet(name, nodes.dataset_names(node), *builders))
     node = nodes.optional(cfg, "dataloader.val_loss")
     return Evaluation(sets, None if node is None else partial(_build_val_loss_loader, node), device)
 

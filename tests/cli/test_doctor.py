@@ -88,6 +88,19 @@ def test_every_problem_is_listed_at_once(run):
     doctor(run, "--network-only", *mistakes[:-1], config=config).succeeds()
 
 
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        (["train.device=gpu"], "gpu"),
+        (["train.checkpointer.period=0"], "train.checkpointer.period must be"),
+        (["train.max_epochs=1", "model.total=${train.max_iter}", "model.typo=1"], "typo"),
+    ],
+)
+def test_what_train_would_refuse_is_one_problem(run, words, phrase):
+    command = doctor(run, *words).fails("1 problem found", phrase, "3 batches mapped")
+    assert "Traceback" not in command.output
+
+
 def test_the_largest_pass_is_the_one_that_is_run():
     class Model(torch.nn.Linear):
         def forward(self, batch):

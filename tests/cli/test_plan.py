@@ -50,7 +50,7 @@ def test_it_compares_stock_each_size_and_the_window(report, tmp_path):
         (["d2dist.sampler.window_steps=8"], "window of 8 steps"),
         (["d2dist.sampler.group_by=stock"], "stock"),
         (["dataloader.train._target_=builtins.dict"], "stock"),
-        (["dataloader.train.window_steps=4"], "window of 4 steps"),
+        (["dataloader.train.window_steps=4", "dataloader.train.rank=3"], "window of 4 steps"),
         (["dataloader.train.square_size=64", "--ranks=4"], "unsplit"),
         (["--ranks=4", "train.ddp.static_graph=true"], "unsplit"),
     ],

@@ -156,12 +156,18 @@ def test_wandb_and_tensorboard_show_one_run_with_no_step_twice(run):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     needs_module("wandb")
-    words = "train.wandb.enabled=true", "train.wandb.params.project=tiny"
+    words = (
+        "train.wandb.enabled=true",
+        "train.wandb.params.project=seed${train.seed}",
+        "train.seed=-1",
+    )
     start(run, *words, **{"step 4": [0, "SIGUSR1"]}).fails("Stopping after iteration 4")
     stop_in_evaluation(run, 7, *words)
     start(run, *words, **{"step 14": [0, "raise"]}).fails("Connection reset")
     assert "wandb has failed" not in start(run, *words).succeeds().output
     ids, rows = wandb_history(run.folder)
+    logged = next(run.folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    assert f"seed{run.checkpoint()['d2dist']['train_seed']}".encode() in logged
     steps = [step for step, _ in rows]
     assert (len(ids), steps) == (1, sorted(set(steps)))
     assert [step for step, names in rows if "toy/score" in names] == list(run.scores())

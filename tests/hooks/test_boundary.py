@@ -222,3 +222,65 @@ def test_an_early_stop_in_the_first_step_after_a_resume_is_a_finish(run):
     words = "--resume", "train.best_checkpoint={metric: lr, patience: 1}", "train.eval_period=4"
     run.start(*words, **{"step 6": [0, "SIGUSR1"]}).fails("Stopping after iteration 6")
     assert "Stopping early, after iteration 7" in run.start(*words).succeeds().output
+
+
+def test_a_longer_run_does_not_replace_stocks_best_file_with_a_worse_one(tmp_path):
+    def train(max_iter):
+        trainer, checkpointer = build(tmp_path)
+        scores = {1: 1, 3: 5, 4: 5, 5: 3, 8: 2, 7: 2}
+        own = usual_hooks(checkpointer, lambda: {"score": scores[trainer.iter]})
+        trainer.register_hooks([*own, hooks.BestCheckpointer(2, checkpointer, "score")])
+        checkpointer.resume_or_load("")
+        trainer.train(checkpointer.start_iter, max_iter)
+
+    assert [exit_status(train, 4), exit_status(train, 8)] == [0, 0]
+    assert weights(tmp_path)["model_best"] == -4
+
+
+def test_a_hook_that_reads_gradients_cannot_block_a_resume(tmp_path):
+    class Norms(HookBase):
+        def after_step(self):
+            self.trainer.model.weight.grad.norm()
+
+    assert [exit_status(attempt, tmp_path, Norms, f) for f in (signal.SIGUSR1, None)] == [75, 0]
+    assert weights(tmp_path)["model_final"] == -6
+
+
+def test_a_subclass_of_an_exported_hook_gets_its_after_step(tmp_path):
+    def check(_):
+        def noting(kind):
+            class Own(kind):
+                def after_step(self):
+                    super().after_step()
+                    calls.append(kind.__name__)
+
+            return Own
+
+        calls, (trainer, checkpointer) = [], build(tmp_path)
+        saver = noting(d2dist.PeriodicCheckpointer)(checkpointer, 9)
+        preemption = noting(d2dist.Preemption)(saver)
+        others = [noting(d2dist.EvalHook)(1, dict, preemption), noting(d2dist.UsefulShare)()]
+        trainer.register_hooks([preemption, saver, *others])
+        trainer.train(0, 1)
+        return calls
+
+    assert on_ranks(1, check) == [["UsefulShare", "EvalHook", "PeriodicCheckpointer", "Preemption"]]
+
+
+def test_what_would_run_hooks_twice_or_never_is_refused(tmp_path):
+    class OwnLoop(d2dist.Trainer):
+        def after_step(self):
+            for hook in list(self._hooks):
+                hook.after_step()
+
+    def check(_):
+        trainer, checkpointer = build(tmp_path, OwnLoop)
+        trainer.register_hooks(usual_hooks(checkpointer, dict))
+        with pytest.raises(d2dist.D2DistError, match="Hooks run twice"):
+            trainer.train(0, 6)
+        trainer, checkpointer = build(tmp_path)
+        trainer.register_hooks([d2dist.Preemption(d2dist.PeriodicCheckpointer(checkpointer, 9))])
+        with pytest.raises(d2dist.D2DistError, match="is not registered"):
+            trainer.train(0, 6)
+
+    on_ranks(1, check)
