@@ -106,7 +106,7 @@ def build_model(name: str, thin: bool = False, good_proposals: bool = True) -> A
     if thin:  # with under 8 channels, channels_last crashes torch's 1 x 1 convolution on some CPUs
         cfg.backbone.bottom_up.stages = [
             [L(BasicBlock)(in_channels=before, out_channels=after, stride=stride)]
-            for before, after, stride in [(64, 8, 1), (8, 16, 2), (16, 16, 2), (16, 8, 2)]
+            for before, after, stride in [(64, 8, 1), (8, 12, 2), (12, 16, 2), (16, 8, 2)]
         ]
         if "roi_heads" in cfg:
             cfg.roi_heads.update(batch_size_per_image=4, num_classes=1)
