@@ -75,13 +75,18 @@ class BestCheckpoint(HookBase):
         return (state["metric"], state["mode"]) == (self.metric, self.mode)
 
     def _score(self) -> float:
-        latest = self.trainer.storage.latest()
-        if self.metric in latest:
-            return latest[self.metric][0]
+        """An evaluation's score, or a scalar of these weights: a later hook's is of older ones."""
+        trainer, scores = self.trainer, self._checkpointer.scores
+        if latest := trainer.storage.latest().get(self.metric):
+            value, logged_at = latest
+            is_current = logged_at == trainer.iter or trainer.iter >= trainer.max_iter
+            if is_current or self.metric in scores.get(logged_at, ()):
+                return value
         self._saver.write_held()
-        names = list(self._checkpointer.scores[self.trainer.iter])
+        names = list(scores[trainer.iter])
         raise ConfigError(
             f"train.best_checkpoint.metric={self.metric!r} is not among the evaluation's metrics: "
-            f"{', '.join(names) or 'it gave none'}.{did_you_mean(self.metric, names)} The run is "
-            f"saved, so correct that and add --resume."
+            f"{', '.join(names) or 'it gave none'}.{did_you_mean(self.metric, names)} If a hook "
+            f"logs it, that hook needs before_evaluation = True, and must log it in each evaluated "
+            f"step. The run is saved, so correct that and add --resume."
         )

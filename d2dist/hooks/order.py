@@ -64,7 +64,7 @@ def spans_the_step(hook: HookBase) -> bool:
 
 
 def owed_hooks(registered: list[HookBase], evaluates: bool) -> list[HookBase]:
-    """The users' hooks that the resumed step still lacks. `evaluates`: it lacks its scores too."""
+    """The users' hooks still to run for the resumed step, which `evaluates` again or does not."""
     groups = HookGroups.of(registered)
     if not groups.evaluations:
         return []

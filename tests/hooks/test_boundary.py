@@ -1,5 +1,6 @@
 """The order at the end of a step, and what a checkpoint from inside an evaluation holds."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -113,6 +114,23 @@ def test_the_best_files_hold_what_was_scored_whatever_a_hook_does_next(tmp_path)
     assert (found["model_best"], found["score"], found["own"]) == (scored, scored, 2 * scored)
 
 
+@pytest.mark.parametrize("ahead", [True, False])
+def test_the_best_weights_are_never_chosen_by_an_earlier_steps_value(tmp_path, ahead):
+    def check(_):
+        trainer, checkpointer = build(tmp_path)
+        logs = CallbackHook(after_step=lambda t: t.storage.put_scalar("own", -abs(t.iter - 2.4)))
+        logs.before_evaluation, own = ahead, usual_hooks(checkpointer, dict)
+        best = BestCheckpoint(own.find(d2dist.PeriodicCheckpointer), BestSettings("own", "max", 9))
+        trainer.register_hooks([*own, logs, best])
+        refused = pytest.raises(d2dist.D2DistError, match="before_evaluation = True")
+        with contextlib.nullcontext() if ahead else refused:
+            trainer.train(0, 6)
+
+    on_ranks(1, check)
+    saved = {"model_best": -4, "model_final": -6} if ahead else {"model_0000001": -2}
+    assert weights(tmp_path) == saved
+
+
 class Jitter(HookBase):
     """Its `after_step` needs a draw of its `before_step`, which it does not save."""
 
@@ -163,6 +181,16 @@ def test_an_evaluation_that_ends_early_costs_no_hook_its_step(
     assert list(weights(troubled)) == [saved]
     assert exit_status(attempt, troubled, hook, None, options) == 0
     assert weights(troubled)["model_final"] == weights(calm)["model_final"]
+
+
+def test_the_checkpoint_of_an_evaluated_step_holds_its_hooks_work_once(tmp_path):
+    assert exit_status(attempt, tmp_path, Halving, None, {"period": 4}) == 0
+    calm = weights(tmp_path)
+    assert calm == {"model_0000003": -15 / 16, "model_final": -63 / 64}
+    (tmp_path / "last_checkpoint").write_text("model_0000003.pth")
+    (tmp_path / "model_final.pth").unlink()
+    assert exit_status(attempt, tmp_path, Halving, None, {"period": 4}) == 0
+    assert weights(tmp_path) == calm
 
 
 def test_a_resume_with_another_period_neither_skips_nor_repeats_a_hook(tmp_path):
