@@ -5,6 +5,7 @@
 
 The first form trains the demo's model from scratch on 16,000 generated images. A folder is learnt
 by the same detector on a pretrained ResNet-18. Stock is its own loader and `SimpleTrainer`.
+d2dist has its default steps, and every speed-up that suits the model.
 """
 
 import argparse
@@ -12,6 +13,8 @@ import contextlib
 import io
 import json
 import logging
+import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +26,14 @@ from detectron2.config import instantiate
 from detectron2.data.datasets import register_coco_instances
 from detectron2.engine import LRScheduler, SimpleTrainer
 from detectron2.evaluation import inference_on_dataset
-from detectron2.layers import FrozenBatchNorm2d
-from detectron2.modeling import Backbone
+from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem, ResNet
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 from tabulate import tabulate
 from workloads import demo_with_group_norm
 
 import d2dist
+from d2dist.settings import SPEEDUPS
 from d2dist.synthetic import draw_dataset
 
 # How each set is drawn, and the short edges to train at. The name says what shape correlates with.
@@ -40,21 +43,19 @@ GENERATED: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
 }
 
 
-class ResNet18(Backbone):
-    def __init__(self) -> None:
-        import timm
+def resnet18() -> ResNet:
+    """timm's pretrained weights in detectron2's own ResNet, with FrozenBN, as a recipe has it."""
+    import timm
 
-        super().__init__()
-        net = timm.create_model("resnet18.a1_in1k", True, features_only=True, out_indices=(2, 3, 4))
-        self.net = FrozenBatchNorm2d.convert_frozen_batchnorm(net)
-        for name, parameter in self.net.named_parameters():
-            parameter.requires_grad = name.startswith(("layer3", "layer4"))
-        self._out_features = ["res3", "res4", "res5"]
-        self._out_feature_channels = {"res3": 128, "res4": 256, "res5": 512}
-        self._out_feature_strides = {"res3": 8, "res4": 16, "res5": 32}
-
-    def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
-        return dict(zip(self._out_features, self.net(images), strict=True))
+    stages = ResNet.make_default_stages(18, BasicBlock, norm="FrozenBN")
+    net = ResNet(BasicStem(norm="FrozenBN"), stages, None, ["res3", "res4", "res5"], freeze_at=3)
+    weights = {}
+    for key, value in timm.create_model("resnet18.a1_in1k", True).state_dict().items():
+        key = re.sub(r"layer(\d)", lambda found: f"res{int(found[1]) + 1}", key)
+        key = re.sub(r"bn(\d)", r"conv\1.norm", key).replace("downsample.0", "shortcut")
+        weights[re.sub(r"^conv", "stem.conv", key).replace("downsample.1", "shortcut.norm")] = value
+    net.load_state_dict({key: weights[key] for key in net.state_dict()})
+    return net
 
 
 def register(data: str) -> None:
@@ -78,7 +79,7 @@ def configure(data: str) -> Any:
         return cfg
     classes = len(json.loads(Path(data, "train.json").read_text())["categories"])
     cfg.model.update(num_classes=classes, pixel_mean=[123.675, 116.28, 103.53])
-    cfg.model.backbone.bottom_up = L(ResNet18)()
+    cfg.model.backbone.bottom_up = L(resnet18)()
     cfg.model.anchor_generator.aspect_ratios = [0.67, 1.5]
     cfg.model.head.num_anchors = 4
     train.mapper.image_format = "RGB"
@@ -90,15 +91,15 @@ def configure(data: str) -> Any:
 
 
 def run(data: str, contestant: str, seed: int) -> dict[str, float]:
-    """`contestant` is "stock", "default", or a window in steps."""
+    """`contestant` is "stock", "d2dist", or a window in steps."""
     cfg = configure(data)
     seed_all_rng(100 * seed + comm.get_rank())
     model = cfg.optimizer.params.model = instantiate(cfg.model)
-    model.to(memory_format=torch.channels_last)  # faster on a CPU
-    node, kind = cfg.dataloader.train, SimpleTrainer
+    node = cfg.dataloader.train
+    kind: Any = SimpleTrainer
     if contestant != "stock":
-        node._target_, kind = d2dist.build_train_loader, d2dist.Trainer
-        node.window_steps = None if contestant == "default" else int(contestant)
+        node._target_, kind = d2dist.build_train_loader, partial(d2dist.Trainer, speedups=SPEEDUPS)
+        node.window_steps = None if contestant == "d2dist" else int(contestant)
     ddp = d2dist.create_ddp_model(model, **cfg.train.ddp)
     trainer = kind(ddp, instantiate(node), instantiate(cfg.optimizer))
     scheduler = LRScheduler(scheduler=instantiate(cfg.lr_multiplier))
@@ -134,7 +135,7 @@ def main(args: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     register(args.data)
-    results: dict[str, list] = {name: [] for name in ["stock", "default", *args.windows]}
+    results: dict[str, list] = {name: [] for name in ["stock", "d2dist", *args.windows]}
     for seed in range(args.seeds):
         for name, runs in results.items():
             with contextlib.redirect_stdout(io.StringIO()):  # pycocotools talks

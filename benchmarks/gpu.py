@@ -1,157 +1,86 @@
-"""`make bench-gpu`: what a pass and a step cost on one GPU, written to one JSON file.
+"""`make bench-gpu`: whole runs on one GPU, stock's beside d2dist's, written to one JSON file.
 
-Each measurement has a process of its own: cuDNN keeps its choice of kernels for a process's life,
-and a failed graph capture can leave CUDA unusable. docs/gpu.md describes the file.
+Each recipe has a process of its own, so that one's failure leaves CUDA usable for the next.
+docs/gpu.md describes the file.
 """
 
 import argparse
-import functools
-import itertools
+import io
 import json
+import logging
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 import traceback
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-import d2dist.compat  # noqa: F401  # isort: skip  # before detectron2, as torch 2.16 needs
-from passes import MODELS, Passes, build_model
-from workloads import SIZES_HELP, WIDE, PixelFreeMapper, as_dicts, plan, read_sizes, resize
+from d2dist import Trainer, build_train_loader  # isort: skip  # first, as torch 2.16 needs
+import detectron2.data.transforms as T
+from detectron2.data import DatasetMapper, build_detection_train_loader
+from detectron2.engine import AMPTrainer, SimpleTrainer
+from detectron2.utils.events import EventStorage
+from models import build_model
+from race import Contestant, race
+from workloads import NARROW, photographs, resize
 
-from d2dist.batching.baselines import bucketed_steps, stock_groups
-from d2dist.batching.cost import Padding, paid_pixels, real_pixels
+from d2dist import processes
 from d2dist.d2compat import silence_iopath
-from d2dist.loader.build import LARGE_WINDOW
+from d2dist.synthetic import draw_dataset
 
-VERSION = 2
-DEADLINE_S = 450
-STEPS_FOR_S = 25
-PADDING = Padding(32)
-# (height, width) of ordinary photographs, 640 on the long edge and three quarters of them wide.
-PHOTOGRAPHS = [(480, 640)] * 7 + [(427, 640)] * 6 + [(360, 640), (512, 640), (640, 640)]
-PHOTOGRAPHS += [(640, 480), (640, 427)] * 2
-
-
-@dataclass(frozen=True)
-class Workload:
-    """Shapes of one pass are (images, 2), and those of steps (steps, ranks, passes, images, 2)."""
-
-    device: str
-    repeats: int
-    warm_up: list[np.ndarray]
-    grid: list[np.ndarray]
-    steps: dict[str, np.ndarray]
-    probed: np.ndarray
-    padded_shapes_in_plan: int
+VERSION = 3
+DEADLINE_S = 540
+RACE_S, TURN_S = 40, 4  # a turn is long enough for the loader's head start not to count
+SCHEDULE_STEPS = 90_000
+# The model, whether it runs under AMP, and its images. The deadline may cut off the last.
+RECIPES = [
+    ("mask_rcnn_R_50", True, 16),
+    ("mask_rcnn_R_50", True, 2),
+    ("mask_rcnn_R_50", False, 4),
+    ("retinanet_R_50", True, 8),
+    ("retinanet_R_50", False, 2),
+]
 
 
-def make_workload(sizes: np.ndarray, on_cpu: bool) -> Workload:
-    ranks, size, shrink, steps, probed = (2, 2, 16, 1, 1) if on_cpu else (4, 4, 1, 24, 3)
-    mapper = PixelFreeMapper(WIDE)
-    mapper.plain[0] = resize(tuple(edge // shrink for edge in WIDE), 1333 // shrink)
-    planned = functools.partial(plan, as_dicts(sizes), mapper, ranks, size)
-    window, singles = planned(500, window_steps=LARGE_WINDOW), planned(steps, split=1)
-    # Stock's steps are drawn from the same images at the same scales, in a plain random order.
-    shapes = np.random.default_rng(0).permutation(window.reshape(-1, 2))
-    stock = bucketed_steps(shapes, stock_groups(shapes), ranks, size)[:steps, :, None]
-    edges = [(480, 640), (800, 1056)] if on_cpu else [(480, 640), (640, 864), (800, 1056)]
-    counts = [2] if on_cpu else [1, 2, 4]
-    return Workload(
-        device="cpu" if on_cpu else "cuda",
-        repeats=1 if on_cpu else 5,
-        warm_up=[np.array([[64, 32 * n]] * 2) for n in range(2, 3 if on_cpu else 7)],
-        grid=[np.array([edge] * count) // shrink for edge in edges for count in counts],
-        steps={
-            "stock": stock,
-            "d2dist": planned(steps, split="cuda"),
-            "micro_batches_of_1": singles,
-            "window": window[:steps],
-        },
-        probed=window[:probed, 0, 0],
-        padded_shapes_in_plan=len({_padded(each) for each in window.reshape(-1, size, 2)}),
+def whole_runs(name: str, amp: bool, images: int, dicts: list[dict], cpu: bool) -> dict[str, Any]:
+    """Both train the 1x recipe's scales through their own loaders, with 4 workers."""
+    model = build_model(name, thin=cpu).to("cpu" if cpu else "cuda")
+    amp, edges = amp and not cpu, (24, 32) if cpu else NARROW
+    augmentations, masks = [resize(edges), T.RandomFlip()], name.startswith("mask")
+    mapper = DatasetMapper(
+        True, augmentations=augmentations, image_format="BGR", use_instance_mask=masks
     )
-
-
-def pass_cost(passes: Passes, work: Workload) -> dict[str, Any]:
-    """A line through a pass's time against its padded megapixels."""
-    megapixels = [float(PADDING.pixels(each)) / 1e6 for each in work.grid]
-    times = [1000 * passes.warm(each, work.repeats) for each in work.grid]
-    slope, intercept = np.polyfit(megapixels, times, 1)
-    points = zip(work.grid, megapixels, times, strict=True)
+    data: dict[str, Any] = {"mapper": mapper, "total_batch_size": images, "num_workers": 4}
+    logger = logging.getLogger("d2dist.training")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(logging.StreamHandler(log := io.StringIO()))
+    with EventStorage():
+        kind = partial(Trainer, amp=amp, trial=True)  # as `auto` has it in a run of full length
+        ours = Contestant(kind, model, build_train_loader(dicts, seed=0, **data))
+        kind = AMPTrainer if amp else SimpleTrainer
+        stock = Contestant(kind, model, build_detection_train_loader(dicts, **data))
+        both, steps = {"stock": stock, "d2dist": ours}, 1 if cpu else 10
+        race(both, 1, steps)  # to warm up, and to learn the pace
+        steps = 1 if cpu else max(2, round(TURN_S * steps / stock.seconds))
+        for each in both.values():
+            each.seconds = each.pixels = 0
+        race(both, turns := 1 if cpu else RACE_S // TURN_S // 2, steps)
+    ratio = ours.megapixels_per_s / stock.megapixels_per_s
+    schedule_s = SCHEDULE_STEPS * stock.seconds / (turns * steps)
     return {
-        "fixed_ms": intercept,
-        "ms_per_megapixel": slope,
-        "points": [{"images": len(each), "megapixels": x, "ms": y} for each, x, y in points],
+        "megapixels_per_s": {label: each.megapixels_per_s for label, each in both.items()},
+        "speed_ratio": ratio,
+        "whole_run_ratio": schedule_s / (schedule_s / ratio + ours.first_step_s),
+        **ours.choices,
+        "log": log.getvalue(),
     }
-
-
-def step_cost(passes: Passes, work: Workload) -> dict[str, Any]:
-    """A step takes as long as its slowest rank. The loaders take turns, and so do the ranks."""
-    loaders = work.steps
-    seconds: dict[str, list[float]] = {name: [] for name in loaders}
-    peaks: dict[str, list[int | None]] = {name: [] for name in loaders}
-    end = time.monotonic() + STEPS_FOR_S
-    for step in range(len(loaders["stock"])):
-        for name, shapes in loaders.items():
-            seconds[name].append(max(passes.warm(rank, 1) for rank in shapes[step]))
-            peaks[name].append(passes.take_peak_memory())
-        if time.monotonic() > end:
-            break
-    found: dict[str, Any] = {}
-    for name, times in seconds.items():
-        timed = loaders[name][: len(times)]
-        real = real_pixels(timed).sum()
-        found[name] = {
-            "steps": len(times),
-            "step_ms": 1000 * np.mean(times),
-            "real_megapixels_per_s": real / 1e6 / sum(times),
-            "useful_share": real / paid_pixels(PADDING.pixels(timed).sum(axis=2)),
-            "peak_memory_bytes": max(filter(None, peaks[name]), default=None),
-        }
-    speed = "real_megapixels_per_s"  # by pixels, since steps differ in size
-    for each in found.values():
-        each["speed_ratio"] = each[speed] / found["stock"][speed]
-    return found
-
-
-def probe(prepare: Callable[[Passes, Workload], Any]) -> Callable[[Passes, Workload], dict]:
-    def measure(passes: Passes, work: Workload) -> dict[str, Any]:
-        start = time.perf_counter()
-        prepare(passes, work)
-        for each in work.probed:
-            passes.once(each)
-        warm_up = time.perf_counter() - start
-        return {
-            "warm_up_s_per_shape": warm_up / len({_padded(each) for each in work.probed}),
-            "pass_ms": 1000 * np.mean([passes.warm(each, work.repeats) for each in work.probed]),
-            "peak_memory_bytes": passes.take_peak_memory(),
-            "reserved_memory_bytes": passes.reserved_memory(),
-        }
-
-    return measure
-
-
-def _padded(shapes: np.ndarray) -> tuple[int, ...]:
-    return (len(shapes), 3, *PADDING.pad(shapes.max(axis=0)).tolist())
-
-
-# In order of importance, since the deadline may cut off the last.
-MEASUREMENTS = {
-    "pass": pass_cost,
-    "step": step_cost,
-    "plain": probe(lambda *_: None),
-    "channels_last": probe(lambda passes, _: passes.use_channels_last()),
-    "cuda_graph": probe(lambda passes, work: passes.use_cuda_graphs({*map(_padded, work.probed)})),
-    "cudnn_benchmark": probe(lambda *_: setattr(torch.backends.cudnn, "benchmark", True)),
-}
 
 
 def in_own_process(work: Callable[[], dict], deadline: float) -> dict[str, Any]:
@@ -159,7 +88,8 @@ def in_own_process(work: Callable[[], dict], deadline: float) -> dict[str, Any]:
 
     def child() -> None:
         try:
-            sender.send(work())
+            with processes.guarding_children():  # so that the loaders' workers end with it
+                sender.send(work())
         except Exception:
             sender.send({"error": traceback.format_exc()})
 
@@ -196,46 +126,35 @@ def main(args: argparse.Namespace) -> int:
             machine.get("error") or "torch sees no GPU. ARGS=--cpu tries the code without one."
         )
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    sizes = (
-        read_sizes(args.sizes) if args.sizes else np.array(PHOTOGRAPHS * (9 if args.cpu else 1600))
-    )
-    work = make_workload(sizes, args.cpu)
     silence_iopath()
     warnings.filterwarnings("ignore", "torch.meshgrid")  # detectron2's own call
-    models = {name: build_model(name, thin=args.cpu) for name in MODELS}
-    results: dict[str, Any] = {model: {"float32": {}, "amp": {}} for model in MODELS}
-    report = {
-        "version": VERSION,
-        "device": work.device,
-        "machine": machine,
-        "ranks": work.steps["stock"].shape[1],
-        "padded_shapes_in_plan": work.padded_shapes_in_plan,
-        "results": results,
-    }
+    results: list[dict[str, Any]] = []
+    report = {"version": VERSION, "machine": machine, "results": results}
     args.output.parent.mkdir(parents=True, exist_ok=True)
-    failed = False
-    for name, model, precision in itertools.product(MEASUREMENTS, MODELS, ("float32", "amp")):
-
-        def measure(name: str = name, model: str = model, amp: bool = precision == "amp") -> dict:
-            passes = Passes(models[model], amp, work.device)
-            # CUDA starts, and TorchScript compiles for its first shapes.
-            for shapes in work.warm_up:
-                passes.warm(shapes, 2)
-            return MEASUREMENTS[name](passes, work)
-
-        found = results[model][precision][name] = in_own_process(measure, deadline)
-        if "pass_ms" in found and (plain := results[model][precision]["plain"].get("pass_ms")):
-            found["speed_ratio"] = plain / found["pass_ms"]
-        failed |= "error" in found
-        print(f"{model}, {precision}, {name}: {found.get('error', 'done')}", flush=True)
-        args.output.write_text(json.dumps(report, indent=1))
+    with tempfile.TemporaryDirectory() as folder:
+        if not args.data:
+            drawn = draw_dataset(f"{folder}/images", 16 if args.cpu else 200, edge=640, varied=True)
+            args.data = str(drawn / "annotations.json"), str(drawn)
+        dicts = photographs(args.data[0], args.data[1], 1 if args.cpu else 80)
+        for name, amp, images in RECIPES[1::3] if args.cpu else RECIPES:
+            found = in_own_process(
+                partial(whole_runs, name, amp, images, dicts, args.cpu), deadline
+            )
+            results.append({"model": name, "amp": amp, "images": images, **found})
+            outcome = found.get("error") or f"{found['whole_run_ratio']:.2f}x\n{found['log']}"
+            print(f"{name}, {'AMP' if amp else 'float32'}, {images} images: {outcome}", flush=True)
+            args.output.write_text(json.dumps(report, indent=1))
+    if ratios := [each["whole_run_ratio"] for each in results if "error" not in each]:
+        print(f"The lowest ratio of any recipe: {min(ratios):.2f}x.")
     print(f"Wrote {args.output}." + (" Its CPU figures say nothing of a GPU." if args.cpu else ""))
-    return int(failed)
+    return int(len(ratios) < len(results))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default="output/bench-gpu.json")
-    parser.add_argument("--sizes", help=f"{SIZES_HELP}. By default, a mix of usual photographs")
+    parser.add_argument(
+        "--data", nargs=2, metavar=("ANNOTATIONS", "IMAGES"), help="in place of generated images"
+    )
     parser.add_argument("--cpu", action="store_true", help="try the code, small and without a GPU")
     sys.exit(main(parser.parse_args()))

@@ -1,4 +1,4 @@
-"""What planning costs: the first batch, a late start, each step, and huge datasets."""
+"""What planning costs: the first batch, a late start, and huge datasets."""
 
 import argparse
 import itertools
@@ -8,14 +8,12 @@ import tracemalloc
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 from detectron2.data import build_detection_train_loader
 from detectron2.data.datasets import load_coco_json
-from torch import nn
 from workloads import SIZES_HELP, WIDE, PixelFreeMapper, as_dicts, read_sizes
 
 from d2dist import build_train_loader
-from d2dist.training.micro_batch_size import choose_for
+from d2dist.batching.auto import choose_size
 
 
 class Sizes:
@@ -43,15 +41,6 @@ def first_batch(build: Callable[[], Iterable]) -> float:
     return time.perf_counter() - start
 
 
-def delays(steps: Iterable, step_seconds: float = 0.01) -> np.ndarray:
-    """What planning adds to each step after the first, with a sleep as the dummy step."""
-    stamps = []
-    for _ in steps:
-        stamps.append(time.perf_counter())
-        time.sleep(step_seconds)
-    return np.diff(stamps) - step_seconds
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", help=SIZES_HELP)
@@ -59,17 +48,17 @@ def main() -> None:
     args = parser.parse_args()
     dicts, mapper = as_dicts(read_sizes(args.sizes)), PixelFreeMapper(WIDE)
 
-    def planned(dataset: Any = dicts, ranks: int = 8, **options: Any) -> Any:
+    def planned(dataset: Any, **options: Any) -> Any:
         loader: Any = build_train_loader(
             dataset,
             mapper=mapper,
-            total_batch_size=2 * ranks,
+            total_batch_size=16,
             rank=0,
-            world_size=ranks,
+            world_size=8,
             seed=0,
             **options,
         )
-        loader.split_into(choose_for(None, nn.Identity(), loader, on_gpu=False).size)
+        loader.split_into(choose_size(loader.estimate, loader.oriented).size)
         return loader
 
     def race(dataset: list[dict], start_step: int = 0) -> str:
@@ -85,12 +74,6 @@ def main() -> None:
     print("the same, with d2dist at step 1,000,000:", race(dicts, 1_000_000))
     if args.annotations:
         print("the same, with annotations:", race(annotated(args.annotations, len(dicts))))
-
-    for ranks in (8, 64):
-        waits = 1000 * delays(itertools.islice(planned(ranks=ranks).plan(), 2100))
-        print(
-            f"a step, {ranks} x 2: median {np.median(waits):.2f} ms, longest {waits.max():.0f} ms"
-        )
 
     held = {}
     for length in (170_000, 1_700_000, 17_000_000):

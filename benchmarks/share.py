@@ -56,9 +56,8 @@ def ours(dicts: list[dict], mapper: PixelFreeMapper, ranks: int, size: int) -> d
     share("unsplit")
     for micro_batch_size in (2, 1):
         share(f"m={micro_batch_size}", split=micro_batch_size)
-    for device in ("cpu", "cuda"):
-        picked = plan(dicts, mapper, ranks, size, 1, split=device).shape[-2]
-        found[f"auto, {device}"] = "unsplit" if picked == size else f"m={picked}"
+    picked = plan(dicts, mapper, ranks, size, 1, split="auto").shape[-2]
+    found["auto on the CPU"] = "unsplit" if picked == size else f"m={picked}"
     share("window", window_steps=LARGE_WINDOW)
     return found
 

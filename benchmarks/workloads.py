@@ -16,7 +16,7 @@ from detectron2.config import LazyConfig, instantiate
 from detectron2.data.datasets import load_coco_json
 
 from d2dist import build_train_loader
-from d2dist.training.micro_batch_size import choose_for
+from d2dist.batching.auto import choose_size
 
 SIZES_HELP = "a COCO annotation file, or a CSV with the columns width, height and optionally count"
 WIDE, NARROW = tuple(range(480, 801, 32)), tuple(range(640, 801, 32))
@@ -75,7 +75,7 @@ def plan(
 ) -> np.ndarray:
     """The shapes that d2dist's loader plans, as (steps, ranks, passes, images in a pass, 2).
 
-    `split` is a micro-batch size, or "cpu" or "cuda" for what `auto` picks there.
+    `split` is a micro-batch size, or "auto" for the one that pads least for its cost.
     """
     loader: Any = build_train_loader(
         dicts,
@@ -87,7 +87,7 @@ def plan(
         world_size=ranks,
     )
     if isinstance(split, str):
-        split = choose_for(None, torch.nn.Identity(), loader, on_gpu=split == "cuda").size
+        split = choose_size(loader.estimate, loader.oriented).size
     loader.split_into(split)
     keys = (step.sort_keys for step in itertools.islice(loader.planner.batches(), steps))
     return np.array([each[loader.split.arrange(each, loader.grouping)] for each in keys])

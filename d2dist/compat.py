@@ -6,14 +6,16 @@ does the same for detectron2.
 
 import contextlib
 import ctypes
+import functools
 import multiprocessing
 import re
 import socket
 import sys
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,11 @@ if not hasattr(torch.jit, "script"):
     vars(torch.jit)["script"] = lambda function, *_, **__: function
 
 _COLLECTIVE = re.compile(r"all_|broadcast|gather|scatter|reduce(?!_op)|(monitored_)?barrier")
+
+# A module's own parameters and buffers, as the dicts that hold them.
+parameters_in, buffers_in = attrgetter("_parameters"), attrgetter("_buffers")
+
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
 
 @contextlib.contextmanager
@@ -63,10 +70,53 @@ def collectives_raising(
     return patched(dist, **dict.fromkeys([*filter(_COLLECTIVE.match, dir(dist)), *also], refuse))
 
 
-def grad_scaler(device: str, enabled: bool) -> Any:
+@contextlib.contextmanager
+def acting_alone(group: Any) -> Iterator[None]:
+    """Make `group`, which holds this rank alone, the default one. A collective on another raises.
+
+    Code that calls collectives can then fail on one rank, and no other waits for it.
+    """
+
+    def on_no_other(collective: Callable, *args: Any, **kwargs: Any) -> Any:
+        named = (each for each in (*args, *kwargs.values()) if isinstance(each, dist.ProcessGroup))
+        if any(each is not group for each in named):
+            raise RuntimeError("it calls a collective on a process group of its own")
+        return collective(*args, **kwargs)
+
+    names = filter(_COLLECTIVE.match, dir(dist))
+    guarded = {name: functools.partial(on_no_other, getattr(dist, name)) for name in names}
+    with patched(dist.group, WORLD=group), patched(dist, **guarded):
+        yield
+
+
+class NotCopied(functools.partial):
+    """A forward pre-hook that turns into one that does nothing, in a model's copy or pickle."""
+
+    def __reduce__(self) -> tuple:
+        return getattr, ({}, "get")  # (module, inputs) gives inputs, and unpickles without d2dist
+
+
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether a call of `module` runs anything but its class's `forward`."""
+    own, shared = vars(module), vars(torch.nn.modules.module)
+    return "forward" in own or any(own[kind] or shared[f"_global{kind}"] for kind in _HOOKS)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile` has wrapped `module`, or its own `compile` was called."""
+    return "_orig_mod" in module._modules or bool(getattr(module, "_compiled_call_impl", None))
+
+
+def crashes_in_channels_last(conv: torch.nn.Conv2d) -> bool:
+    """On some CPUs, oneDNN corrupts the heap in a strided 1 x 1 convolution of few channels."""
+    is_strided_1x1 = conv.kernel_size == (1, 1) and conv.stride != (1, 1)
+    return conv.weight.is_cpu and is_strided_1x1 and conv.weight.shape[1] < 8
+
+
+def grad_scaler(device: str, enabled: bool, **options: Any) -> Any:
     if TORCH < (2, 3):  # before 2.3 there is a scaler only for CUDA
-        return torch.cuda.amp.GradScaler(enabled=enabled)
-    return torch.amp.GradScaler(device, enabled=enabled)
+        return torch.cuda.amp.GradScaler(enabled=enabled, **options)
+    return torch.amp.GradScaler(device, enabled=enabled, **options)
 
 
 def reduces_natively(dtype: str) -> bool:

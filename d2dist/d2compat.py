@@ -206,6 +206,22 @@ def stock_sampler_arguments(sampler: Any) -> dict[str, Any] | None:
     return {**own, "shuffle": sampler._shuffle, "seed": sampler._seed % 2**63}
 
 
+def draws_in_a_pass(sampler: Any) -> float | None:
+    """All ranks' draws in one pass of a sampler of detectron2's or a subclass, or else None."""
+    from detectron2.data import samplers
+
+    if isinstance(sampler, samplers.RepeatFactorTrainingSampler) and hasattr(sampler, "_int_part"):
+        return float((sampler._int_part + sampler._frac_part).double().sum())
+    if isinstance(sampler, samplers.TrainingSampler):
+        return getattr(sampler, "_size_subset", getattr(sampler, "_size", None))
+    return None
+
+
+def is_meta_architecture(model: Any) -> bool:
+    """Whether `model`'s class is one of detectron2's own detectors, and no subclass of one."""
+    return type(model).__module__.startswith("detectron2.modeling.meta_arch.")
+
+
 def indices_dealt_at_once(worker_dataset: Any) -> int | None:
     """How many consecutive indices the stock loader deals to a worker, if it deals them at all.
 

@@ -1,5 +1,8 @@
 """Runs users' code in a throwaway fork, so that what it opens, fills or advances is lost."""
 
+import contextlib
+import fcntl
+import gc
 import math
 import os
 import pickle
@@ -7,8 +10,8 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from multiprocessing.connection import Pipe
+from collections.abc import Callable, Generator, Iterable, Iterator
+from multiprocessing.connection import Connection, Pipe
 from typing import TypeVar
 
 import torch
@@ -20,6 +23,7 @@ from d2dist.errors import D2DistError
 T = TypeVar("T")
 
 _TICK_S = 0.1
+_PIPE_BYTES = 4096  # how far a fork may run ahead of its reader
 
 
 class ForkFailed(Exception):
@@ -33,42 +37,65 @@ def in_a_fork(
 
     Once this process has had a stop signal, it waits for at most `after_a_stop_signal_s` more.
     """
-    receiver, sender = Pipe(duplex=False)
-    sys.stdout.flush()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
-        child = os.fork()  # multiprocessing would refuse in a daemonic process
-    if not child:
-        try:
-            sender.send_bytes(_outcome(work))
-        finally:
-            os._exit(0)
-    sender.close()
-    try:
+    with _child(lambda sender: sender.send_bytes(_outcome(work))) as receiver:
         deadline = time.monotonic() + (timeout_s or math.inf)
         while not receiver.poll(_TICK_S):
             if signals.received():
                 deadline = min(deadline, time.monotonic() + after_a_stop_signal_s)
             if time.monotonic() > deadline:
                 raise ForkFailed(f"no result in {timeout_s:g} s" if timeout_s else "a stop signal")
-        result, error = pickle.loads(receiver.recv_bytes())
-    except EOFError:
-        raise ForkFailed("its process crashed") from None
-    finally:
-        receiver.close()
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
+        try:
+            result, error = pickle.loads(receiver.recv_bytes())
+        except EOFError:
+            raise ForkFailed("its process crashed") from None
     if error is not None:
         raise error
     return result
 
 
-def _outcome(work: Callable[[], object]) -> bytes:
-    processes.end_with_parent()
-    torch.set_num_threads(1)  # as in a loader worker: OpenMP's threads do not survive a fork
+def from_a_fork(items: Iterable[T]) -> Generator[T, None, None]:
+    """The items, which a fork makes a little ahead. They end early if it raises or is killed."""
+
+    def send_all(sender: Connection) -> None:
+        fcntl.fcntl(sender, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        for each in items:
+            sender.send_bytes(pickle.dumps(each))
+
+    with _child(send_all) as receiver, contextlib.suppress(EOFError, OSError):
+        while True:
+            yield pickle.loads(receiver.recv_bytes())
+
+
+@contextlib.contextmanager
+def _child(work: Callable[[Connection], None]) -> Iterator[Connection]:
+    """A pipe from a fork that runs `work`. The fork is killed when the block ends."""
+    receiver, sender = Pipe(duplex=False)
+    sys.stdout.flush()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+        parent, child = os.getpid(), os.fork()  # multiprocessing would refuse in a daemon
+    if not child:
+        try:
+            gc.freeze()  # a collection would copy the parent's memory, page by page
+            processes.end_with_parent()
+            torch.set_num_threads(1)  # as in a loader worker: OpenMP's threads do not survive
+            with collectives_raising(RuntimeError):
+                work(sender)
+        finally:
+            os._exit(0)
+    sender.close()
     try:
-        with collectives_raising(RuntimeError):
-            return pickle.dumps((work(), None))
+        yield receiver
+    finally:
+        receiver.close()
+        if os.getpid() == parent:  # a later fork may drop its copy of an open block
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+
+
+def _outcome(work: Callable[[], object]) -> bytes:
+    try:
+        return pickle.dumps((work(), None))
     except D2DistError as error:
         return pickle.dumps((None, error))
     except Exception as error:

@@ -45,6 +45,17 @@ def preserved() -> Iterator[None]:
         torch.set_rng_state(torch_state)
 
 
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Inside, the generators of the CPU and of this rank's GPU start from `seed`."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with preserved(), torch.random.fork_rng(gpus):
+        seed_all(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        yield
+
+
 class Private:
     """Inside its `with` blocks, the CPU generators give one stream that nothing else draws from."""
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from d2dist.errors import (
 
 BACKENDS = ("auto", "nccl", "gloo")
 GROUPINGS = ("shape", "length", "stock")
+SPEEDUPS = ("fold_norms", "sparse_rpn", "channels_last", "mask_targets", "prefetch")
 
 Node = TypeVar("Node")
 
@@ -30,6 +31,23 @@ def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"{name} must be true or false, but it is {value!r}.")
     return value
+
+
+def _auto_or_flag(name: str, value: Any) -> bool | str:
+    if not isinstance(value, bool) and value != "auto":
+        raise ConfigError(f"{name} must be auto, true or false, but it is {value!r}.")
+    return value
+
+
+def _auto_or_speedups(name: str, value: Any) -> tuple[str, ...] | str:
+    if isinstance(value, str) and value == "auto":
+        return value
+    if isinstance(value, str) or not isinstance(value, Sequence | Set):
+        raise ConfigError(
+            f"{name} must be auto, or a list such as [] or [{','.join(SPEEDUPS)}], but it is "
+            f"{value!r}."
+        )
+    return tuple(require_choice(name, each, SPEEDUPS) for each in value)
 
 
 def _seconds(name: str, value: Any) -> float:
@@ -75,6 +93,14 @@ class DataSettings:
 @dataclass(frozen=True)
 class StepSettings:
     micro_batch_size: int | str = _key("auto", require_auto_or_int)
+    speedups: Sequence[str] | str = _key("auto", _auto_or_speedups)
+    trial: bool | str = _key("auto", _auto_or_flag)
+
+    @classmethod
+    def checked(cls, **given: Any) -> "StepSettings":
+        """The settings from a trainer's arguments."""
+        checks = {each.name: each.metadata["check"] for each in dataclasses.fields(cls)}
+        return cls(**{name: checks[name](name, value) for name, value in given.items()})
 
     @property
     def size(self) -> int | None:

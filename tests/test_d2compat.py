@@ -37,6 +37,15 @@ def test_samplers_show_their_arguments(sampler, extra):
     assert {k: found[k] for k in found.keys() - extra} == {"size": 4, "shuffle": True, "seed": 3}
 
 
+def test_samplers_show_the_length_of_their_pass():
+    class Own(samplers.RepeatFactorTrainingSampler):
+        pass
+
+    subset = samplers.RandomSubsetTrainingSampler(4, 0.5, seed_shuffle=3)
+    found = [samplers.TrainingSampler(4), subset, Own(torch.tensor([1.5, 4])), iter([0])]
+    assert list(map(d2compat.draws_in_a_pass, found)) == [4, 2, 5.5, None]
+
+
 def test_the_stock_loader_shows_how_it_deals():
     assert d2compat.indices_dealt_at_once(ToIterableDataset([0], samplers.TrainingSampler(1))) == 1
 
@@ -81,8 +90,8 @@ def test_the_keys_of_default_setup_are_all_known():
 
 
 def test_no_other_file_uses_a_private_name_of_another_object():
-    public = {"_replace", "_exit", "_current_frames", "_foreach_lerp_", "_target_"}
+    public = {"_replace", "_exit", "_current_frames", "_version", "_target_"}
     for path in (ROOT / "d2dist").rglob("*.py"):
         if not path.name.endswith("compat.py"):
             used = re.findall(r"\b(?!self\b)\w+\.(_[a-z]\w*)", path.read_text())
-            assert set(used) <= public, path
+            assert {each for each in used if not each.startswith("_foreach_")} <= public, path

@@ -26,15 +26,11 @@ def test_the_checks():
     assert f"OK (skipped={skipped})" in make("test-gpu", "--cpu").wait(400).succeeds().output
 
 
-@pytest.mark.skipif(TORCH < (2, 3), reason="channels_last can crash it on the CPU")
 def test_the_benchmark(tmp_path):
-    make("bench-gpu", f"--cpu --output {tmp_path}/bench.json").succeeds()
-    report = json.loads((tmp_path / "bench.json").read_text())
-    found = [each for model in report["results"].values() for each in model.values()]
-    assert (report["device"], len(found)) == ("cpu", 4)
-    for each in found:
-        assert {"fixed_ms", "ms_per_megapixel"} <= each["pass"].keys()
-        for name in ("d2dist", "micro_batches_of_1", "window"):
-            assert each["step"][name]["speed_ratio"] > 0
-        for name in ("channels_last", "cudnn_benchmark", "cuda_graph"):
-            assert each[name]["speed_ratio"] > 0
+    command = make("bench-gpu", f"--cpu --output {tmp_path}/bench.json").succeeds()
+    command.leaves_nothing()
+    results = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert [each["model"] for each in results] == ["mask_rcnn_R_50", "retinanet_R_50"]
+    for each in results:
+        assert 0 < each["whole_run_ratio"] < each["speed_ratio"]
+        assert "These overrides repeat its result" in each["log"]

@@ -71,6 +71,11 @@ def workable_sizes(batch_size: int, ranks: int) -> list[int]:
     return [size for size in range(batch_size // ranks, 0, -1) if batch_size % size == 0]
 
 
+def unless_whole(size: int | None, batch_size: int, ranks: int) -> int | None:
+    """`size`, or None, which stands for an unsplit step, if it is a rank's whole batch."""
+    return None if size and size * ranks == batch_size else size
+
+
 def require_workable(size: int | None, batch_size: int, ranks: int) -> None:
     """Refuse a batch with fewer images than ranks, and a `size` that is given but cannot work."""
     sizes = workable_sizes(batch_size, ranks)

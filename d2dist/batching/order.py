@@ -118,6 +118,7 @@ class SamplerOrder:
         epoch: gives the sampler's indices for a pass. An endless sampler is asked only once.
         size: the number of samples in the dataset.
         batch_size: the number of samples that one rank takes in a step.
+        steps_per_epoch: how many batches a pass of the sampler holds, if that is known.
     """
 
     def __init__(
@@ -129,15 +130,17 @@ class SamplerOrder:
         *,
         rank: int,
         world_size: int,
+        steps_per_epoch: int | None = None,
     ) -> None:
         self.batch_size = batch_size
-        self.steps_per_epoch = max(1, size // (batch_size * world_size))
+        self._longest_window = max(1, size // (batch_size * world_size))
+        self.steps_per_epoch = steps_per_epoch or self._longest_window
         self._epoch = epoch
         self._size = size
         self._key = derive(seed, "visit of rank", rank)
 
     def windows(self, start_step: int, window_steps: int) -> Iterator[Window]:
-        steps = min(window_steps, self.steps_per_epoch)
+        steps = min(window_steps, self._longest_window)
         length = steps * self.batch_size
         stream = itertools.islice(self._indices(), start_step // steps * length, None)
         for number in itertools.count(start_step // steps):

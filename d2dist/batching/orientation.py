@@ -1,7 +1,7 @@
 """Stock's grouping by orientation, in a form that can start at any step.
 
-With one pass on each of one or two ranks, sorting a step cannot keep portraits and landscapes
-apart, and a batch of both is padded to a square.
+With one pass a rank, sorting a step cannot always keep portraits and landscapes apart, and a
+batch of both is padded to a square.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ import numpy as np
 from d2dist.batching.baselines import stock_groups
 from d2dist.batching.order import Order, Window
 
-MOST_RANKS = 2
 _STEPS_AT_ONCE = 1000  # changing this would change the batches of a resumed run
 
 
@@ -49,3 +48,19 @@ class OrientedOrder:
 
     def draw(self, key: int, count: int) -> np.ndarray:
         return self.order.draw(key, count)
+
+
+class OrientedSamplerOrder(OrientedOrder):
+    """The same for one rank's sampler, which is replayed anyway. It gives stock's very batches."""
+
+    def windows(self, start_step: int, window_steps: int) -> Iterator[Window]:
+        step, waiting = 0, Window(0, np.empty(0, np.int64), np.empty(0, np.uint64))
+        for window in self.order.windows(0, window_steps):
+            indices = np.concatenate([waiting.indices, window.indices])
+            seeds = np.concatenate([waiting.seeds, window.seeds])
+            draws = by_orientation(self.sizes[indices], self.group_size)
+            steps = int((np.bincount(stock_groups(self.sizes[indices])) // self.group_size).sum())
+            full, left = np.split(draws, [steps * self.group_size])
+            if step + steps > start_step:
+                yield Window(step, indices[full], seeds[full])
+            step, waiting = step + steps, Window(0, indices[left], seeds[left])

@@ -12,6 +12,7 @@ from torch import nn
 from d2dist import rng
 from d2dist.checkpoint import hook_state
 from d2dist.checkpoint.format import SavedRank, plain
+from d2dist.checkpoint.snapshot import on_the_cpu
 from d2dist.distributed import world
 
 
@@ -30,6 +31,8 @@ class RankState:
         buffers = {k: v for k, v in self._models.named_buffers() if v.layout == torch.strided}
         same = _as_on_main({name: [each] for name, each in buffers.items()})
         state["buffers"] = {k: buffers[k].data.cpu().clone() for k in buffers if k not in same}
+        # Unpickling a CUDA tensor would open a context on its card, in the main rank.
+        state["hooks"] = on_the_cpu(state["hooks"])
         return comm.gather(state, group=world.own_group())
 
     def alone(self, hooks_as_on_main: Container[str] = ()) -> SavedRank:

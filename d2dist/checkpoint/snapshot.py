@@ -45,16 +45,26 @@ class Snapshots:
         return copy.deepcopy(contents, copies)
 
 
+def on_the_cpu(contents: Any) -> Any:
+    """`contents` with every tensor in its dicts, lists and tuples moved to the CPU."""
+    moved = {id(each): each.detach().cpu() for each in _tensors(contents)}
+    return copy.deepcopy(contents, moved)
+
+
 def storages_in(contents: Any) -> dict[tuple, torch.UntypedStorage]:
     return {_key(each): each.untyped_storage() for each in plain_tensors(contents)}
 
 
 def plain_tensors(contents: Any) -> Iterator[torch.Tensor]:
-    if _is_plain(contents):
+    return filter(_is_plain, _tensors(contents))
+
+
+def _tensors(contents: Any) -> Iterator[torch.Tensor]:
+    if isinstance(contents, torch.Tensor):
         yield contents
     elif isinstance(contents, Mapping | list | tuple):
         for each in contents.values() if isinstance(contents, Mapping) else contents:
-            yield from plain_tensors(each)
+            yield from _tensors(each)
 
 
 def _is_plain(value: Any) -> bool:

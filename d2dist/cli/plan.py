@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-import math
+import dataclasses
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from tabulate import tabulate
 
 from d2dist.config.loading import find_config, load_config
 from d2dist.reports.forecast import Forecast, Schedule, forecast
+from d2dist.reports.measurement import measure
 from d2dist.reports.plots import draw_steps
-from d2dist.reports.trial_passes import time_steps
 from d2dist.run.build import build_run
-
-_NOISE = 1.03
+from d2dist.speedups.trial import Result
+from d2dist.training.tuning import describe
 
 
 def main(argv: Sequence[str]) -> None:
@@ -24,33 +24,35 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--config-file", default="", metavar="FILE")
     parser.add_argument("--ranks", type=int, default=1, help="how many GPUs the run would have")
     parser.add_argument("--plot", metavar="FILE", help="draw a few steps into a .png, .svg or .pdf")
-    parser.add_argument("--measure", action="store_true", help="time each choice on train.device")
+    parser.add_argument("--measure", action="store_true", help="run the trial on train.device")
     parser.add_argument("opts", nargs="*", metavar="key=value", help="config overrides")
     args = parser.parse_intermixed_args(argv)
     with contextlib.redirect_stdout(sys.stderr):  # datasets talk while they load
         cfg = load_config(find_config(args.config_file), args.opts)
         run = build_run(cfg, weightless=not args.measure)
         result = forecast(run, args.ranks)
-        seconds = time_steps(run, result) if args.measure else None
-    print(report(result, seconds))
+        timed = measure(run, result) if args.measure else None
+    if timed and result.awaits_trial:
+        result = _after_trial(result, timed)
+    print(report(result))
+    if timed:
+        print(f"\n{describe(timed, has_size=True)}", *_conditions(result, timed), sep="\n")
     if args.plot:
         draw_steps(result, args.plot)
 
 
-def report(result: Forecast, seconds: list[float] | None = None) -> str:
-    """The table and its notes. `seconds` holds each schedule's step time, if that was measured."""
+def report(result: Forecast) -> str:
+    """The table and its notes."""
     steps, ranks = result.chosen.real.shape[:2]
     rows = [_row(each, result) for each in result.schedules]
     notes = [f"* {result.reason}"]
+    if result.awaits_trial:
+        notes.append("A trial at start-up takes the fastest size instead. --measure runs it now.")
     if result.stock:
         saving = round(1 - result.stock.share / result.chosen.share, 3) or 0  # never "-0.0%"
         notes.append(f"Pixel saving: {saving:.1%} for the same images.")
     if any(each.can_cost_ap for each in result.schedules):
         notes.append("A window gives each step one shape, which can cost several points of AP.")
-    if seconds:
-        for row, each in zip(rows, seconds, strict=True):
-            row["step time"] = f"{1000 * each:.0f} ms" if each < math.inf else "out of memory"
-        notes.append(_advice(result, seconds))
     table = tabulate(rows, "keys", floatfmt=".3f")
     wrapped = "\n".join(textwrap.fill(note, 100, break_on_hyphens=False) for note in notes)
     return f"{ranks} rank{'s' * (ranks > 1)}, over {steps} steps\n\n{table}\n\n{wrapped}"
@@ -69,17 +71,20 @@ def _row(schedule: Schedule, result: Forecast) -> dict[str, object]:
     }
 
 
-def _advice(result: Forecast, seconds: list[float]) -> str:
-    pairs = list(zip(seconds, result.schedules, strict=True))
-    own = next(time for time, each in pairs if each is result.chosen)
-    safe = [(time, each) for time, each in pairs if each is result.chosen or not each.can_cost_ap]
-    time, fastest = min(safe, key=lambda pair: pair[0])
-    if time == math.inf:
-        return "No choice fits in this device's memory."
-    if time * _NOISE >= own:
-        return "No other choice is clearly faster here, except perhaps a window. Change nothing."
+def _schedule_of(result: Forecast, timed: Result) -> Schedule:
+    own = (each for each in result.schedules if each is not result.stock and not each.can_cost_ap)
+    return next(each for each in own if each.size == timed.size)
+
+
+def _after_trial(result: Forecast, timed: Result) -> Forecast:
+    chosen, reason = _schedule_of(result, timed), "A run's own trial should choose this too."
+    return dataclasses.replace(result, chosen=chosen, reason=reason, awaits_trial=False)
+
+
+def _conditions(result: Forecast, timed: Result) -> list[str]:
+    """What else the trial's size needs, and what to mind, if it splits."""
+    if (fastest := _schedule_of(result, timed)).real.shape[2] == 1:
+        return []
     changes = [f"d2dist.{k}={v}" for k, v in fastest.keys.items() if v != result.keys[k]]
-    advice = f"The fastest here, windows apart, is {fastest.name}. Use {' '.join(changes)}"
-    if result.obstacle and fastest.real.shape[2] > 1:
-        return f"{advice}, but mind that {result.obstacle}."
-    return advice
+    needs = [f"That size also needs {' '.join(changes)}"] if changes else []
+    return needs + ([f"Mind that {result.obstacle}."] if result.obstacle else [])

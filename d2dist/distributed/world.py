@@ -45,6 +45,7 @@ current: World | None = None
 
 # d2dist's own group where `launch` did not make the groups, keyed by the default group.
 _own_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+_lone_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 def own_group() -> Any:
@@ -56,6 +57,16 @@ def own_group() -> Any:
     if dist.group.WORLD not in _own_groups:
         _own_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
     return _own_groups[dist.group.WORLD]
+
+
+def alone() -> contextlib.AbstractContextManager:
+    """Inside, this rank is rank 0 of 1, so no collective waits."""
+    if not identity.is_distributed():
+        return contextlib.nullcontext()
+    if dist.group.WORLD not in _lone_groups:
+        own = dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+        _lone_groups[dist.group.WORLD] = own
+    return compat.acting_alone(_lone_groups[dist.group.WORLD])
 
 
 @contextlib.contextmanager

@@ -57,6 +57,7 @@ class StepBoundary(HookBase):
             hook.after_step()
 
         ranks = self._agree()
+        _call("after_step", hooks.timers)  # only now has the slowest rank loaded its next batch
         data_failed, stops = ranks["data_failed"].any(), ranks["stop_signal"].any()
         self._attempt.step_done()
 
@@ -91,7 +92,7 @@ class StepBoundary(HookBase):
         self._stall_watch.close()
         with self._attempt.ending():
             try:
-                _call("after_train", hooks.before_evaluation)
+                _call("after_train", hooks.timers + hooks.before_evaluation)
                 if sys.exc_info()[0] is None:  # the trainer calls this from a `finally`
                     self._set_iteration(max(trainer.max_iter, trainer.start_iter))
                     scores = self._evaluate_and_keep_the_best(hooks.evaluations)

@@ -15,9 +15,10 @@ from d2dist.hooks.useful_share import UsefulShare
 
 logger = logging.getLogger(__name__)
 
-# These finish or time the step itself. Any other hook joins them with `before_evaluation = True`.
-_BEFORE_EVALUATION = hooks.LRScheduler, hooks.PreciseBN, hooks.IterationTimer, hooks.TorchProfiler
+# These finish the step itself. Any other hook joins them with `before_evaluation = True`.
+_BEFORE_EVALUATION = hooks.LRScheduler, hooks.PreciseBN, hooks.TorchProfiler
 _GROUP_OF = {
+    hooks.IterationTimer: "timers",
     UsefulShare: "shares",
     EvalHook: "evaluations",
     BestCheckpoint: "best",
@@ -32,6 +33,7 @@ class HookGroups:
     """The groups in the order in which they run. Each keeps the order of registration."""
 
     before_evaluation: list[HookBase] = field(default_factory=list)
+    timers: list[HookBase] = field(default_factory=list)
     shares: list[UsefulShare] = field(default_factory=list)
     evaluations: list[EvalHook] = field(default_factory=list)
     best: list[BestCheckpoint] = field(default_factory=list)

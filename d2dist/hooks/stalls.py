@@ -44,6 +44,7 @@ class StallWatch(contextlib.ExitStack):
         super().__init__()
         self._trainer, self._stepper = trainer, d2compat.stepper_of(trainer)
         self._stop_now, self._timeout_s = stop_now, lifecycle.limits.timeout_s
+        self._rank = comm.get_rank()  # read now, since a rank acts alone during a trial
         self._is_stepping = self._loading = self._watches_workers = False
         self._waited = 0.0  # for the step or the batch, in ticks, so a suspended job counts none
         self._ahead_s: float | None = None  # the wait for the next batch, until a step logs it
@@ -160,7 +161,7 @@ class StallWatch(contextlib.ExitStack):
             if self._has_loaded_too_long():
                 signal.pthread_kill(main, processes.SHOW_STACK)
             # The first step's batch is not loaded ahead, so nothing else interrupts its wait.
-            is_first = self._trainer.iter == self._trainer.start_iter and comm.is_main_process()
+            is_first = self._trainer.iter == self._trainer.start_iter and self._rank == 0
             if is_first and since_signal > _FIRST_STEP_AFTER_A_STOP_SIGNAL_S:
                 self._stop_now()
             if self._waited > self._timeout_s + _AFTER_THE_TIMEOUT_S:
@@ -172,7 +173,7 @@ class StallWatch(contextlib.ExitStack):
             watchdog.tell("report", **dataclasses.asdict(report))
             time.sleep(30)  # its diagnosis ends this rank
         failure = (
-            f"Rank {comm.get_rank()} is stuck: its step has not ended in {self._timeout_s:g} s. If "
+            f"Rank {self._rank} is stuck: its step has not ended in {self._timeout_s:g} s. If "
             f"it is only slow, raise d2dist.launch.timeout_s. Its stack:\n{report.text.rstrip()}"
         )
         show_error(lifecycle.with_advice(failure))

@@ -1,25 +1,19 @@
 """Measures the useful share of the batches that the model really gets, from any loader."""
 
 import logging
-from functools import partial
 from typing import Any
 
 from detectron2.engine import HookBase
 from detectron2.utils import comm
+from detectron2.utils.events import get_event_storage
 
 from d2dist.batching.cost import paid_pixels, real_pixels
+from d2dist.compat import NotCopied
 from d2dist.distributed.step_message import Messages, exchange
 from d2dist.loader.passes import DummyPass, image_shapes
 from d2dist.loader.shapes import padding_of
 
 logger = logging.getLogger(__name__)
-
-
-class _NotCopied(partial):
-    """A forward pre-hook that turns into one that does nothing, in a model's copy or pickle."""
-
-    def __reduce__(self) -> tuple:
-        return getattr, ({}, "get")  # (module, inputs) gives inputs, and unpickles without d2dist
 
 
 class UsefulShare(HookBase):
@@ -33,7 +27,7 @@ class UsefulShare(HookBase):
 
     def before_train(self) -> None:
         self._padding = padding_of(self.trainer.model)
-        self._watching = self.trainer.model.register_forward_pre_hook(_NotCopied(self._see))
+        self._watching = self.trainer.model.register_forward_pre_hook(NotCopied(self._see))
 
     def before_step(self) -> None:
         self.pixels, self.messages = (0, 0), None
@@ -54,6 +48,8 @@ class UsefulShare(HookBase):
             logger.info(f"useful_share: {share:.3f}")
 
     def _see(self, model: Any, inputs: tuple) -> None:
-        if model.training and inputs and (shapes := image_shapes(inputs[0])) is not None:
+        # A trial and the validation loss run their passes under a storage of their own.
+        is_step = model.training and get_event_storage() is self.trainer.storage
+        if is_step and inputs and (shapes := image_shapes(inputs[0])) is not None:
             real = 0 if isinstance(inputs[0], DummyPass) else int(real_pixels(shapes))
             self.pixels = self.pixels[0] + real, self.pixels[1] + int(self._padding.pixels(shapes))

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,6 +70,12 @@ class Report:
     # tried and refused: how many samples the mapper got, and for how many it gave None.
     tried: int = 0
     refused: int = 0
+    generators: bytes = b""  # as the last sample left them, for a `collate_fn` to go on from
+
+    def add(self, later: "Report") -> None:
+        self.mismatch, self.generators = later.mismatch or self.mismatch, later.generators
+        self.bad += later.bad
+        self.tried, self.refused = self.tried + later.tried, self.refused + later.refused
 
 
 @dataclass
@@ -80,24 +87,27 @@ class Steps(Dataset):
     collate_fn: Callable[[list], Any] | None
     max_bad_samples: int = 0
     rank: int = 0
+    reports_generators: bool = False
 
     def __getitem__(self, passes: list[list[Draw]]) -> tuple[list[Any], Report]:
         batches, report = [], Report()
         with rng.preserved():
             for draws in passes:
                 samples = [self._first_accepted(each, report) for each in draws]
-                if self._has_failed(report):
+                if self.has_failed(report):
                     break
                 batches.append(self.collate_fn(samples) if self.collate_fn else samples)
+            if self.reports_generators:
+                report.generators = pickle.dumps(rng.capture())
         return batches, report
 
-    def _has_failed(self, report: Report) -> bool:
+    def has_failed(self, report: Report) -> bool:
         return len({each.key for each in report.bad}) > self.max_bad_samples
 
     def _first_accepted(self, wanted: Draw, report: Report) -> Any:
         substitutes = itertools.islice(self.planner.substitutes(wanted), _MOST_SUBSTITUTES)
         for draw in itertools.chain([wanted], substitutes):
-            if self._has_failed(report):
+            if self.has_failed(report):
                 return None
             try:
                 sample = self.load_sample(draw.sample, draw.seed)

@@ -25,6 +25,7 @@ class Pass:
     inputs: Any
     weight: float
     padding: Padding
+    is_whole: bool = True  # it is all of its rank's step. A part may have nothing to learn from
 
     @property
     def padded_shape(self) -> tuple[int, int, int] | None:

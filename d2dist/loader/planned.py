@@ -1,24 +1,26 @@
-"""Loads a plan: the planner runs in the main process, and workers map what it chose."""
+"""Loads a plan: a fork of the rank runs the planner, and workers map what it chose."""
 
 import contextlib
+import itertools
 import logging
 import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import torch
 from detectron2.utils.serialize import PicklableWrapper
-from torch.utils.data import DataLoader
 
-from d2dist.batching import orientation
-from d2dist.batching.auto import Estimate
+from d2dist.batching.estimate import Estimate
 from d2dist.batching.grouping import ByShape, Grouping
-from d2dist.batching.micro_batches import Split, is_dummy
+from d2dist.batching.micro_batches import Split, is_dummy, unless_whole
+from d2dist.batching.orientation import OrientedOrder, OrientedSamplerOrder
 from d2dist.batching.planner import Batch, Planner
 from d2dist.errors import CheckpointError, require_even_split, require_int
+from d2dist.forking import from_a_fork
+from d2dist.loader import workers
 from d2dist.loader.bad_samples import BadSamples
 from d2dist.loader.lookahead import PlannedBatches
 from d2dist.loader.mapping import Report, SeededMapper, Steps
@@ -55,8 +57,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
     loader_options: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        # How many draws in a row have one orientation, or 0 for a plain random draw.
-        self.oriented = self._default_orientation()
+        self._saved_orientation: int | None = None
         # The split in the loaded state, or None if that state was of other batches.
         self.saved_split: Split | None = None
         self._micro_batch_size: int | None = None
@@ -66,10 +67,31 @@ class PlannedLoader(contextlib.AbstractContextManager):
         self._open: weakref.WeakSet[PlannedBatches] = weakref.WeakSet()
 
     @property
+    def oriented(self) -> int:
+        """How many draws in a row have one orientation, or 0 if steps stay as they were drawn."""
+        if self._saved_orientation is not None:  # a resumed run keeps its steps
+            return self._saved_orientation
+        size, left = divmod(self.sampling.batch_size, self.sampling.ranks)
+        is_open = self.stock_orients and self.window_steps == 1 and not self.window_was_given
+        is_unsplit = self._micro_batch_size is None and not left
+        return size if is_open and is_unsplit and size > 1 and self._needs_orientation else 0
+
+    @cached_property
+    def _needs_orientation(self) -> bool:
+        """Whether unsplit steps, as they were drawn, would pad more than stock's."""
+        if not isinstance(self.grouping, ByShape):
+            return False
+        # On more ranks, sorting a random step often keeps the orientations apart well enough.
+        if self.sampling.ranks <= 2 or not self._is_random:
+            return True
+        return self.estimate.share(None) < self.estimate.stock_share(self.grouping)
+
+    @property
     def planner(self) -> Planner:
         order = self.sampling.order_for(self.seed)
         if self.oriented and isinstance(self.grouping, ByShape):
-            order = orientation.OrientedOrder(order, self.grouping.sizes, self.oriented)
+            kind = OrientedSamplerOrder if self.sampling.is_users else OrientedOrder
+            order = kind(order, self.grouping.sizes, self.oriented)
         return Planner(order, self.grouping, self.window_steps, self.seed, not self.split.in_order)
 
     @property
@@ -97,19 +119,20 @@ class PlannedLoader(contextlib.AbstractContextManager):
     def knows_shapes(self) -> bool:
         return isinstance(self.grouping, ByShape) and isinstance(self.grouping.predict, Predictor)
 
-    def estimate(self, oriented: int) -> Estimate:
+    @cached_property
+    def estimate(self) -> Estimate:
         grouping = self.grouping
         if isinstance(grouping, ByShape) and isinstance(grouping.predict, Predictor):
             grouping = replace(grouping, predict=grouping.predict.aside)
-        return Estimate(self.sampling.order_for(0), grouping, self.sampling.ranks, oriented)
+        return Estimate(self.sampling.order_for(0), grouping, self.sampling.ranks)
 
     def split_into(self, micro_batch_size: int | None) -> None:
         """Yield `MicroBatches` of this size. Only a trainer that can run them may call this."""
-        self._is_settled = True
-        if micro_batch_size != self._micro_batch_size:
-            self._micro_batch_size = micro_batch_size
-            if self.saved_split is None:  # a resumed run keeps its steps
-                self.oriented = self._default_orientation() if micro_batch_size is None else 0
+        size, self._is_settled = micro_batch_size, True
+        if not self.saved_split or self.saved_split.size != size:
+            size = unless_whole(size, self.sampling.batch_size, self.sampling.ranks)
+        if size != self._micro_batch_size:
+            self._micro_batch_size = size
             self._restart_at(self.start_step)
 
     def unsplit_from(self, step: int) -> Iterator[Any]:
@@ -119,6 +142,18 @@ class PlannedLoader(contextlib.AbstractContextManager):
     def plan(self) -> Iterator[Batch]:
         """This rank's draws in each step, as (passes, images in a pass). It loads none of them."""
         return (own for own, _ in self._plan(self.start_step))
+
+    def planned_ahead(self, first_step: int) -> Generator[tuple[workers.Passes, int], None, None]:
+        """The plan from a fork, so that no step waits for the shapes of other ranks' images."""
+
+        def starting_at(step: int) -> Iterator[tuple[workers.Passes, int]]:
+            return ((own.passes(), digest) for own, digest in self._plan(step))
+
+        steps = itertools.count(first_step)
+        if self._can_plan_in_a_fork:
+            with contextlib.closing(from_a_fork(starting_at(first_step))) as forked:
+                yield from (each for each, _ in zip(forked, steps, strict=False))
+        yield from starting_at(next(steps))  # this also shows the error that ended a fork
 
     def state_dict(self) -> dict[str, Any]:
         """What decides the batches, and the step of the next one. It is the same on all ranks."""
@@ -156,10 +191,9 @@ class PlannedLoader(contextlib.AbstractContextManager):
         if changes:
             logger.warning(f"Going on with a new data order: {changes}.")
         elif "split" in state:
-            self.oriented, self.saved_split = state["oriented"], Split(**state["split"])
+            self._saved_orientation, self.saved_split = state["oriented"], Split(**state["split"])
         if now["window_steps"] != self.window_steps:
             logger.info(f"Keeping the checkpoint's window of {now['window_steps']} steps.")
-            self.oriented = 0
         self.bad_samples.load(state.get("bad_samples", []))
         self.seed, self.window_steps = now["seed"], now["window_steps"]
         self._restart_at(step)
@@ -175,18 +209,18 @@ class PlannedLoader(contextlib.AbstractContextManager):
     def _note_taken(self, next_step: int) -> None:
         self._next_step = next_step
 
-    def _default_orientation(self) -> int:
-        """One rank's batch size if unsplit random steps would pad far more than stock's, or 0."""
-        size, left = divmod(self.sampling.batch_size, self.sampling.ranks)
-        is_open = self._is_random and self.window_steps == 1 and not self.window_was_given
-        is_needed = self.sampling.ranks <= orientation.MOST_RANKS and size > 1 and not left
-        is_possible = self.stock_orients and isinstance(self.grouping, ByShape)
-        return size if is_open and is_needed and is_possible else 0
-
     def _restart_at(self, step: int) -> None:
         self.start_step, self._next_step = step, None
         for batches in list(self._open):
             batches.close()
+
+    @property
+    def _can_plan_in_a_fork(self) -> bool:
+        """A hook may change a sampler, and the mapper too if there are no workers."""
+        predict = getattr(self.grouping, "predict", None)
+        may_change = isinstance(predict, Predictor) and not predict.numpy_only
+        has_workers = self.loader_options["num_workers"] > 0
+        return not self.sampling.is_users and (has_workers or not may_change)
 
     def _plan(self, first_step: int) -> Iterator[tuple[Batch, int]]:
         """This rank's draws in each step, and a digest of all ranks' (0 if no plan is shared)."""
@@ -202,28 +236,27 @@ class PlannedLoader(contextlib.AbstractContextManager):
         if self._micro_batch_size is None:  # before any worker starts
             require_even_split(self.sampling.batch_size, self.sampling.ranks)
         collate_fn = self.collate_fn and PicklableWrapper(self.collate_fn)
+        load = Steps(self.load_sample, self.planner, collate_fn, self.bad_samples.limit, self.rank)
+        is_by_image = self.stock_orients and self.loader_options["num_workers"]
+        start_workers = workers.image_by_image if is_by_image else workers.step_by_step
         digests: deque[int] = deque()
 
-        def draws() -> Iterator[list]:
-            for own, digest in self._plan(first_step):
+        def draws() -> Iterator[workers.Passes]:
+            for passes, digest in plan:
                 digests.append(digest)
-                yield own.passes()
+                yield passes
 
-        loader = DataLoader(
-            Steps(self.load_sample, self.planner, collate_fn, self.bad_samples.limit, self.rank),
-            sampler=draws(),
-            batch_size=None,
-            collate_fn=_unchanged,
-            # Without a generator of its own, the loader would take a draw from the global one.
-            generator=torch.Generator().manual_seed(self.seed % 2**63),
-            **self.loader_options,
-        )
-        for step, (batches, report) in enumerate(loader, first_step):
-            self.bad_samples.add(each._replace(step=step) for each in report.bad)
-            self._reports.add(report, check_shapes=self.knows_shapes)
-            yield self._as_step(batches), digests.popleft()
+        def with_digest(step: int, loaded: workers.LoadedStep) -> tuple[Any, int]:
+            return self._as_step(step, *loaded), digests.popleft()
 
-    def _as_step(self, batches: list[Any]) -> Any:
+        with contextlib.closing(self.planned_ahead(first_step)) as plan:
+            loaded = start_workers(draws(), load, self.loader_options)
+            # A loop's variable would keep one step in shared memory while the next is loaded.
+            yield from map(with_digest, itertools.count(first_step), loaded)
+
+    def _as_step(self, step: int, batches: list[Any], report: Report) -> Any:
+        self.bad_samples.add(each._replace(step=step) for each in report.bad)
+        self._reports.add(report, check_shapes=self.knows_shapes)
         if self._micro_batch_size is None:
             return batches[0]
         in_all, ranks = self.sampling.batch_size // self._micro_batch_size, self.sampling.ranks
@@ -258,7 +291,3 @@ class _Reports:
                 f"Others take their place, so training sees a part of the data more often, and "
                 f"loads slowly. Check what makes it skip a sample, or filter the dataset instead."
             )
-
-
-def _unchanged(item: Any) -> Any:
-    return item

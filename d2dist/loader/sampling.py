@@ -1,5 +1,6 @@
 """Keeps the meaning of a config's sampler, in an order that the planner can seek in."""
 
+import contextlib
 import hashlib
 import logging
 from collections.abc import Callable, Iterable
@@ -45,7 +46,7 @@ def interpret(sampler: Any, size: int, total: int, rank: int, world_size: int) -
     """What `sampler`, or none, means for a dataset of `size` and steps of `total` samples."""
     if sampler is not None and d2compat.stock_sampler_arguments(sampler) is None:
         logger.warning(
-            f"d2dist cannot seek in {type(sampler).__qualname__}, so each rank keeps the steps "
+            f"d2dist cannot seek in {type(sampler).__qualname__}, so each rank keeps the samples "
             f"that it gives. Batches then depend on the number of ranks, and a resume replays the "
             f"indices."
         )
@@ -59,6 +60,20 @@ def interpret(sampler: Any, size: int, total: int, rank: int, world_size: int) -
     return with_seeds(d2compat.drawn_seeds_of(sampler))
 
 
+def steps_in_a_pass(sampler: Any, batch_size: int, world_size: int) -> int | None:
+    """How many whole batches of `batch_size` a rank gets in a pass of `sampler`, if it says."""
+    if (own := length_of(sampler)) is not None:
+        return max(1, own // batch_size)
+    shared = d2compat.draws_in_a_pass(sampler)
+    return None if shared is None else max(1, int(shared // (batch_size * world_size)))
+
+
+def length_of(source: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(source)
+    return None
+
+
 def _interpret(sampler: Any, size: int, total: int, rank: int, world_size: int) -> Sampling:
     arguments: Any = {"size": size, "shuffle": True}
     if sampler is not None:
@@ -67,7 +82,9 @@ def _interpret(sampler: Any, size: int, total: int, rank: int, world_size: int) 
         name = type(sampler).__qualname__
         batch_size = require_even_split(total, world_size)
         passes = partial(_one_pass, sampler)
-        own = partial(SamplerOrder, passes, size, batch_size, rank=rank, world_size=world_size)
+        place = {"rank": rank, "world_size": world_size}
+        steps = steps_in_a_pass(sampler, batch_size, world_size)
+        own = partial(SamplerOrder, passes, size, batch_size, **place, steps_per_epoch=steps)
         return Sampling(own, batch_size, 0, 1, f"{name} on {world_size} ranks", is_users=True)
 
     seed = arguments.pop("seed", None)

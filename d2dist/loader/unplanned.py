@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from d2dist import d2compat
 from d2dist.errors import DataError
 from d2dist.loader.bad_samples import BadSample, name_of, problem_behind
+from d2dist.loader.sampling import length_of, steps_in_a_pass
 from d2dist.streams.loader import StreamLoader
 
 logger = logging.getLogger(__name__)
@@ -53,19 +54,17 @@ def batches_after(loader: Iterable, steps: int) -> Iterator:
 
 
 def steps_per_epoch_of(loader: Any) -> int | None:
-    """An epoch's steps, from the length of a stock loader's dataset, or else of the loader."""
+    """An epoch's steps: by a stock loader's sampler, or its dataset, or the loader's length."""
     inner, size = _data_loader_in(loader)
     if inner is None or not isinstance(inner.dataset, IterableDataset):
-        return _length(loader)
-    source = inner.dataset
-    samples = _length(source.dataset if isinstance(source, ToIterableDataset) else source)
-    return samples and max(1, samples // (size * (inner.batch_size or 1) * comm.get_world_size()))
-
-
-def _length(source: Any) -> int | None:
-    with contextlib.suppress(TypeError, NotImplementedError):
-        return len(source)
-    return None
+        return length_of(loader)
+    source, size, ranks = inner.dataset, size * (inner.batch_size or 1), comm.get_world_size()
+    if isinstance(source, ToIterableDataset):
+        if steps := steps_in_a_pass(source.sampler, size, ranks):
+            return steps
+        source = source.dataset
+    samples = length_of(source)
+    return samples and max(1, samples // (size * ranks))
 
 
 def _data_loader_in(loader: Any) -> tuple[DataLoader | None, int]:
@@ -103,7 +102,7 @@ def _seek(loader: Any, count: int, undo: contextlib.ExitStack) -> bool:
 
 class _LaterIndices:
     def __init__(self, sampler: Iterable, count: int) -> None:
-        self._sampler, self._count = sampler, count % (_length(sampler) or count + 1)
+        self._sampler, self._count = sampler, count % (length_of(sampler) or count + 1)
 
     def __iter__(self) -> Iterator:
         return itertools.islice(self._sampler, self._count, None)
@@ -123,7 +122,7 @@ class _LaterItems(IterableDataset):
 
 def _skipped(loader: Any, steps: int) -> Iterator:
     _reshuffle_if_far(loader, steps)
-    steps %= _length(loader) or steps + 1
+    steps %= length_of(loader) or steps + 1
     # A loader that calls collectives needs all ranks to stop at the same batch.
     return read_past(loader, steps, agree=lambda is_late: any(comm.all_gather(is_late)))
 

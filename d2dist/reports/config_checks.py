@@ -20,7 +20,7 @@ from d2dist.errors import ConfigError, D2DistError, DataError, first_few
 from d2dist.loader.catalog import dataset_errors_explained, require_registered
 from d2dist.loader.paths import problem_with_paths
 from d2dist.loader.planned import PlannedLoader
-from d2dist.reports.trial_passes import peak_memory
+from d2dist.reports.peak_memory import peak_memory
 from d2dist.run.build import Run, build_run
 from d2dist.settings import Settings, read_settings
 

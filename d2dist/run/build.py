@@ -21,6 +21,7 @@ from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.config import nodes, overrides, train_settings
 from d2dist.config.changes import differences
 from d2dist.config.values import config_values
+from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, require_int
 from d2dist.evaluation.scoring import Evaluation
 from d2dist.hooks.best import BestCheckpoint
@@ -198,8 +199,8 @@ class Run:
         if (epochs := self.loop.max_epochs) is None:
             return
         cfg, generators, loader = self._cfg, rng.capture(), self.train_loader
-        steps = getattr(loader, "steps_per_epoch", None) or steps_per_epoch_of(loader)
-        self.steps_per_epoch = steps
+        own = getattr(loader, "steps_per_epoch", None) or steps_per_epoch_of(loader)
+        self.steps_per_epoch = steps = on_main_rank(lambda: own)  # ranks' samplers may differ
         if not steps:
             raise ConfigError(
                 "train.max_epochs needs a dataset or a loader with a length. Use train.max_iter."
@@ -244,17 +245,14 @@ class Run:
         return self._trainer_of(self.train_loader, self.optimizer, self.ddp_model)
 
     def idle_trainer(self) -> Trainer:
-        """A trainer for timing passes. It has no loader, no DDP and a learning rate of 0."""
+        """A trainer for a trial outside a run. It has no loader and no DDP."""
         has_one = "optimizer" in self._cfg
         optimizer = self.optimizer if has_one else torch.optim.SGD(self.model.parameters(), 0)
-        for group in optimizer.param_groups:
-            group["lr"] = 0.0  # without a warm-up, the real rate may ruin the weights
         return self._trainer_of((), optimizer, self.model)
 
     def _trainer_of(self, loader: Any, optimizer: Any, model: nn.Module) -> Trainer:
-        keys, size = self.model_settings, self.settings.step.micro_batch_size
-        options: Any = {"amp": keys.amp, "precision": keys.precision, "micro_batch_size": size}
-        return Trainer(model, loader, optimizer, **options)
+        keys, step = self.model_settings, vars(self.settings.step)
+        return Trainer(model, loader, optimizer, amp=keys.amp, precision=keys.precision, **step)
 
     @cached_property
     def checkpointer(self) -> Checkpointer:

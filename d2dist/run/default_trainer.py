@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from detectron2 import engine
@@ -18,6 +19,7 @@ from d2dist.hooks.bundle import training_hooks
 from d2dist.hooks.writers import Console
 from d2dist.loader.build import build_train_loader
 from d2dist.loader.planned import PlannedLoader
+from d2dist.settings import StepSettings
 from d2dist.training.ddp import create_ddp_model
 from d2dist.training.trainer import Trainer
 
@@ -32,19 +34,23 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
         apply_new_lr: a resume uses a changed `BASE_LR`, and not the checkpoint's.
         max_bad_samples: how many unreadable samples may be replaced.
         micro_batch_size: the images in one pass, or "auto".
+        speedups: the names of the speed-ups to use, or "auto".
         trainer_class: runs each step.
+        trial: whether what is "auto" is timed on the device.
     """
 
     allow_changes = False
     apply_new_lr = False
     max_bad_samples = 0
     micro_batch_size: int | str = "auto"
+    speedups: Sequence[str] | str = "auto"
     trainer_class = Trainer
+    trial: bool | str = "auto"
 
     def __init__(self, cfg: Any) -> None:
-        trainer = functools.partial(
-            self.trainer_class, amp=cfg.SOLVER.AMP.ENABLED, micro_batch_size=self.micro_batch_size
-        )
+        step = {name: getattr(self, name) for name in vars(StepSettings())}
+        given = {name: value for name, value in step.items() if value != "auto"}
+        trainer = functools.partial(self.trainer_class, amp=cfg.SOLVER.AMP.ENABLED, **given)
         with d2compat.default_trainer_using(create_ddp_model, trainer):
             super().__init__(cfg)
         if isinstance(self.data_loader, PlannedLoader):
@@ -95,6 +101,10 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
             period=self.cfg.SOLVER.CHECKPOINT_PERIOD,
         )
         return kept + self._undo.enter_context(own)
+
+    def before_train(self) -> None:
+        d2compat.stepper_of(self).max_iter = self.max_iter  # which decides whether a trial pays
+        super().before_train()
 
     def resume_or_load(self, resume: bool = True) -> None:
         self.checkpointer.resume_or_load(self.cfg.MODEL.WEIGHTS, resume=resume)

@@ -10,7 +10,6 @@ from detectron2.utils import comm
 from omegaconf import DictConfig
 from torch.utils.data import IterableDataset
 
-from d2dist import d2compat
 from d2dist.batching.micro_batches import require_workable
 from d2dist.config import nodes
 from d2dist.errors import require_even_split, require_int
@@ -51,11 +50,7 @@ def build_loader(node: DictConfig, settings: Settings) -> Any:
 
 
 def arguments_for_a_forecast(node: DictConfig) -> dict[str, Any]:
-    """`build_train_loader`'s arguments in `node`, without a sampler that it cannot seek in."""
+    """`build_train_loader`'s arguments in `node`."""
     keys = [key for key in node if key in nodes.parameters_of(build_train_loader)]
     with dataset_errors_explained():
-        given = {"mapper": None} | {str(key): instantiate(node[key]) for key in keys}
-    if given.get("sampler") is not None and not d2compat.stock_sampler_arguments(given["sampler"]):
-        logger.warning("The config's own sampler cannot be simulated, so a plain shuffle is used.")
-        del given["sampler"]
-    return given
+        return {"mapper": None} | {str(key): instantiate(node[key]) for key in keys}

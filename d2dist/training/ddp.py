@@ -46,6 +46,11 @@ def create_ddp_model(
     return ddp
 
 
+def bare(model: nn.Module) -> nn.Module:
+    """The model inside DDP."""
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
 class _SumOfAll(nn.Module):
     """A dummy model, whose gradients become ready from the last parameter to the first."""
 

@@ -1,34 +1,20 @@
-"""Decides whether a trainer runs its steps in micro-batches, and of which size."""
+"""Whether a trainer runs its steps in micro-batches, and of which size, before any trial."""
 
-import logging
-from functools import partial
 from typing import Any
 
 from torch import nn
 
-from d2dist.batching.auto import FEWEST_PIXELS_ON_A_GPU, Choice, choose_size
+from d2dist import d2compat
+from d2dist.batching.auto import Choice, choose_size
 from d2dist.batching.cost import Padding
-from d2dist.batching.grouping import ByShape, serpentine
+from d2dist.batching.grouping import serpentine
 from d2dist.batching.micro_batches import require_workable, workable_sizes
-from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError
 from d2dist.loader.passes import MicroBatches, image_shapes
 from d2dist.loader.planned import PlannedLoader
+from d2dist.training.ddp import bare
 
-logger = logging.getLogger(__name__)
-
-_NOTICEABLE = 0.02  # a difference in useful share that is above the estimate's noise
-
-
-def settle(size: int | None, model: nn.Module, loader: PlannedLoader) -> None:
-    """Choose the size unless it is given, and have `loader` deal micro-batches of it."""
-    require_runnable(size, model, loader)
-    on_gpu = any(each.device.type != "cpu" for each in model.parameters())
-    choose = partial(choose_for, size, model, loader, on_gpu)
-    # One rank chooses, since ranks with different sizes would repeat and miss samples.
-    choice = choose() if loader.alone else on_main_rank(choose)
-    loader.split_into(choice.size)
-    logger.info(describe(choice, loader))
+_STOCK_MODULES = "detectron2.modeling.", "detectron2.layers.", "torch.nn.modules."
 
 
 def cut(batch: Any, size: int, length: int) -> MicroBatches:
@@ -49,6 +35,22 @@ def cut(batch: Any, size: int, length: int) -> MicroBatches:
     return MicroBatches([batch[n : n + size] for n in range(0, length, size)], 1 / (length // size))
 
 
+def without_empty_means(losses: dict[str, Any], samples: Any, model: nn.Module) -> dict[str, Any]:
+    """A micro-batch's losses, with 0 for the semantic one if none of its pixels has a label.
+
+    detectron2's mean over no pixels is NaN, which a whole batch would seldom have met.
+    """
+    head = getattr(bare(model), "sem_seg_head", None) if "loss_sem_seg" in losses else None
+    if (void := getattr(head, "ignore_value", None)) is None or not isinstance(samples, list):
+        return losses
+    labels = (each.get("sem_seg") if isinstance(each, dict) else None for each in samples)
+    if all(
+        each is not None and each.flatten()[0] == void and (each == void).all() for each in labels
+    ):
+        return losses | {"loss_sem_seg": losses["loss_sem_seg"].nan_to_num()}
+    return losses
+
+
 def require_runnable(size: int | None, model: nn.Module, loader: PlannedLoader) -> None:
     """Refuse a size that cannot work, or `auto` where it must split and should not."""
     batch_size, ranks = loader.sampling.batch_size, loader.sampling.ranks
@@ -65,35 +67,43 @@ def require_runnable(size: int | None, model: nn.Module, loader: PlannedLoader) 
 def choose_for(size: int | None, model: nn.Module, loader: PlannedLoader, on_gpu: bool) -> Choice:
     """`size` if it is given, and otherwise what `auto` makes of this model and loader."""
     batch_size, ranks = loader.sampling.batch_size, loader.sampling.ranks
+    is_even, largest = batch_size % ranks == 0, workable_sizes(batch_size, ranks)[0]
     if size is not None:
-        if size * ranks == batch_size and loader.window_steps == 1 and not loader.saved_split:
-            _warn_if_behind_stock(size, loader)
         return Choice(size, "as given")
-    is_even = batch_size % ranks == 0
-    saved = loader.saved_split
-    if saved and saved.size and saved.ranks == ranks:
-        return Choice(saved.size, "as in the checkpoint")
-    if saved and not saved.size and is_even and (saved.ranks == ranks or saved.sliced):
-        return Choice(None, "as in the checkpoint")
+    if saved := _saved_choice(loader):
+        return saved
     if is_even and loader.window_steps > 1:
         return Choice(None, "auto: the window already groups the steps")
     if batch_size == ranks:
         return Choice(None, "auto: there is nothing to split")
+    if why := reason_not_to_split(model, loader):
+        return Choice(None, f"auto: {why}")
 
-    estimate = loader.estimate(loader.oriented)
-    why = reason_not_to_split(model, loader)
-    if on_gpu and not loader.knows_shapes and is_even:
-        why = why or "a pass's pixels are not known, and a small one is slow on a GPU"
-    if why:
-        choice = Choice(None, why)
-    elif not on_gpu:
-        choice = choose_size(estimate, 1)
+    why = reason_to_ask_first(model)
+    if not is_even and (why or on_gpu):
+        return Choice(largest, "auto: the ranks do not divide the batch", is_open=not why)
+    if on_gpu and not why:
+        return Choice(None, "auto: only a trial can show that a split pays on a GPU", is_open=True)
+    best = choose_size(loader.estimate, loader.oriented)
+    if not why:
+        return Choice(best.size, f"auto: {best.reason}", is_open=True)
+    override = f"d2dist.step.micro_batch_size={best.size or workable_sizes(batch_size, ranks)[1]}"
+    gain = f": {best.reason}" if best.size else ""
+    return Choice(None, f"auto: {why}. If that does no harm, {override} would split{gain}")
+
+
+def _saved_choice(loader: PlannedLoader) -> Choice | None:
+    """A resume keeps its size, unless other ranks cannot share its passes as well as another's."""
+    batch_size, ranks, saved = loader.sampling.batch_size, loader.sampling.ranks, loader.saved_split
+    if saved is None:
+        return None
+    if saved.size is None:
+        is_kept = batch_size % ranks == 0 and (saved.ranks == ranks or saved.sliced)
+    elif saved.ranks == ranks or batch_size % ranks:
+        is_kept = saved.size in workable_sizes(batch_size, ranks)
     else:
-        pixels = estimate.pixels_an_image() if loader.knows_shapes else 0
-        choice = choose_size(estimate, FEWEST_PIXELS_ON_A_GPU / max(1, pixels))
-    if choice.size is None and not loader.oriented:
-        _warn_if_behind_stock(None, loader)
-    return Choice(choice.size, f"auto: {choice.reason}")
+        is_kept = batch_size % (saved.size * ranks) == 0
+    return Choice(saved.size, "as in the checkpoint") if is_kept else None
 
 
 def describe(choice: Choice, loader: PlannedLoader) -> str:
@@ -107,13 +117,14 @@ def describe(choice: Choice, loader: PlannedLoader) -> str:
 
 
 def reason_not_to_split(model: nn.Module, loader: PlannedLoader) -> str | None:
+    """Why `auto` does not split, even if the ranks do not divide the batch."""
     if getattr(model, "static_graph", False) is True:
         return "DDP's static_graph would reduce the gradients after every pass"
     if loader.collate_fn is not None:
         return "a collate_fn may need the whole batch"
     if loader.order_matters:
         return "the sampler's order is kept, as aspect_ratio_grouping=False asks"
-    for name, module in getattr(model, "module", model).named_modules():
+    for name, module in bare(model).named_modules():
         # The base of torch's three BatchNorms, of SyncBatchNorm and of detectron2's own.
         is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
         if is_norm and (module.training or module.running_mean is None):
@@ -121,14 +132,17 @@ def reason_not_to_split(model: nn.Module, loader: PlannedLoader) -> str | None:
     return None
 
 
-def _warn_if_behind_stock(size: int | None, loader: PlannedLoader) -> None:
-    """Warn if one pass a rank, not grouped by orientation, pads more than stock's steps do."""
-    if loader.stock_orients and loader.knows_shapes and isinstance(loader.grouping, ByShape):
-        estimate = loader.estimate(oriented=0)
-        ours, stock = estimate.share(size), estimate.stock_share(loader.grouping)
-        if ours < stock - _NOTICEABLE:
-            logger.warning(
-                f"Unsplit, these steps have a useful share of {ours:.2f}, and stock's have "
-                f"{stock:.2f}. `d2dist plan --measure` shows whether a smaller "
-                f"d2dist.step.micro_batch_size, or d2dist.sampler.group_by=stock, is faster."
-            )
+def reason_to_ask_first(model: nn.Module) -> str | None:
+    """Why `auto` splits only if it must: a part that may compute something over a whole pass.
+
+    detectron2's own heads take means over a pass, and a backbone treats each image alone.
+    """
+    model = getattr(bare(model), "_orig_mod", bare(model))  # what torch.compile has wrapped
+    why = "is not detectron2's own, so splitting may change what it computes"
+    if not d2compat.is_meta_architecture(model):
+        return f"{type(model).__name__} {why}"
+    for name, module in model.named_modules():
+        is_stock = type(module).__module__.startswith(_STOCK_MODULES)
+        if name.partition(".")[0] != "backbone" and (not is_stock or "forward" in vars(module)):
+            return f"{name or 'its forward method'} {why}"
+    return None

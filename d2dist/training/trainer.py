@@ -2,21 +2,26 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from detectron2.engine import SimpleTrainer
 from detectron2.utils import comm
+from torch.nn.parallel import DistributedDataParallel
 
 from d2dist import compat, d2compat
 from d2dist.distributed.shared_errors import on_all_ranks
-from d2dist.errors import NonFiniteLoss, first_few, require_auto_or_int
+from d2dist.errors import NonFiniteLoss, first_few
 from d2dist.loader.passes import MicroBatches, Pass
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.shapes import padding_of
-from d2dist.training.micro_batch_size import cut, require_runnable, settle
+from d2dist.settings import StepSettings
+from d2dist.speedups.registry import Speedups
+from d2dist.training import tuning
+from d2dist.training.micro_batch_size import cut, require_runnable, without_empty_means
+from d2dist.training.reduction import SplitReduction
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +38,15 @@ class Trainer(SimpleTrainer):
         precision: under `amp`, `torch.float16` or `torch.bfloat16`.
         micro_batch_size: the images in one pass. With m, a step computes what detectron2 does on
             total_batch_size / m GPUs. "auto" splits a planned loader's steps where that is faster.
+        speedups: the names of the faster ways to run a pass that are to be used, or "auto".
+        trial: whether the first step times what is "auto". "auto" does on a GPU, in a long run.
     """
 
     precision = torch.float16
+    active_speedups = Speedups()
     _prepared_for: Any = None  # the loader
+    _reduction: SplitReduction | None = None
+    _chosen_speedups: Sequence[str] | None = None  # by a trial or the user, which a resume keeps
     _batch_length: int | None = None  # of an unplanned loader
 
     def __init__(
@@ -48,13 +58,17 @@ class Trainer(SimpleTrainer):
         amp: bool = False,
         precision: torch.dtype | None = None,
         micro_batch_size: int | str = "auto",
+        speedups: Sequence[str] | str = "auto",
+        trial: bool | str = "auto",
     ) -> None:
         super().__init__(model, data_loader, optimizer)
         self.amp, self.precision = amp, precision or self.precision
-        size = require_auto_or_int("micro_batch_size", micro_batch_size)
-        self._size = size if isinstance(size, int) else None
+        self._step = StepSettings.checked(
+            micro_batch_size=micro_batch_size, speedups=speedups, trial=trial
+        )
+        self._taken_early: list[Any] = []  # an unplanned loader's first batch, after a trial
         if isinstance(data_loader, PlannedLoader):
-            require_runnable(self._size, model, data_loader)
+            require_runnable(self._step.size, model, data_loader)
         self._padding = padding_of(model)
         self._device = "cuda" if any(each.is_cuda for each in model.parameters()) else "cpu"
         self.grad_scaler = compat.grad_scaler(self._device, amp and self.precision == torch.float16)
@@ -75,17 +89,20 @@ class Trainer(SimpleTrainer):
         """Decide how the model runs its passes: once for a loader, after any resume has loaded."""
         if self._prepared_for is not self.data_loader:
             self._prepared_for, self._batch_length = self.data_loader, None
-            if isinstance(self.data_loader, PlannedLoader):
-                settle(self._size, self.model, self.data_loader)
+            self.active_speedups, self._chosen_speedups = tuning.settle(
+                self, self._step, self._chosen_speedups, self._peek
+            )
 
     def next_batch(self) -> Any:
         """This rank's part of the next step, in micro-batches if the step is split."""
-        batch = next(d2compat.batches_of(self))
-        if self._size is None or isinstance(batch, MicroBatches):
+        if self._taken_early:
+            return self._taken_early.pop()
+        batch, size = next(d2compat.batches_of(self)), self._step.size
+        if not size or isinstance(self.data_loader, PlannedLoader) or type(batch) is MicroBatches:
             return batch
         if self._batch_length is None:
             self._batch_length = max(on_all_ranks(lambda: isinstance(batch, list) and len(batch)))
-        return cut(batch, self._size, self._batch_length)
+        return cut(batch, size, self._batch_length)
 
     def compute_losses(self, batch: Any) -> Losses:
         """The forward pass. The sum of these is minimised."""
@@ -97,10 +114,9 @@ class Trainer(SimpleTrainer):
         passes = batch.passes() if isinstance(batch, MicroBatches) else [(batch, 1.0)]
         logged: Losses = {}
         for number, (part, weight) in enumerate(passes, 1):
-            # DDP reduces the gradients in the last pass alone, where it can.
-            skip = number < len(passes) and compat.can_skip_reduction(self.model)
-            with self.model.no_sync() if skip else nullcontext():
-                losses = self.run_pass(Pass(part, weight, self._padding), accumulate or number > 1)
+            one = Pass(part, weight, self._padding, is_whole=len(passes) == 1)
+            with self._reducing(number, len(passes)):
+                losses = self.run_pass(one, accumulate or number > 1)
             for name, loss in losses.items():
                 logged[name] = logged.get(name, 0) + weight * loss.detach().double()
         return logged
@@ -109,9 +125,14 @@ class Trainer(SimpleTrainer):
         """Run one forward and one backward pass. Returns its losses, unweighted."""
         autocast = torch.autocast(self._device, self.precision) if self.amp else nullcontext()
         try:
-            with self._gradients_aside(keep=accumulate), autocast:
-                losses = self.compute_losses(one.inputs)
-            self.grad_scaler.scale(one.weight * sum(losses.values())).backward()
+            with self.active_speedups.during_pass(one.inputs) as inputs:
+                with self._gradients_aside(keep=accumulate), autocast:
+                    losses = self.compute_losses(inputs)
+                if not one.is_whole:
+                    losses = without_empty_means(losses, one.inputs, self.model)
+                total: Any = one.weight * sum(losses.values())
+                if one.is_whole or getattr(total, "requires_grad", False):
+                    self.grad_scaler.scale(total).backward()
         except torch.cuda.OutOfMemoryError:
             if shape := one.padded_shape:
                 logger.error("A pass of {} images, padded to {} x {}, does not fit.".format(*shape))
@@ -125,12 +146,27 @@ class Trainer(SimpleTrainer):
 
     def state_dict(self) -> dict[str, Any]:
         scaler = self.grad_scaler.state_dict()  # which is empty while it is disabled
-        return super().state_dict() | ({"grad_scaler": scaler} if scaler else {})
+        state = super().state_dict() | ({"grad_scaler": scaler} if scaler else {})
+        chosen = self._chosen_speedups
+        return state if chosen is None else state | {"speedups": list(chosen)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         if state_dict.get("grad_scaler"):
             self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
+        self._chosen_speedups = state_dict.get("speedups")
+
+    def _peek(self) -> Any:
+        self._taken_early = [self.next_batch()]
+        return self._taken_early[0]
+
+    def _reducing(self, number: int, passes: int) -> AbstractContextManager:
+        if not isinstance(self.model, DistributedDataParallel) or passes == 1:
+            waits = number < passes and compat.can_skip_reduction(self.model)  # as FSDP can
+            return self.model.no_sync() if waits else nullcontext()
+        if self._reduction is None or self._reduction.ddp is not self.model:
+            self._reduction = SplitReduction(self.model)
+        return self._reduction.during_pass(is_last=number == passes)
 
     def _require_finite(self, losses: Losses, batch: Any) -> None:
         """Each rank checks its own losses: the main rank sees only their mean."""

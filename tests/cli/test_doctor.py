@@ -2,10 +2,14 @@ import re
 
 import pytest
 import torch
+from detectron2.config import LazyCall as L
+from detectron2.data import build_detection_train_loader
+from omegaconf import DictConfig
 
-import d2dist
-from d2dist.reports.trial_passes import run_largest_pass
+from d2dist.reports.peak_memory import bytes_of_absent_buckets, run_largest_pass
+from d2dist.run.build import build_run
 from tests.support import PROGRAMS, PYTHON, ROOT, TINY, Command, Script
+from tests.training.micro_models import RECORDS, Mapper, segmentor
 
 
 @pytest.mark.long
@@ -101,15 +105,41 @@ def test_what_train_would_refuse_is_one_problem(run, words, phrase):
     assert "Traceback" not in command.output
 
 
-def test_the_largest_pass_is_the_one_that_is_run():
-    class Model(torch.nn.Linear):
-        def forward(self, batch):
-            seen.append([each["height"] for each in batch])
-            return self.weight.sum()
+def small_run(on_pass, **step):
+    data = {"dataset": L(lambda: RECORDS)(), "mapper": L(Mapper)(), "total_batch_size": 4}
+    average = {"enabled": True, "decay": 0.9}
+    loop = {"max_iter": 1, "eval_period": 0, "log_period": 1, "checkpointer": {"period": 1}}
+    cfg = {
+        "model": L(lambda: segmentor(on_pass=on_pass))(),
+        "dataloader": {"train": L(build_detection_train_loader)(**data)},
+        "optimizer": L(torch.optim.Adam)(params=L(lambda model: model.parameters())(model=None)),
+        "train": {"device": "cpu", "seed": 0, "model_ema": average, **loop},
+        "d2dist": {"step": step},
+    }
+    return build_run(DictConfig(cfg, flags={"allow_objects": True}))
 
-    seen, model = [], Model(1, 1)
-    records = [{"height": 32 * n, "width": 32} for n in range(1, 9)]
-    loader = d2dist.build_train_loader(records, mapper=None, total_batch_size=4, seed=0)
-    loader.split_into(1)
-    run_largest_pass(d2dist.Trainer(model, (), torch.optim.SGD(model.parameters(), 1)), loader)
-    assert seen == [[256]] * 2
+
+def test_the_largest_pass_runs_beside_all_that_a_training_holds(monkeypatch):
+    seen, step = [], torch.optim.Adam.step
+    monkeypatch.setattr(
+        torch.optim.Adam, "step", lambda own: step(own) or seen.append(len(own.state))
+    )
+    run = small_run(
+        lambda images: seen.append((len(images), images[0].numel())), micro_batch_size=1
+    )
+    assert run_largest_pass(run) == "the largest pass, of 1 images"
+    assert seen == [6, (1, 24 * 36)]  # the state of 6 parameters came first
+    assert "average" in vars(run)
+    assert bytes_of_absent_buckets(run) == 8 * sum(p.numel() for p in run.model.parameters())
+
+
+def test_a_pass_that_does_not_fit_is_no_problem_if_a_trial_will_split_it(monkeypatch):
+    def fitting_two(images):
+        if len(images) > 2:
+            raise torch.cuda.OutOfMemoryError
+
+    monkeypatch.setattr("d2dist.training.tuning._is_on_gpu", lambda _: True)
+    monkeypatch.setattr("d2dist.training.tuning._FEWEST_STEPS", 1)
+    assert "of 2 images. Larger ones do not fit" in run_largest_pass(small_run(fitting_two))
+    with pytest.raises(ValueError, match="does not fit on this GPU"):
+        run_largest_pass(small_run(fitting_two, trial=False))

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 import d2dist
 from d2dist.distributed import world
+from d2dist.distributed.step_message import exchange
 from tests.support import on_ranks
 
 STEPS = 6
@@ -41,7 +42,7 @@ def test_a_step_is_one_message_on_a_group_of_its_own(tmp_path, monkeypatch, stre
 
         def noting(real):
             return lambda *args, **options: (
-                sent.append(options.get("group")) or real(*args, **options)
+                sent.append(options.get("group", args[-1])) or real(*args, **options)
             )
 
         class Count(HookBase):
@@ -68,7 +69,14 @@ def test_a_step_is_one_message_on_a_group_of_its_own(tmp_path, monkeypatch, stre
         }
         trainer.register_hooks([*d2dist.training_hooks(checkpointer, dict, **options), Count()])
         checkpointer.resume_or_load("")
-        for name in ("all_reduce", "all_gather", "gather", "broadcast", "all_to_all_single"):
+        for name in (
+            "all_reduce",
+            "all_gather",
+            "gather",
+            "broadcast",
+            "all_to_all_single",
+            "isend",
+        ):
             monkeypatch.setattr(dist, name, noting(getattr(dist, name)))
         trainer.train(0, STEPS)
         assert world.own_group() not in (dist.group.WORLD, comm._get_global_gloo_group())
@@ -76,6 +84,17 @@ def test_a_step_is_one_message_on_a_group_of_its_own(tmp_path, monkeypatch, stre
 
     # A stream sends one of its own. Rank 0 has 1 pixel a step, and waits for the 4 of rank 1.
     assert on_ranks(2, check) == [([1 + stream] * (STEPS - 2), share) for share in (5 / 8, None)]
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("ranks", [1, 2, 3, 7])
+def test_every_rank_gets_every_message(ranks):
+    def check(rank):
+        found = [exchange(rank=rank, step=step - 2**62) for step in range(3)]
+        return [{name: each.tolist() for name, each in one.items()} for one in found]
+
+    expected = [{"rank": [*range(ranks)], "step": [n - 2**62] * ranks} for n in range(3)]
+    assert on_ranks(ranks, check) == [expected] * ranks
 
 
 def test_workers_are_forked_on_every_python():

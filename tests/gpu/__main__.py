@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from d2dist.compat import TORCH
+from d2dist.settings import SPEEDUPS
 from d2dist.synthetic import draw_dataset
 from tests import support
 from tests.runs import Run
@@ -58,6 +59,20 @@ class OnOneGpu(unittest.TestCase):
         self.start(self.training, "train.amp.enabled=true").succeeds()
         self.assertIn("segm/AP", self.training.metrics()[-1])
         self.assertEqual("grad_scaler" in self.training.checkpoint()["trainer"], not args.cpu)
+
+    def test_every_speed_up_passes_the_trials_check_of_its_gradients(self):
+        output = (
+            self.start(self.training, "d2dist.step.trial=true", NORM="FrozenBN").succeeds().output
+        )
+        self.assertNotRegex(output, "it fails|not stock's")
+        self.assertRegex(output, r"\nfold_norms .* ms")
+        self.assertEqual("\nprefetch " in output, not args.cpu)
+
+    def test_every_speed_up_trains_under_amp(self):
+        words = f"d2dist.step.speedups=[{','.join(SPEEDUPS)}]", "train.amp.enabled=true"
+        output = self.start(self.training, *words, NORM="FrozenBN").succeeds().output
+        self.assertIn("Speed-ups: fold_norms", output)
+        self.assertEqual(self.training.checkpoint()["trainer"]["speedups"], list(SPEEDUPS))
 
     @unittest.skipIf(args.cpu and TORCH < (2, 3), "its NMS has no autocast on the CPU")
     def test_one_rank_trains_in_bfloat16(self):

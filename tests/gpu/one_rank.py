@@ -49,7 +49,7 @@ def check_collectives():
     assert values.tolist() == list(range(9))
 
 
-def check_that_a_step_waits_for_no_gpu():
+def check_that_the_update_and_the_message_wait_for_no_gpu():
     model = torch.nn.Linear(4, 4).to(DEVICE)
     ddp, average = DistributedDataParallel(model), MovingAverage(model, 0.9)
     optimizer = torch.optim.AdamW(model.parameters(), fused=ON_GPU)
@@ -87,6 +87,6 @@ if __name__ == "__main__":
     info = RankInfo(0, 1, socket.gethostname(), backend, gpus)
     with lifecycle.connected(detect(os.environ, launcher="local"), info, settings, print):
         check_collectives()
-        check_that_a_step_waits_for_no_gpu()
+        check_that_the_update_and_the_message_wait_for_no_gpu()
         check_that_a_busy_gpu_counts_as_waiting()
     assert not dist.is_initialized()

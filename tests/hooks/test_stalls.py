@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from detectron2.engine import CallbackHook, SimpleTrainer
+from detectron2.engine import CallbackHook, IterationTimer, SimpleTrainer
 
 import d2dist
 from d2dist import d2compat
@@ -111,6 +111,25 @@ def test_a_stock_trainer_saves_too_and_logs_its_wait(tmp_path):
 
     assert on_ranks(1, check) == [[True] * 3]
     assert weights(tmp_path) == {"model_0000002": -3}
+
+
+def test_the_logged_time_holds_the_wait_for_another_ranks_data(tmp_path):
+    def check(rank):
+        batches = (time.sleep(0.1 * rank) or [0] for _ in range(6))
+        trainer = SimpleTrainer(
+            model := Descending(), batches, torch.optim.SGD(model.parameters(), 0)
+        )
+        trainer.data_loader = torch.utils.data.DataLoader([])  # a kind that is loaded ahead
+        d2compat.replace_batches(trainer, batches)
+        checkpointer = d2dist.Checkpointer(model, str(tmp_path), trainer=trainer)
+        own = d2dist.training_hooks(
+            checkpointer, dict, max_iter=6, eval_period=0, period=9, writers=[]
+        )
+        trainer.register_hooks([IterationTimer(), *own])
+        trainer.train(0, 6)
+        return trainer.storage.history("time").median(4)
+
+    assert min(on_ranks(2, check)) > 0.05
 
 
 def test_data_that_a_hook_renews_has_not_failed(tmp_path):

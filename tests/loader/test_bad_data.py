@@ -43,7 +43,8 @@ def test_a_bad_image_is_named_with_its_rank_and_the_fix(dicts, tmp_path, problem
 
 def test_it_is_replaced_the_same_way_on_any_ranks_and_counts_once(dicts, tmp_path, caplog):
     dataset, options = damaged(dicts, tmp_path, "truncated"), {"max_bad_samples": 1}
-    whole = joined([contents(dataset, window_steps=1, **options)])
+    options["window_steps"] = 1
+    whole = joined([contents(dataset, **options)])
     assert (4 in ids(whole), caplog.text.count("bad.jpg")) == (False, 1)
     thirds = [contents(dataset, rank=n, world_size=3, num_workers=2, **options) for n in range(3)]
     assert joined(thirds) == whole

@@ -94,7 +94,8 @@ def test_stock_samplers_keep_their_meaning(dicts):
     assert draws(samplers.TrainingSampler(40, seed=3), 9) != draws(
         samplers.TrainingSampler(40, seed=4), 9
     )
-    assert sorted(draws(samplers.TrainingSampler(40, shuffle=False), 2)) == list(range(1, 9))
+    ordered = draws(samplers.TrainingSampler(40, shuffle=False), 10)
+    assert (sorted(ordered), max(ordered[:4]) < 9) == (list(range(1, 41)), True)
     subset = samplers.RandomSubsetTrainingSampler(40, 0.3)
     assert Counter(draws(subset, 6)) == {index + 1: 2 for index in take(subset, 12)}
     repeats = samplers.RepeatFactorTrainingSampler(torch.tensor([5.0] + [1.0] * 39))

@@ -14,7 +14,7 @@ from PIL import Image
 
 import d2dist
 from d2dist import build_train_loader
-from d2dist.training.micro_batch_size import choose_for
+from d2dist.training.micro_batch_size import reason_not_to_split
 from tests.loader.mappers import Custom, resize, stock
 from tests.loader.test_shapes import take
 from tests.loader.test_side_effects import Zoom
@@ -140,16 +140,27 @@ class OneToThree(torch.utils.data.Sampler):
 MIXED = [{"id": n, "height": 40 + n, "width": 90 - 2 * n} for n in range(32)]
 
 
-@pytest.mark.parametrize(("orients", "size"), [(True, None), (False, None), (False, 2)])
+@pytest.mark.parametrize(("orients", "size"), [(True, 2), (False, None), (False, 2)])
 def test_a_users_sampler_keeps_its_steps_and_their_order(orients, size):
     def check(_):
         options = {"total_batch_size": 8, "num_workers": 2, "aspect_ratio_grouping": orients}
         loader = build_train_loader(MIXED, mapper=None, sampler=OneToThree(), **options)
-        assert (choose_for(None, torch.nn.Identity(), loader, False).size is None) != orients
+        assert (reason_not_to_split(torch.nn.Identity(), loader) is None) == orients
         loader.split_into(size)
-        assert [each["id"] for batch in take(loader, 70) for each in batch] == take(
-            OneToThree(), 280
-        )
+        ours = [[each["id"] for each in batch] for batch in take(loader, 70)]
+        theirs = np.reshape(take(OneToThree(), 280), (70, 4)).tolist()
+        assert list(map(sorted, ours)) == list(map(sorted, theirs))
+        assert orients or ours == theirs
+
+    on_ranks(2, check)
+
+
+def test_unsplit_a_users_sampler_gives_stocks_very_batches():
+    def check(_):
+        options = {"mapper": None, "sampler": OneToThree(), "total_batch_size": 8}
+        stock = take(build_detection_train_loader(MIXED, **options), 90)
+        assert take(build_train_loader(MIXED, **options, num_workers=2), 90) == stock
+        assert take(build_train_loader(MIXED, **options, start_step=71), 19) == stock[71:]
 
     on_ranks(2, check)
 

@@ -83,7 +83,7 @@ def test_an_augmentation_keeps_its_generator_and_its_caches(dicts):
     loader = build_train_loader(
         dicts, mapper=stock(paste := Paste(), resize()), total_batch_size=4, num_workers=2
     )
-    assert 0 < loader.estimate(0).share(1) <= 1
+    assert 0 < loader.estimate.share(1) <= 1
     assert (loader.knows_shapes, background.cache_info().currsize) == (True, 0)
     take(loader, 3)
     assert (paste.cache, paste.own.getstate()) == ({}, random.Random(0).getstate())

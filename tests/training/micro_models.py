@@ -4,6 +4,9 @@ import detectron2.data.transforms as T
 import numpy as np
 import torch
 import torch.distributed as dist
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import Backbone, SemanticSegmentor
+from detectron2.modeling.meta_arch.semantic_seg import SemSegFPNHead
 from detectron2.structures import ImageList
 from torch import nn
 
@@ -24,6 +27,7 @@ class Mapper:
         return {
             **record,
             "image": torch.full((1, *shape), np.sin(record["id"]), dtype=torch.double),
+            "sem_seg": torch.full(shape, record["id"] % 2),
         }
 
 
@@ -56,6 +60,33 @@ class Model(nn.Module):
             dist.all_reduce(torch.ones(1))
             features.register_hook(lambda _: dist.all_reduce(torch.ones(2)))
         return {"loss_a": (features.mean() - 1).square(), "loss_b": features.amax().exp()}
+
+
+class OwnBackbone(Backbone):
+    """It calls `on_pass` with each batch of images, and notes their shape."""
+
+    def __init__(self, norm=None, on_pass=len):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(1, 2, 3, padding=1), norm or nn.Identity()
+        self.on_pass, self.dropout = on_pass, nn.Dropout(0.2)
+
+    def forward(self, images):
+        self.on_pass(images)
+        return {"p": self.dropout(self.norm(self.conv(images)))}
+
+
+def segmentor(**options):
+    """The smallest of detectron2's own meta-architectures, on a backbone of the user's own."""
+    torch.manual_seed(0)
+    head = SemSegFPNHead(
+        {"p": ShapeSpec(channels=2, stride=1)},
+        num_classes=2,
+        conv_dims=2,
+        common_stride=1,
+        ignore_value=255,
+    )
+    parts = {"backbone": OwnBackbone(**options), "sem_seg_head": head}
+    return SemanticSegmentor(**parts, pixel_mean=[0.0], pixel_std=[1.0]).double()
 
 
 def ids(batch):

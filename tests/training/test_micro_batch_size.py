@@ -3,50 +3,80 @@
 import itertools
 import json
 import logging
+from functools import partial
 
 import pytest
 import torch
 from detectron2.data.samplers import TrainingSampler
 from detectron2.layers import FrozenBatchNorm2d
+from detectron2.modeling import GeneralizedRCNN, StandardROIHeads
 from torch import nn
 
 from d2dist import Trainer
 from d2dist.training.micro_batch_size import choose_for
-from tests.training.micro_models import RECORDS, Mapper, Model, ids, loader
+from tests.speedups.detectors import detector
+from tests.training.micro_models import RECORDS, Mapper, Model, ids, loader, segmentor
 
 COCO = Mapper(tuple(range(480, 801, 32)))
 
 
 def auto(ranks, total, on_gpu=False, model=None, mapper=COCO, **options):
     data = loader(total, mapper, rank=0, world_size=ranks, **options)
-    return choose_for(None, model or Model(), data, on_gpu)
+    return choose_for(None, model or segmentor(), data, on_gpu)
 
 
 @pytest.mark.parametrize(
     ("ranks", "total", "on_cpu", "on_gpu"),
-    [(8, 16, 1, None), (4, 16, 1, 2), (3, 16, 1, 2), (1, 16, 2, 2), (16, 16, None, None)],
+    [(8, 16, 1, None), (4, 16, 1, None), (3, 16, 1, 4), (1, 16, 2, None), (16, 16, None, None)],
 )
-def test_a_gpu_keeps_two_images_of_cocos_size_in_a_pass(ranks, total, on_cpu, on_gpu):
+def test_without_a_trial_a_gpu_splits_only_where_it_must(ranks, total, on_cpu, on_gpu):
     assert auto(ranks, total).size in (on_cpu, on_cpu and 1)
     assert auto(ranks, total, True).size == on_gpu
 
 
-def test_small_images_are_split_on_a_gpu_only_if_the_ranks_need_it():
-    assert auto(2, 16, True, mapper=Mapper()).size is None
-    assert auto(3, 16, True, mapper=Mapper()).size == 4
+def with_own(part, kind):
+    owner = (model := detector()).get_submodule(part)
+    owner.__class__ = type("Own", (kind,), {"__module__": __name__})
+    return model
+
+
+def with_own_forward():
+    head = (model := detector()).roi_heads.box_head
+    head.forward = partial(head.forward)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "part"),
+    [
+        (Model, "Model"),
+        (partial(with_own, "", GeneralizedRCNN), "Own"),
+        (partial(with_own, "roi_heads", StandardROIHeads), "roi_heads"),
+        (with_own_forward, "roi_heads.box_head"),
+    ],
+)
+def test_a_model_of_ones_own_is_split_only_if_it_must_be(build, part):
+    choice = auto(2, 16, model=build())
+    assert (choice.size, choice.is_open) == (None, False)
+    assert f"{part} is not detectron2's own" in choice.reason
+    assert "d2dist.step.micro_batch_size=1 would split" in choice.reason
+    assert auto(3, 16, model=build())[::2] == (4, False)
 
 
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"model": Model(norm=nn.BatchNorm2d(2))}, "batch statistics, in norm"),
-        ({"model": Model(norm=nn.SyncBatchNorm(2))}, "batch statistics"),
-        ({"model": Model(norm=nn.BatchNorm2d(2, track_running_stats=False).eval())}, "statistics"),
+        ({"model": segmentor(norm=nn.BatchNorm2d(2))}, "batch statistics, in backbone.norm"),
+        ({"model": segmentor(norm=nn.SyncBatchNorm(2))}, "batch statistics"),
+        (
+            {"model": segmentor(norm=nn.BatchNorm2d(2, track_running_stats=False).eval())},
+            "statistics",
+        ),
         ({"square_size": 1344}, "gain next to nothing"),
         ({"window_steps": 8}, "window"),
         ({"group_by": "length", "length": "width"}, "window"),
         ({"collate_fn": list}, "collate_fn"),
-        ({"on_gpu": True, "mapper": lambda record: record}, "pixels are not known"),
+        ({"on_gpu": True}, "only a trial"),
     ],
 )
 def test_what_is_not_split(options, reason):
@@ -58,27 +88,21 @@ def test_what_is_not_split(options, reason):
 @pytest.mark.parametrize(
     "options",
     [
-        {"model": Model(norm=FrozenBatchNorm2d(2))},
-        {"model": Model(norm=nn.BatchNorm2d(2).eval())},
+        {"model": segmentor(norm=FrozenBatchNorm2d(2))},
+        {"model": segmentor(norm=nn.BatchNorm2d(2).eval())},
         {"group_by": "length", "length": lambda record: 1 + record["id"], "window_steps": 1},
         {"sampler": range(240)},
+        {"model": detector()},
+        {"model": detector("retinanet")},
     ],
-    ids=["FrozenBN", "BN in eval mode", "lengths", "own sampler"],
+    ids=["FrozenBN", "BN in eval mode", "lengths", "own sampler", "Mask R-CNN", "RetinaNet"],
 )
 def test_what_is_split(options):
     assert auto(2, 16, **options).size in (1, 2)
 
 
 def test_the_seed_has_no_say():
-    assert len({auto(4, 16, True, seed=seed) for seed in range(3)}) == 1
-
-
-def test_unsplit_steps_that_pad_more_than_stocks_get_a_warning(caplog):
-    auto(8, 16, True)
-    assert not caplog.text
-    auto(3, 24, model=Model(norm=nn.BatchNorm2d(2)), mapper=Mapper((800,)))
-    choose_for(16, Model(), loader(16, COCO), on_gpu=True)
-    assert caplog.text.count("and stock's have") == 2
+    assert len({auto(4, 16, seed=seed) for seed in range(3)}) == 1
 
 
 def test_batch_statistics_are_split_only_on_request(caplog):
@@ -89,11 +113,12 @@ def test_batch_statistics_are_split_only_on_request(caplog):
     assert "as 3 micro-batches of 2 images (as given)" in caplog.text
 
 
-def steps(ranks, total=12, *, size="auto", norm=False, state=None, count=6, **options):
+def steps(ranks, total=12, *, size="auto", norm=False, state=None, count=6, kind=None, **options):
     """The images of each step, and the loader's state after them. The ranks take turns."""
     found = [[] for _ in range(count)]
     for rank in range(ranks):
-        model = Model(norm=nn.BatchNorm2d(2).double() if norm else None)
+        model, seen = (kind or segmentor)(norm=nn.BatchNorm2d(2).double() if norm else None), []
+        model.register_forward_pre_hook(lambda _, inputs, seen=seen: seen.extend(inputs[0]))
         data = loader(total, rank=rank, world_size=ranks, **options)
         trainer = Trainer(
             model, data, torch.optim.SGD(model.parameters(), 0), micro_batch_size=size
@@ -102,16 +127,17 @@ def steps(ranks, total=12, *, size="auto", norm=False, state=None, count=6, **op
             data.load_state_dict(state)
         for step in found:
             trainer.train(0, 1)
-            step += {each["id"] for batch in model.seen for each in batch}
-            model.seen.clear()
+            step += {each["id"] for each in seen}
+            seen.clear()
     return list(map(sorted, found)), json.loads(json.dumps(data.state_dict()))
 
 
-def test_a_step_is_the_plain_draw_unless_it_is_unsplit_on_one_or_two_ranks():
+def test_a_step_is_the_plain_draw_unless_it_is_unsplit_and_would_pad_more():
     plain = steps(1, norm=True, window_steps=1)[0]
-    for ranks, options in [(1, {}), (2, {}), (5, {}), (3, {"norm": True}), (2, {"size": 6})]:
+    for ranks, options in [(1, {}), (2, {}), (5, {}), (2, {"size": 3}), (12, {})]:
         assert steps(ranks, **options)[0] == plain
     assert steps(2, norm=True, aspect_ratio_grouping=False)[0] == plain
+    assert steps(2, size=6) == steps(2, norm=True)
     for ranks in (1, 2):
         assert steps(ranks, norm=True)[0] != plain
         batches = itertools.islice(loader(rank=0, world_size=ranks), 19)
@@ -119,7 +145,7 @@ def test_a_step_is_the_plain_draw_unless_it_is_unsplit_on_one_or_two_ranks():
 
 
 def test_a_sampler_that_does_not_shuffle_keeps_its_steps():
-    data = loader(sampler=TrainingSampler(len(RECORDS), shuffle=False))
+    data = loader(sampler=TrainingSampler(len(RECORDS), shuffle=False), aspect_ratio_grouping=False)
     assert ids(list(itertools.islice(data, 2))[1]) == list(range(12, 24))
 
 
@@ -130,13 +156,14 @@ def test_a_resume_on_any_ranks_has_the_same_steps(norm, ranks, size):
     assert steps(ranks, norm=norm, size=size, state=state, count=4)[0] == steps(2, norm=norm)[0][2:]
 
 
-def test_a_resume_on_as_many_ranks_keeps_the_size_unless_one_is_given():
+def test_a_resume_keeps_the_size_unless_one_is_given_or_the_ranks_cannot_share_it():
     _, state = steps(2, size=3, count=1)
     sizes = [
         steps(ranks, size=size, state=state, count=1)[1]["split"]["size"]
-        for ranks, size in [(2, "auto"), (2, 2), (4, "auto")]
+        for ranks, size in [(2, "auto"), (2, 2), (4, "auto"), (3, "auto")]
     ]
-    assert sizes == [3, 2, 1]
+    assert sizes == [3, 2, 3, 1]
+    assert steps(1, state=state, count=1, kind=Model)[1]["split"]["size"] == 3
     (data := loader(rank=0, world_size=2)).load_state_dict(state)
     assert data.state_dict() == state  # for a stop before the first step
 

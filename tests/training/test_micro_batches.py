@@ -1,17 +1,19 @@
 """What a split step computes."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
 from detectron2.engine import SimpleTrainer
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from d2dist import Trainer, UsefulShare, create_ddp_model
 from d2dist.training.clipping import clip_gradients
 from tests.support import on_ranks
-from tests.training.micro_models import Model, ids, loader
+from tests.training.micro_models import Mapper, Model, ids, loader, segmentor
 
 STEPS = 3
 
@@ -58,6 +60,50 @@ def test_any_ranks_compute_what_stock_does_with_one_micro_batch_on_each(branch):
             assert_same(other["weights"], expected["weights"])
 
 
+class Branching(Model):
+    """It uses its head only for some images, as a mask head does, in a way of its own."""
+
+    def __init__(self, way, collective=False):
+        super().__init__(collective=collective)
+        self.way, self.head = way, torch.nn.Linear(1, 1).double()
+        self.register_buffer("shared", torch.zeros(1))
+
+    def forward(self, batch):
+        ones = torch.ones(1, 1, dtype=torch.double, requires_grad=True)
+        rare = (
+            partial(checkpoint, self.head, use_reentrant=True)
+            if "checkp" in self.way
+            else self.head
+        )
+        if any(each["id"] % 2 for each in batch):
+            return super().forward(batch) | {"loss_rare": rare(ones).square().sum()}
+        if self.way == "no loss at all":
+            return dict.fromkeys(["loss_a", "loss_b", "loss_rare"], ones.detach().sum())
+        return super().forward(batch) | {"loss_rare": 0 * ones.detach().sum()}
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize(
+    ("way", "collective", "ddp"),
+    [
+        ("plain", False, {}),
+        ("plain", True, {"bucket_cap_mb": 1e-6}),
+        ("plain", False, {"gradient_as_bucket_view": True, "bucket_cap_mb": 1e-6}),
+        ("checkpointed", False, {}),
+        ("no loss at all", False, {}),
+        ("no loss at all", False, {"find_unused_parameters": True}),
+    ],
+    ids=str,
+)
+def test_a_branch_that_some_passes_skip_trains_as_on_one_rank(way, collective, ddp):
+    def run(_):
+        return train(Branching(way, collective), loader(), 1, **ddp)
+
+    main, other = on_ranks(2, run)
+    assert_same(main, run(0))
+    assert_same(other["weights"], main["weights"])
+
+
 @pytest.mark.parametrize(
     "ddp", [{"static_graph": True}, {"gradient_as_bucket_view": True}], ids=str
 )
@@ -93,6 +139,18 @@ def test_a_dummy_pass_counts_as_waste():
         return trainer.storage.latest().get("useful_share")
 
     assert on_ranks(2, share)[0][0] == 3 / 4
+
+
+def test_an_image_without_labels_may_have_a_pass_to_itself():
+    class Unlabelled(Mapper):
+        def __call__(self, record):
+            sample = super().__call__(record)
+            sample["sem_seg"][:] = 255 * (record["id"] % 2)
+            return sample
+
+    found = train(segmentor(), loader(mapper=Unlabelled()), "auto")
+    assert all(0 < loss < 1 for loss in found["losses"]["total_loss"])
+    assert all(each.isfinite().all() for each in found["weights"].values())
 
 
 def test_a_model_may_use_its_inputs_up():

@@ -1,0 +1,1 @@
+"""Faster ways to compute the same pass: one file for each, behind `protocol.Speedup`."""

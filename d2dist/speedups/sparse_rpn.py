@@ -1,0 +1,84 @@
+"""`sparse_rpn`: backpropagate through the RPN's convolution only where there is a gradient.
+
+The RPN's loss samples 256 of an image's anchors, so the gradient is zero at nearly every position.
+Stock's backward pass still convolves the whole of each feature map, twice.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from detectron2.layers import Conv2d
+from detectron2.modeling.proposal_generator.rpn import StandardRPNHead
+from torch import nn
+from torch.nn.grad import conv2d_input, conv2d_weight
+
+from d2dist.speedups.protocol import Speedup, Temporary, swapped
+
+# On a smaller map, the dense backward pass costs less than finding the gradient's positions.
+_FEWEST_POSITIONS = 4096
+_LARGEST_SHARE = 0.1
+
+
+class SparseRpn(Speedup):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        heads = [each for each in model.modules() if isinstance(each, StandardRPNHead)]
+        self._convs = [each for head in heads for each in head.modules() if _is_plain_3x3(each)]
+
+    def suits(self) -> bool:
+        return bool(self._convs)
+
+    @contextlib.contextmanager
+    def during_pass(self, inputs: Any) -> Iterator[Any]:
+        with swapped(self._convs, _SparseConv2d):
+            yield inputs
+
+
+class _SparseConv2d(Conv2d, Temporary):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.numel() < _FEWEST_POSITIONS * self.in_channels or not _is_plain_3x3(self):
+            return super().forward(x)
+        x = _Convolve.apply(x, self.weight, self.bias)
+        return x if self.activation is None else self.activation(x)
+
+
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        # Detached, or autocast would cache casts that have no gradient, and use them again.
+        return torch.conv2d(x, weight.detach(), None if bias is None else bias.detach(), padding=1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+        # Under AMP, the forward pass ran in the gradient's type. Autograd casts the results back.
+        x, weight = (each.to(grad.dtype) for each in ctx.saved_tensors)
+        _, height, width = (is_used := grad.any(dim=1)).shape
+        image, row, column = is_used.nonzero()[:, :, None, None].unbind(1)
+        if len(image) > _LARGEST_SHARE * is_used.numel():  # a loss that samples no anchors
+            of_x = conv2d_input(x.shape, weight, grad, padding=1)
+            of_weight = conv2d_weight(x, weight.shape, grad, padding=1)
+            return of_x, of_weight, grad.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+
+        # Each used position saw a 3 x 3 patch of the input. Its part beyond the edge is padding.
+        offsets = torch.arange(-1, 2, device=x.device)
+        rows, columns = row + offsets[:, None], column + offsets
+        patch = image, rows.clamp(0, height - 1), columns.clamp(0, width - 1)
+        is_inside = ((patch[1] == rows) & (patch[2] == columns))[..., None]
+        grads = grad.permute(0, 2, 3, 1)[image, row, column].flatten(1)
+        patches = x.permute(0, 2, 3, 1)[patch] * is_inside
+
+        of_weight = torch.einsum("po,phwi->oihw", grads, patches)
+        of_patches = torch.einsum("po,oihw->phwi", grads, weight) * is_inside
+        of_x = torch.zeros_like(x)
+        of_x.permute(0, 2, 3, 1).index_put_(patch, of_patches, accumulate=True)
+        return of_x, of_weight, grads.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def _is_plain_3x3(conv: nn.Module) -> bool:
+    if not isinstance(conv, Conv2d) or conv.norm is not None or conv.groups != 1:
+        return False
+    return conv.kernel_size == (3, 3) and conv.stride == conv.padding == conv.dilation == (1, 1)

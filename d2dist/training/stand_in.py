@@ -1,0 +1,118 @@
+"""Runs a trainer's passes outside its training, for a trial or `doctor`, and leaves no trace."""
+
+import contextlib
+import copy
+import logging
+import time
+from typing import Any
+
+import torch
+from detectron2.utils.events import EventStorage, get_event_storage
+from torch import nn
+
+from d2dist import compat, rng
+from d2dist.distributed import world
+from d2dist.model_state import left_as_it_was
+from d2dist.speedups import gradients
+from d2dist.speedups.registry import Speedups
+from d2dist.training.ddp import bare
+
+_TRAINERS_LOGGER = logging.getLogger("d2dist.training.trainer")
+_LOSS_SCALE = 128.0  # float16 overflows at a new scaler's 65,536
+_TF32_EPS, _LEAST_NUDGE = 2**-10, 1e-6
+
+
+class StandIn(contextlib.ExitStack):
+    """A copy of a trainer, whose model runs without DDP and without other ranks.
+
+    Until it is closed, the model holds aliases of its parameters. These share the weights' memory,
+    but not the gradients, nor the hooks by which DDP would count the passes.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__()
+        self.model = bare(trainer.model)
+        aliases = {id(each): _alias(each) for each in self.model.parameters()}
+        self._aliases = list(aliases.values())
+        self._trained = [each for each in self._aliases if each.requires_grad]
+        self._weights = [each.detach().to("cpu", copy=True) for each in self._aliases]
+        self._on_gpu = any(each.is_cuda for each in self._aliases)
+        self._trainer = own = copy.copy(trainer)
+        own.model, own.optimizer = self.model, torch.optim.SGD(self._aliases, lr=0)
+        device, scales = "cuda" if self._on_gpu else "cpu", trainer.grad_scaler.is_enabled()
+        own.grad_scaler = compat.grad_scaler(device, scales, init_scale=_LOSS_SCALE)
+        with contextlib.ExitStack() as undo:
+            undo.callback(own.optimizer.zero_grad)
+            undo.callback(self._restore_weights)
+            for held in map(compat.parameters_in, self.model.modules()):
+                undo.callback(held.update, held.copy())
+                held.update({name: aliases[id(p)] for name, p in held.items() if p is not None})
+            undo.callback(self._state_like(trainer.optimizer, aliases).clear)
+            self._restore_weights()
+            self.push(undo.pop_all())
+
+    def run(
+        self, batch: Any, speedups: Speedups, *, is_nudged: bool = False
+    ) -> tuple[float, gradients.Gradients]:
+        """The seconds that the passes of `batch` take, and a sample of their gradients."""
+        batch, self._trainer.active_speedups = copy.deepcopy(batch), speedups
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(world.alone())
+            undo.enter_context(EventStorage(_iteration()))
+            undo.enter_context(rng.seeded(0))
+            # A pass that does not fit is a finding here, and no error.
+            undo.enter_context(compat.patched(_TRAINERS_LOGGER, disabled=True))
+            if is_nudged:
+                undo.callback(self._restore_weights)
+                self._nudge_weights()
+            undo.enter_context(left_as_it_was(self.model))
+            start = self._clock()
+            self._trainer.backward(batch)
+            return self._clock() - start, gradients.sample(self._trained)
+
+    def _state_like(self, optimizer: Any, aliases: dict[int, Any]) -> dict:
+        """Make the gradients and the state that `optimizer` will have, for the memory's sake."""
+        for each in self._trained:
+            each.grad = torch.zeros_like(each)
+        try:
+            with world.alone(), rng.seeded(0):
+                if not optimizer.state:
+                    twin = copy.deepcopy(optimizer, dict(aliases))
+                    twin.step()
+                    return twin.state
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except Exception:
+            pass  # an optimizer of another kind cannot be copied or stepped so, and is left out
+        return {}
+
+    def _nudge_weights(self) -> None:
+        """Move each weight by about one rounding in the precision that the passes compute in."""
+        eps = _TF32_EPS if self._on_gpu and torch.backends.cudnn.allow_tf32 else _LEAST_NUDGE
+        eps = max(eps, torch.finfo(self._trainer.precision).eps * self._trainer.amp)
+        with rng.seeded(1):
+            for each in (each.data for each in self._aliases if each.is_floating_point()):
+                most = max(eps, torch.finfo(each.dtype).eps)
+                each.mul_(torch.empty_like(each).uniform_(1 - most, 1 + most))
+
+    def _restore_weights(self) -> None:
+        for alias, weight in zip(self._aliases, self._weights, strict=True):
+            alias.data.copy_(weight)
+
+    def _clock(self) -> float:
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def _alias(parameter: nn.Parameter) -> nn.Parameter:
+    alias = nn.Parameter(parameter.data, parameter.requires_grad)
+    vars(alias).update(vars(parameter))
+    return alias
+
+
+def _iteration() -> int:
+    try:
+        return get_event_storage().iter
+    except AssertionError:  # outside a training
+        return 0

@@ -1,0 +1,130 @@
+"""Runs a trial's jobs on a trainer's own model and batches."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from detectron2.utils import comm
+
+from d2dist.distributed.shared_errors import on_all_ranks, on_main_rank
+from d2dist.launcher import lifecycle
+from d2dist.loader.planned import PlannedLoader
+from d2dist.loader.typical import TypicalSteps
+from d2dist.speedups import trial
+from d2dist.speedups.gradients import Gradients
+from d2dist.speedups.registry import Speedups
+from d2dist.speedups.trial import Cost, Failed, Job, Result, Row, Trial
+from d2dist.training.stand_in import StandIn
+
+_RANKS_THAT_DIFFER = 4  # in the steps that they time. More would reach untypical ones
+_SPARE_MEMORY = 0.05  # of a GPU, which a speed-up must leave free in the largest pass
+_CLOSING_S = 1.0
+
+
+def run_trial(
+    trainer: Any,
+    data: Any,
+    untimed: Result,
+    sizes: Sequence[int],
+    candidates: Sequence[str],
+    steps_left: float,
+) -> Result:
+    """Choose among `sizes`, the largest first, and the speed-ups. Every rank must call this.
+
+    Args:
+        data: a planned loader, or else this rank's first batch.
+        steps_left: infinite if the trial is to run whether or not it pays.
+    """
+    start = time.monotonic()
+    deadline = start + min(trial.LONGEST_S, lifecycle.limits.timeout_s / 2) - _CLOSING_S
+    with contextlib.ExitStack() as undo:
+        undo.callback(_forget_gpu_memory)
+        jobs = _Jobs(trainer, data, _spread(sizes, untimed.size), deadline)
+        if why := next(filter(None, on_all_ranks(partial(jobs.open, undo))), None):
+            result = Result(untimed.size, untimed.speedups, [Row("the trial", None, why)])
+        else:
+            costs = on_main_rank(jobs.costs)
+            result = Trial(jobs.measure, costs, deadline).run(untimed, candidates, steps_left)
+    result.seconds = time.monotonic() - start
+    return result
+
+
+class _Jobs:
+    """Runs a trial's jobs on this rank. Whatever goes wrong in one is that job's failure alone."""
+
+    def __init__(self, trainer: Any, data: Any, sizes: list[int], deadline: float) -> None:
+        self._trainer, self._data, self._sizes, self._deadline = trainer, data, sizes, deadline
+        self._first_place = trial.TURNS * (comm.get_rank() % _RANKS_THAT_DIFFER)
+        self._steps: TypicalSteps | None = None
+
+    def open(self, undo: contextlib.ExitStack) -> str | None:
+        """Prepare the jobs, until `undo` closes. Returns why that failed, if it did."""
+        try:
+            with _as_failure():
+                if isinstance(self._data, PlannedLoader):
+                    self._steps = TypicalSteps(self._data, self._sizes)
+                self._stand_in = undo.enter_context(StandIn(self._trainer))
+        except Failed as error:
+            return str(error)
+        return None
+
+    def costs(self) -> dict[int, Cost]:
+        if (steps := self._steps) is None:
+            return {self._sizes[0]: Cost(1, 1.0)}
+        return {size: Cost(steps.passes(size), steps.mean_pixels(size)) for size in self._sizes}
+
+    def measure(self, job: Job) -> tuple[float, Gradients]:
+        with _as_failure():
+            batch, ratio = self._batch(job)
+            speedups = Speedups.suiting(self._stand_in.model, job.speedups)
+            with _memory_to_spare(job.turn is None and bool(speedups)):
+                seconds, gradients = self._stand_in.run(batch, speedups, is_nudged=job.is_nudged)
+        return seconds / ratio, gradients
+
+    def _batch(self, job: Job) -> tuple[Any, float]:
+        if (steps := self._steps) is None:
+            return self._data, 1.0
+        draws, ratio = steps.largest(job.size), 1.0
+        if job.turn is not None:
+            draws, ratio = steps.typical(job.size, self._first_place + job.turn, job.passes)
+        return steps.load(draws, max(_CLOSING_S, self._deadline - time.monotonic())), ratio
+
+
+@contextlib.contextmanager
+def _as_failure() -> Iterator[None]:
+    try:
+        yield
+    except (torch.cuda.OutOfMemoryError, MemoryError):
+        raise Failed("it runs out of memory") from None
+    except Exception as error:
+        text = str(error).strip().partition("\n")[0][:120]
+        raise Failed(f"it fails ({type(error).__name__}: {text})") from None
+
+
+@contextlib.contextmanager
+def _memory_to_spare(is_needed: bool) -> Iterator[None]:
+    """A later pass may be larger still, and a speed-up must not be why that one does not fit."""
+    ballast = None
+    if is_needed and torch.cuda.is_initialized():
+        size = int(_SPARE_MEMORY * torch.cuda.mem_get_info()[1])
+        ballast = torch.empty(size, dtype=torch.uint8, device="cuda")
+    yield
+    del ballast
+
+
+def _forget_gpu_memory() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()  # which the log shows as max_mem
+
+
+def _spread(sizes: Sequence[int], untimed: int) -> list[int]:
+    """`sizes` without those so close to a larger one that they are not worth their time."""
+    kept = [sizes[0]]
+    for size in sizes[1:]:
+        if 3 * size <= 2 * kept[-1] or size == untimed:
+            kept.append(size)
+    return kept
