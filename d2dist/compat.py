@@ -113,6 +113,30 @@ def crashes_in_channels_last(conv: torch.nn.Conv2d) -> bool:
     return conv.weight.is_cpu and is_strided_1x1 and conv.weight.shape[1] < 8
 
 
+def uses_tf32() -> bool:
+    """Whether CUDA's convolutions or matrix products may round their inputs to 10 bits."""
+    return any(getattr(owner, name) not in (off, "none") for owner, name, off in _tf32_switches())
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for owner, name, off in _tf32_switches():
+            if getattr(owner, name) not in (off, "none"):
+                undo.enter_context(patched(owner, **{name: off}))
+        yield
+
+
+def _tf32_switches() -> list[tuple[Any, str, Any]]:
+    """From 2.9 on, reading the old flags raises if a config has set the new ones."""
+    cudnn: Any = torch.backends.cudnn
+    if TORCH >= (2, 9):
+        return [
+            (each, "fp32_precision", "ieee") for each in (cudnn.conv, torch.backends.cuda.matmul)
+        ]
+    return [(each, "allow_tf32", False) for each in (cudnn, torch.backends.cuda.matmul)]
+
+
 def grad_scaler(device: str, enabled: bool, **options: Any) -> Any:
     if TORCH < (2, 3):  # before 2.3 there is a scaler only for CUDA
         return torch.cuda.amp.GradScaler(enabled=enabled, **options)

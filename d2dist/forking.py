@@ -43,7 +43,9 @@ def in_a_fork(
             if signals.received():
                 deadline = min(deadline, time.monotonic() + after_a_stop_signal_s)
             if time.monotonic() > deadline:
-                raise ForkFailed(f"no result in {timeout_s:g} s" if timeout_s else "a stop signal")
+                raise ForkFailed(
+                    f"no result in {timeout_s:.3g} s" if timeout_s else "a stop signal"
+                )
         try:
             result, error = pickle.loads(receiver.recv_bytes())
         except EOFError:

@@ -18,20 +18,25 @@ _WITH_SET_STATE: Any = torch.Generator, np.random.RandomState
 
 
 @contextlib.contextmanager
-def left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """Put back the model's modes, buffers, attributes and generators, which a pass may change.
+def left_as_it_was(*held: Any, parameters: bool = True) -> Iterator[None]:
+    """Put back models' modes, buffers, attributes and generators, which a pass may change.
 
     Nothing plainer serves. `state_dict` misses attributes such as RetinaNet's loss normaliser. A
     deep copy of the model fails on a cached activation, and its closures still reach the original.
     So this notes what each module holds, two levels deep.
+
+    Args:
+        held: modules, tensors and containers.
+        parameters: put small frozen ones back too.
     """
     with contextlib.ExitStack() as undo:
-        for module in model.modules():
-            _put_back_later(vars(module), undo, depth=2)
+        for each in held:
+            for part in map(vars, each.modules()) if isinstance(each, nn.Module) else [each]:
+                _put_back_later(part, undo, depth=2, parameters=parameters)
         yield
 
 
-def _put_back_later(value: Any, undo: contextlib.ExitStack, depth: int) -> None:
+def _put_back_later(value: Any, undo: contextlib.ExitStack, depth: int, parameters: bool) -> None:
     value = value.bit_generator if isinstance(value, np.random.Generator) else value
     if isinstance(value, np.random.BitGenerator):
         undo.callback(setattr, value, "state", value.state)
@@ -40,13 +45,13 @@ def _put_back_later(value: Any, undo: contextlib.ExitStack, depth: int) -> None:
     elif type(value) is random.Random:
         undo.callback(value.setstate, value.getstate())
     elif _is_helper(value):
-        _put_back_later(vars(value), undo, depth)
-    elif _may_change(value):
+        _put_back_later(vars(value), undo, depth, parameters)
+    elif _may_change(value) and (parameters or not isinstance(value, nn.Parameter)):
         undo.callback(_put_back_tensor, value, value.detach().clone())
     elif isinstance(value, dict | list | deque) and depth >= 0:
         undo.callback(_put_back_items, value, value.copy())
         for each in value.values() if isinstance(value, dict) else ():
-            _put_back_later(each, undo, depth - 1)
+            _put_back_later(each, undo, depth - 1, parameters)
 
 
 def _put_back_tensor(tensor: torch.Tensor, former: torch.Tensor) -> None:

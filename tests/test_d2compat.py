@@ -9,7 +9,7 @@ from detectron2 import engine
 from detectron2.data import ToIterableDataset, samplers
 from detectron2.utils import comm
 
-from d2dist import d2compat
+from d2dist import compat, d2compat
 from tests.support import ROOT, on_ranks
 
 
@@ -87,6 +87,13 @@ def test_a_scripts_own_trainer_class_is_left_in_place(monkeypatch):
 def test_the_keys_of_default_setup_are_all_known():
     read = re.findall(r'"train\.(\w+)"', inspect.getsource(engine.default_setup))
     assert set(read) == d2compat.train_keys_of_default_setup()
+
+
+@pytest.mark.smoke
+def test_tf32_can_be_turned_off_for_a_while():
+    with compat.without_tf32():
+        assert not compat.uses_tf32()
+    assert compat.uses_tf32() == torch.backends.cudnn.allow_tf32 is True
 
 
 def test_no_other_file_uses_a_private_name_of_another_object():

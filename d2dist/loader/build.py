@@ -80,11 +80,11 @@ def build_train_loader(
 
     The global batch of a step, augmentations included, depends on the dataset, these arguments
     and the step, but not on the number of workers. Nor on that of ranks, except that unsplit
-    batches on one or two ranks each get one orientation. `Trainer` runs a step in micro-batches,
-    and any other trainer gets one flat list. Every rank must call this.
+    batches each get one orientation where they would pad more than stock's. `Trainer` runs a step
+    in micro-batches, and any other trainer gets one flat list. Every rank must call this.
 
     Args:
-        sampler: one of detectron2's keeps its meaning. Any other gives this rank's own steps.
+        sampler: one of detectron2's keeps its meaning. Any other gives this rank's own samples.
         seed: by default the sampler's, or else one that the main rank draws.
         start_step: the first step to give. Earlier ones are not loaded.
         group_by: "shape" after augmentation, "length", or "stock" for detectron2's own loader.

@@ -1,5 +1,7 @@
 """`doctor`'s peak memory: the run's largest pass, beside all else that a training holds."""
 
+import gc
+
 import torch
 
 from d2dist.errors import ConfigError
@@ -32,6 +34,7 @@ def run_largest_pass(run: Run) -> str:
     trainer.prepare_model()
     sizes = _sizes_to_try(run, loader) if isinstance(loader, PlannedLoader) else [0]
     for size in sizes:
+        gc.collect()  # a pass that did not fit has left its activations in a cycle
         if size:
             steps = TypicalSteps(loader, [size])
             batch, what = steps.load(steps.largest(size)), f"the largest pass, of {size} images"

@@ -27,17 +27,15 @@ def sample(parameters: Iterable[torch.Tensor]) -> Gradients:
     return [each.numpy() for each in flat.split([len(each) for each in found])]
 
 
-def agreements(
-    stock: Sequence[Gradients], nudged: Sequence[Gradients], tried: Sequence[Gradients]
-) -> list[bool]:
-    """For each batch, whether every parameter's `tried` gradient is within the noise of stock's.
+def agreements(batches: Sequence[Sequence[Gradients]]) -> list[bool]:
+    """For each batch, whether every parameter's gradient is within the noise of stock's.
 
-    Each argument has one entry for each batch. `nudged` is stock's, with its weights rounded anew.
+    A batch has stock's gradients, those with the weights rounded anew, and those to be judged.
     """
-    noise = np.max([_distances(*pair) for pair in zip(stock, nudged, strict=True)], axis=0)
+    noise = np.median([_distances(stock, nudged) for stock, nudged, _ in batches], axis=0)
     # One parameter's noise may be small by chance, so none counts as less than the usual.
-    limits = _MARGIN * np.maximum(noise, np.median(noise[noise > 0]) if noise.any() else 0)
-    return [bool((_distances(*pair) <= limits).all()) for pair in zip(stock, tried, strict=True)]
+    limits = _MARGIN * np.maximum(noise, np.median(noise[noise > 0]) if (noise > 0).any() else 0)
+    return [bool((_distances(stock, tried) <= limits).all()) for stock, _, tried in batches]
 
 
 def _distances(first: Gradients, second: Gradients) -> np.ndarray:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import time
+from collections import deque
 from typing import Any
 
 import torch
@@ -19,7 +20,10 @@ from d2dist.training.ddp import bare
 
 _TRAINERS_LOGGER = logging.getLogger("d2dist.training.trainer")
 _LOSS_SCALE = 128.0  # float16 overflows at a new scaler's 65,536
-_TF32_EPS, _LEAST_NUDGE = 2**-10, 1e-6
+# A sum in float32 strays by several roundings, and cuDNN's Winograd and FFT convolutions by more.
+_CPU_NUDGE, _GPU_NUDGE, _TF32_EPS = 1e-6, 1e-5, 2**-10
+_CHANGEABLE: Any = nn.Module, torch.Tensor, list, dict, deque
+_OF_ANY_TRAINER = "model", "data_loader", "active_speedups"
 
 
 class StandIn(contextlib.ExitStack):
@@ -35,14 +39,18 @@ class StandIn(contextlib.ExitStack):
         aliases = {id(each): _alias(each) for each in self.model.parameters()}
         self._aliases = list(aliases.values())
         self._trained = [each for each in self._aliases if each.requires_grad]
-        self._weights = [each.detach().to("cpu", copy=True) for each in self._aliases]
+        # What a subclass holds, such as a teacher or a queue, which its passes may change.
+        own = (v for k, v in vars(trainer).items() if k not in _OF_ANY_TRAINER)
+        self._held = [each for each in own if isinstance(each, _CHANGEABLE)]
+        modules = nn.ModuleList([self.model, *(m for m in self._held if isinstance(m, nn.Module))])
+        self._weights = [(p, p.detach().to("cpu", copy=True)) for p in modules.parameters()]
         self._on_gpu = any(each.is_cuda for each in self._aliases)
-        self._trainer = own = copy.copy(trainer)
-        own.model, own.optimizer = self.model, torch.optim.SGD(self._aliases, lr=0)
+        self._trainer = twin = copy.copy(trainer)
+        twin.model, twin.optimizer = self.model, torch.optim.SGD(self._aliases, lr=0)
         device, scales = "cuda" if self._on_gpu else "cpu", trainer.grad_scaler.is_enabled()
-        own.grad_scaler = compat.grad_scaler(device, scales, init_scale=_LOSS_SCALE)
+        twin.grad_scaler = compat.grad_scaler(device, scales, init_scale=_LOSS_SCALE)
         with contextlib.ExitStack() as undo:
-            undo.callback(own.optimizer.zero_grad)
+            undo.callback(twin.optimizer.zero_grad)
             undo.callback(self._restore_weights)
             for held in map(compat.parameters_in, self.model.modules()):
                 undo.callback(held.update, held.copy())
@@ -51,23 +59,33 @@ class StandIn(contextlib.ExitStack):
             self._restore_weights()
             self.push(undo.pop_all())
 
+    @property
+    def is_rough(self) -> bool:
+        """Whether the passes compute in less than float32."""
+        return self._rounding() > _GPU_NUDGE
+
     def run(
-        self, batch: Any, speedups: Speedups, *, is_nudged: bool = False
+        self, batch: Any, speedups: Speedups, *, is_nudged: bool = False, in_float32: bool = False
     ) -> tuple[float, gradients.Gradients]:
         """The seconds that the passes of `batch` take, and a sample of their gradients."""
-        batch, self._trainer.active_speedups = copy.deepcopy(batch), speedups
+        batch, trainer = copy.deepcopy(batch), self._trainer
         with contextlib.ExitStack() as undo:
             undo.enter_context(world.alone())
-            undo.enter_context(EventStorage(_iteration()))
+            # One iteration on, since what a model does every so often is due in a run's first.
+            trainer.storage = undo.enter_context(EventStorage(_iteration() + 1))
             undo.enter_context(rng.seeded(0))
             # A pass that does not fit is a finding here, and no error.
             undo.enter_context(compat.patched(_TRAINERS_LOGGER, disabled=True))
+            undo.enter_context(compat.patched(trainer, active_speedups=speedups))
+            if in_float32:
+                undo.enter_context(compat.patched(trainer, amp=False))
+                undo.enter_context(compat.without_tf32())
             if is_nudged:
                 undo.callback(self._restore_weights)
                 self._nudge_weights()
-            undo.enter_context(left_as_it_was(self.model))
+            undo.enter_context(left_as_it_was(self.model, *self._held, parameters=False))
             start = self._clock()
-            self._trainer.backward(batch)
+            trainer.backward(batch)
             return self._clock() - start, gradients.sample(self._trained)
 
     def _state_like(self, optimizer: Any, aliases: dict[int, Any]) -> dict:
@@ -86,18 +104,23 @@ class StandIn(contextlib.ExitStack):
             pass  # an optimizer of another kind cannot be copied or stepped so, and is left out
         return {}
 
+    def _rounding(self) -> float:
+        """About how much one rounding changes a number, as the passes compute now."""
+        if self._trainer.amp:
+            return torch.finfo(self._trainer.precision).eps
+        if not self._on_gpu:
+            return _CPU_NUDGE
+        return _TF32_EPS if compat.uses_tf32() else _GPU_NUDGE
+
     def _nudge_weights(self) -> None:
-        """Move each weight by about one rounding in the precision that the passes compute in."""
-        eps = _TF32_EPS if self._on_gpu and torch.backends.cudnn.allow_tf32 else _LEAST_NUDGE
-        eps = max(eps, torch.finfo(self._trainer.precision).eps * self._trainer.amp)
         with rng.seeded(1):
             for each in (each.data for each in self._aliases if each.is_floating_point()):
-                most = max(eps, torch.finfo(each.dtype).eps)
+                most = max(self._rounding(), torch.finfo(each.dtype).eps)
                 each.mul_(torch.empty_like(each).uniform_(1 - most, 1 + most))
 
     def _restore_weights(self) -> None:
-        for alias, weight in zip(self._aliases, self._weights, strict=True):
-            alias.data.copy_(weight)
+        for parameter, weight in self._weights:
+            parameter.data.copy_(weight)
 
     def _clock(self) -> float:
         if self._on_gpu:

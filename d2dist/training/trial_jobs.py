@@ -1,6 +1,7 @@
 """Runs a trial's jobs on a trainer's own model and batches."""
 
 import contextlib
+import gc
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,13 +11,15 @@ import torch
 from detectron2.utils import comm
 
 from d2dist.distributed.shared_errors import on_all_ranks, on_main_rank
+from d2dist.forking import ForkFailed
 from d2dist.launcher import lifecycle
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.typical import TypicalSteps
 from d2dist.speedups import trial
 from d2dist.speedups.gradients import Gradients
 from d2dist.speedups.registry import Speedups
-from d2dist.speedups.trial import Cost, Failed, Job, Result, Row, Trial
+from d2dist.speedups.timings import Cost, Failed, Job, NoData, Timings
+from d2dist.speedups.trial import Result, Row, Trial
 from d2dist.training.stand_in import StandIn
 
 _RANKS_THAT_DIFFER = 4  # in the steps that they time. More would reach untypical ones
@@ -41,13 +44,17 @@ def run_trial(
     start = time.monotonic()
     deadline = start + min(trial.LONGEST_S, lifecycle.limits.timeout_s / 2) - _CLOSING_S
     with contextlib.ExitStack() as undo:
-        undo.callback(_forget_gpu_memory)
-        jobs = _Jobs(trainer, data, _spread(sizes, untimed.size), deadline)
+        if gpu := next((p.device for p in trainer.model.parameters() if p.is_cuda), None):
+            undo.enter_context(torch.cuda.device(gpu))
+            undo.callback(torch.cuda.reset_peak_memory_stats)  # which the log shows as max_mem
+            undo.callback(torch.cuda.empty_cache)
+        jobs = _Jobs(trainer, data, _spread(sizes, untimed.size))
         if why := next(filter(None, on_all_ranks(partial(jobs.open, undo))), None):
             result = Result(untimed.size, untimed.speedups, [Row("the trial", None, why)])
         else:
-            costs = on_main_rank(jobs.costs)
-            result = Trial(jobs.measure, costs, deadline).run(untimed, candidates, steps_left)
+            costs, is_rough = on_main_rank(lambda: (jobs.costs(), jobs.stand_in.is_rough))
+            timings = Timings(jobs.measure, costs, deadline)
+            result = Trial(timings, is_rough).run(untimed, candidates, steps_left)
     result.seconds = time.monotonic() - start
     return result
 
@@ -55,20 +62,19 @@ def run_trial(
 class _Jobs:
     """Runs a trial's jobs on this rank. Whatever goes wrong in one is that job's failure alone."""
 
-    def __init__(self, trainer: Any, data: Any, sizes: list[int], deadline: float) -> None:
-        self._trainer, self._data, self._sizes, self._deadline = trainer, data, sizes, deadline
+    def __init__(self, trainer: Any, data: Any, sizes: list[int]) -> None:
+        self._trainer, self._data, self._sizes = trainer, data, sizes
         self._first_place = trial.TURNS * (comm.get_rank() % _RANKS_THAT_DIFFER)
         self._steps: TypicalSteps | None = None
 
     def open(self, undo: contextlib.ExitStack) -> str | None:
         """Prepare the jobs, until `undo` closes. Returns why that failed, if it did."""
         try:
-            with _as_failure():
-                if isinstance(self._data, PlannedLoader):
-                    self._steps = TypicalSteps(self._data, self._sizes)
-                self._stand_in = undo.enter_context(StandIn(self._trainer))
-        except Failed as error:
-            return str(error)
+            if isinstance(self._data, PlannedLoader):
+                self._steps = TypicalSteps(self._data, self._sizes)
+            self.stand_in = undo.enter_context(StandIn(self._trainer))
+        except Exception as error:
+            return _verdict_on(error)
         return None
 
     def costs(self) -> dict[int, Cost]:
@@ -76,32 +82,38 @@ class _Jobs:
             return {self._sizes[0]: Cost(1, 1.0)}
         return {size: Cost(steps.passes(size), steps.mean_pixels(size)) for size in self._sizes}
 
-    def measure(self, job: Job) -> tuple[float, Gradients]:
-        with _as_failure():
-            batch, ratio = self._batch(job)
-            speedups = Speedups.suiting(self._stand_in.model, job.speedups)
+    def measure(self, job: Job, loading_s: float) -> tuple[float, Gradients]:
+        try:
+            batch, ratio = self._batch(job, loading_s)
+        except Exception as error:
+            raise NoData(_verdict_on(error)) from None
+        try:
+            speedups = Speedups.suiting(self.stand_in.model, job.speedups)
             with _memory_to_spare(job.turn is None and bool(speedups)):
-                seconds, gradients = self._stand_in.run(batch, speedups, is_nudged=job.is_nudged)
-        return seconds / ratio, gradients
+                seconds, gradients = self.stand_in.run(
+                    batch, speedups, is_nudged=job.is_nudged, in_float32=job.in_float32
+                )
+            return seconds / ratio, gradients
+        except Exception as error:
+            verdict = _verdict_on(error)
+        gc.collect()  # the error's frames form a cycle, which holds the pass's activations
+        raise Failed(verdict)
 
-    def _batch(self, job: Job) -> tuple[Any, float]:
+    def _batch(self, job: Job, timeout_s: float) -> tuple[Any, float]:
         if (steps := self._steps) is None:
             return self._data, 1.0
         draws, ratio = steps.largest(job.size), 1.0
         if job.turn is not None:
             draws, ratio = steps.typical(job.size, self._first_place + job.turn, job.passes)
-        return steps.load(draws, max(_CLOSING_S, self._deadline - time.monotonic())), ratio
+        return steps.load(draws, timeout_s), ratio
 
 
-@contextlib.contextmanager
-def _as_failure() -> Iterator[None]:
-    try:
-        yield
-    except (torch.cuda.OutOfMemoryError, MemoryError):
-        raise Failed("it runs out of memory") from None
-    except Exception as error:
-        text = str(error).strip().partition("\n")[0][:120]
-        raise Failed(f"it fails ({type(error).__name__}: {text})") from None
+def _verdict_on(error: Exception) -> str:
+    if isinstance(error, torch.cuda.OutOfMemoryError | MemoryError):
+        return "it runs out of memory"
+    text = str(error).strip().partition("\n")[0][:120]
+    kind = "" if isinstance(error, ForkFailed) else f"{type(error).__name__}: "
+    return f"it fails ({kind}{text})"
 
 
 @contextlib.contextmanager
@@ -113,12 +125,6 @@ def _memory_to_spare(is_needed: bool) -> Iterator[None]:
         ballast = torch.empty(size, dtype=torch.uint8, device="cuda")
     yield
     del ballast
-
-
-def _forget_gpu_memory() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()  # which the log shows as max_mem
 
 
 def _spread(sizes: Sequence[int], untimed: int) -> list[int]:

@@ -23,7 +23,7 @@ from d2dist.training.trial_jobs import run_trial
 
 logger = logging.getLogger(__name__)
 
-_FEWEST_STEPS = 200  # in a shorter run, even finding out how long a step takes would cost 1%
+_FEWEST_STEPS = 500  # in a shorter run, even finding out how long a step takes would cost 1%
 
 
 def settle(
@@ -53,7 +53,8 @@ def settle(
             data = loader if is_planned else peek()
             result = run_trial(trainer, data, untimed, sizes, candidates, steps_left)
             if result.is_skipped:
-                logger.info("This run is too short for a trial to pay.")
+                dropped = "".join(f" It drops {row.choice}: {row.verdict}." for row in result.rows)
+                logger.info(f"This run is too short for a trial to pay.{dropped}")
             else:
                 logger.info(describe(result, has_size=is_planned))
                 chosen = result.speedups

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from detectron2.layers import Conv2d, DeformConv, FrozenBatchNorm2d
 from detectron2.modeling.proposal_generator.rpn import StandardRPNHead
 from detectron2.structures import PolygonMasks
 from detectron2.utils.events import EventStorage
@@ -167,8 +167,17 @@ def test_activation_checkpointing(reentrant):
     assert_close(gradients(trainer_of(model, ON_THE_CPU)), gradients(trainer_of(detector(), [])))
 
 
-def test_channels_last_keeps_off_a_convolution_that_would_crash():
-    conv_of(model := detector()).norm = Conv2d(4, 4, 1, stride=2)
+def test_gradients_keep_their_weights_strides():
+    gradients(trainer := trainer_of(detector(), ON_THE_CPU))
+    assert all(each.grad.stride() == each.stride() for each in trainer.model.parameters())
+
+
+@pytest.mark.parametrize("build", [lambda: Conv2d(4, 4, 1, stride=2), lambda: DeformConv(8, 8, 3)])
+def test_channels_last_keeps_off_convolutions_that_cannot_take_it(build):
+    try:
+        conv_of(model := detector()).norm = build()
+    except ImportError:
+        pytest.skip("This detectron2 is not compiled.")
     assert not Speedups.suiting(model, ["channels_last"])
 
 

@@ -15,6 +15,8 @@ import torch.distributed as dist
 from torch import nn
 
 from d2dist import Trainer, UsefulShare, create_ddp_model
+from d2dist.forking import ForkFailed
+from d2dist.loader.typical import TypicalSteps
 from d2dist.speedups import registry
 from d2dist.speedups.protocol import Speedup
 from tests.speedups.detectors import DetectionMapper, detector
@@ -44,7 +46,7 @@ def clock(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "d2dist")
     own = Clock()
     fake = types.SimpleNamespace(monotonic=lambda: own.now, perf_counter=lambda: own.now)
-    for name in ("speedups.trial", "training.trial_jobs", "training.stand_in"):
+    for name in ("speedups.timings", "training.trial_jobs", "training.stand_in"):
         monkeypatch.setattr(f"d2dist.{name}.time", fake)
     monkeypatch.setattr("d2dist.batching.estimate._DRAWS", 512)
     return own
@@ -175,14 +177,79 @@ def test_it_takes_at_most_30_s(clock, offer, seconds_an_image):
     assert len(speedups) == 3 or seconds_an_image > 2
 
 
-@pytest.mark.parametrize(("steps", "passes"), [(100, "none"), (1000, "a few"), (90_000, "many")])
+@pytest.mark.parametrize(("steps", "passes"), [(100, "none"), (10_000, "a few"), (900_000, "many")])
 def test_auto_skips_it_in_a_short_run(clock, monkeypatch, steps, passes):
     monkeypatch.setattr("d2dist.training.tuning._is_on_gpu", lambda _: True)
     trainer = trainer_of(segmentor(on_pass=clock.costing(0, 0.01)), trial="auto")
     trainer.max_iter = steps
     assert (result(trainer)[0] is None) == (passes != "many")
-    assert ("none" if not clock.now else "a few" if clock.now < 0.1 else "many") == passes
+    assert ("none" if not clock.now else "a few" if clock.now < 0.2 else "many") == passes
     assert ("speedups" in trainer.state_dict()) == (passes == "many")
+
+
+def test_a_fixed_cost_does_not_make_a_run_seem_long(clock, monkeypatch):
+    monkeypatch.setattr("d2dist.training.tuning._is_on_gpu", lambda _: True)
+    trainer = trainer_of(segmentor(on_pass=clock.costing(100, 0)), trial="auto")
+    trainer.max_iter = 10_000
+    result(trainer)
+    assert clock.now < 0.001 * 10_000 * 0.1
+
+
+def test_a_short_run_is_still_split_if_it_does_not_fit(clock, monkeypatch, caplog):
+    monkeypatch.setattr("d2dist.training.tuning._is_on_gpu", lambda _: True)
+    trainer = trainer_of(segmentor(on_pass=clock.costing(1, 0, most_images=4)), trial="auto")
+    trainer.max_iter = 1000
+    assert result(trainer)[0] == 4
+    assert "It drops unsplit: it runs out of memory." in caplog.text
+
+
+@pytest.mark.parametrize("planning_s", [0.3, 1, 3, 9])
+def test_new_shapes_that_are_slow_keep_it_within_30_s(clock, offer, planning_s):
+    def on_pass(images):
+        clock.now += planning_s * (images.shape not in seen)
+        seen.add(images.shape)
+        clock.costing(40, 0.1)(images)
+
+    seen = set()
+    offer("fold_norms", 0.8)
+    result(trainer_of(segmentor(on_pass=on_pass), loader(16, Mapper(range(8, 25)))))
+    assert clock.now <= 30
+
+
+def test_images_that_do_not_load_decide_nothing(clock, monkeypatch, caplog):
+    def load(steps, draws, timeout_s, real=TypicalSteps.load):
+        if draws.indices.size > 1:
+            raise ForkFailed("no result in 20 s")
+        return real(steps, draws)
+
+    monkeypatch.setattr(TypicalSteps, "load", load)
+    monkeypatch.setattr("d2dist.training.tuning._is_on_gpu", lambda _: True)
+    assert result(trainer_of(segmentor(on_pass=clock.costing(0, 0.01)))) == (None, [])
+    assert verdict(caplog, "loading images") == "it fails (no result in 20 s)"
+
+
+def test_under_amp_it_checks_in_float32_too(clock, offer, caplog):
+    offer("fold_norms", 0.9)
+    offer("sparse_rpn", 0.5, scaling_a_gradient)
+    model = segmentor(on_pass=clock.costing(20, 0))
+    assert result(trainer_of(model, amp=True, precision=torch.bfloat16))[1] == ["fold_norms"]
+    assert verdict(caplog, "sparse_rpn") == "its gradients are not stock's"
+
+
+def test_it_leaves_no_trace_in_a_trainer_of_ones_own(clock):
+    class Distilling(Trainer):
+        def compute_losses(self, batch):
+            self.teacher(torch.rand(2, 1)), self.teacher.weight.data.add_(1)
+            self.queue.append(self.storage.put_scalar("passes", 1))
+            return super().compute_losses(batch)
+
+    model = segmentor(on_pass=clock.costing(100, 0))
+    trainer = Distilling(model, loader(8), torch.optim.SGD(model.parameters(), 0), trial=True)
+    trainer.teacher, trainer.queue = nn.BatchNorm1d(1), []
+    trainer.train(0, 1)
+    assert clock.now > 1
+    assert (trainer.teacher.num_batches_tracked, trainer.teacher.weight) == (1, 2)
+    assert len(trainer.queue) == len(trainer.storage.history("passes").values()) == 1
 
 
 def test_auto_runs_none_on_the_cpu(clock):
