@@ -4,7 +4,6 @@ Stock is its own loader and `SimpleTrainer`.
 """
 
 import argparse
-import logging
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,6 @@ import detectron2.data.transforms as T
 from detectron2.config import instantiate
 from detectron2.data import DatasetMapper, build_detection_train_loader
 from detectron2.engine import SimpleTrainer
-from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 from models import build_model
 from race import Contestant, race
@@ -56,8 +54,6 @@ def compare(name: str, dicts: list[dict]) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    if comm.is_main_process():
-        logging.getLogger("d2dist.training").setLevel(logging.INFO)  # for the trial's table
     dicts = photographs(args.annotations, args.images, demo_with_group_norm().model.num_classes)
     with EventStorage():
         for name in args.only:

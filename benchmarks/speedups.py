@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +22,7 @@ from workloads import photographs, resize
 from d2dist.d2compat import silence_iopath
 from d2dist.speedups.mask_targets import SharedPolygons
 
-CHOICES = [[], ["fold_norms"], ["fold_norms", "mask_targets"], ["channels_last"], ["sparse_rpn"]]
+CHOICES = [[], ["fold_norms"], ["fold_norms", "merge_levels"], ["channels_last"], ["sparse_rpn"]]
 _ON_THE_HOST = {"empty", "empty_like", "new_empty", "scalar_tensor", "_unsafe_view"}
 _ROIS, _POSITIVE_ROIS = 512, 128
 
@@ -54,7 +55,7 @@ def compare_passes(batch: list[dict], rounds: int) -> str:
             trainer.backward(batch)
         counts.append(counting.count)
     times = [[seconds_of(partial(t.backward, batch)) for t in trainers] for _ in range(rounds)]
-    best = list(map(min, zip(*times, strict=True)))
+    best = list(map(min, zip(*times, strict=True))) or [math.nan] * len(trainers)
     names, ratios = [", ".join(each) or "stock" for each in CHOICES], [best[0] / s for s in best]
     rows = zip(names, counts, best, ratios, strict=True)
     return tabulate(rows, ["speed-ups", "operators", "seconds", "speed"], "github", ".2f")
@@ -91,8 +92,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("annotations", help="a COCO annotation file")
     parser.add_argument("images", help="the folder of its photographs")
-    parser.add_argument("--short-edge", type=int, default=640)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--short-edge", type=int, default=480)
+    parser.add_argument("--rounds", type=int, default=2, help="0 only counts the operators")
     args = parser.parse_args()
     silence_iopath()
     torch.set_num_threads(1)

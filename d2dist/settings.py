@@ -18,7 +18,7 @@ from d2dist.errors import (
 
 BACKENDS = ("auto", "nccl", "gloo")
 GROUPINGS = ("shape", "length", "stock")
-SPEEDUPS = ("fold_norms", "sparse_rpn", "channels_last", "mask_targets", "prefetch")
+SPEEDUPS = ("fold_norms", "sparse_rpn", "channels_last", "merge_levels", "mask_targets", "prefetch")
 
 Node = TypeVar("Node")
 

@@ -9,6 +9,7 @@ from torch import nn
 from d2dist.speedups.channels_last import ChannelsLast
 from d2dist.speedups.fold_norms import FoldNorms
 from d2dist.speedups.mask_targets import MaskTargets
+from d2dist.speedups.merge_levels import MergeLevels
 from d2dist.speedups.prefetch import Prefetch
 from d2dist.speedups.protocol import Speedup
 from d2dist.speedups.sparse_rpn import SparseRpn
@@ -18,6 +19,7 @@ KINDS: dict[str, type[Speedup]] = {
     "fold_norms": FoldNorms,
     "sparse_rpn": SparseRpn,
     "channels_last": ChannelsLast,
+    "merge_levels": MergeLevels,
     "mask_targets": MaskTargets,
     "prefetch": Prefetch,
 }

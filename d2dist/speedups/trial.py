@@ -40,6 +40,7 @@ class Trial:
     def __init__(self, timings: Timings, is_rough: bool) -> None:
         self._timings, self._is_rough = timings, is_rough
         self._rows: list[Row] = []
+        self._best_s: float | None = None  # a step with all that is kept so far, for the rows
 
     def run(self, untimed: Result, candidates: Sequence[str], steps_left: float) -> Result:
         """The best choice. What there is no time to try stays as it is in `untimed`.
@@ -105,8 +106,14 @@ class Trial:
         if not others and untimed not in self._timings.failures:
             best = untimed
         for step in steps:
-            verdict = "kept" if others or len(steps) == 1 else f"kept, with {_NO_TIME}"
-            self._note(step, times.get(step), verdict if step is best else self._why_lost(step))
+            if step is best:
+                verdict = "kept" if others or len(steps) == 1 else f"kept, with {_NO_TIME}"
+            elif step in times and step.size > best.size:
+                verdict = "slower"
+            else:
+                verdict = self._why_lost(step)
+            self._note(step, times.get(step), verdict)
+        self._best_s = times.get(best)
         return best
 
     # The speed-ups.
@@ -130,9 +137,13 @@ class Trial:
             if why == _NO_TIME and name in untimed:
                 untried.append(name)
                 why = f"kept, with {_NO_TIME}"
-            step_s = times[tried] * step.passes / passes if tried in times else None
+            step_s = None
+            if tried in times and best in times:
+                self._best_s = self._best_s or times[best] * step.passes / passes
+                step_s = self._best_s * times[tried] / times[best]
             self._rows.append(Row(name, step_s, why or "kept"))
-            best = best if why else tried
+            if not why:
+                best, self._best_s = tried, step_s
         return (*best.speedups, *untried)
 
     def _why_unsafe(self, smallest: Job, tried: Job) -> str | None:

@@ -5,13 +5,14 @@ import copy
 import logging
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from detectron2.utils.events import EventStorage, get_event_storage
 from torch import nn
 
-from d2dist import compat, rng
+from d2dist import compat, d2compat, rng
 from d2dist.distributed import world
 from d2dist.model_state import left_as_it_was
 from d2dist.speedups import gradients
@@ -47,6 +48,9 @@ class StandIn(contextlib.ExitStack):
         self._on_gpu = any(each.is_cuda for each in self._aliases)
         self._trainer = twin = copy.copy(trainer)
         twin.model, twin.optimizer = self.model, torch.optim.SGD(self._aliases, lr=0)
+        d2compat.replace_batches(twin, iter(()))
+        for name in [name for name, each in vars(twin).items() if isinstance(each, Iterator)]:
+            setattr(twin, name, iter(_refuse_a_batch, None))
         device, scales = "cuda" if self._on_gpu else "cpu", trainer.grad_scaler.is_enabled()
         twin.grad_scaler = compat.grad_scaler(device, scales, init_scale=_LOSS_SCALE)
         with contextlib.ExitStack() as undo:
@@ -126,6 +130,10 @@ class StandIn(contextlib.ExitStack):
         if self._on_gpu:
             torch.cuda.synchronize()
         return time.perf_counter()
+
+
+def _refuse_a_batch() -> None:
+    raise RuntimeError("its pass takes data of its own, which could not be put back")
 
 
 def _alias(parameter: nn.Parameter) -> nn.Parameter:

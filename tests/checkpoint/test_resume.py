@@ -20,6 +20,7 @@ EXTRAS = (
 )
 
 
+@pytest.mark.long
 def test_three_ranks_resume_exactly_from_every_kind_of_stop(run):
     """Two ranks would hide the order of DDP's sums. With no seed, the run must recall its own."""
     words = ("--num-gpus=3", "--resume", *EXTRAS)
@@ -49,6 +50,7 @@ def test_three_ranks_resume_exactly_from_every_kind_of_stop(run):
     run.assert_ends_like(uninterrupted)
 
 
+@pytest.mark.long
 def test_micro_batches_resume_exactly_on_ranks_that_do_not_divide_the_batch(run):
     words = ("--num-gpus=3", "--resume", "dataloader.train.total_batch_size=8", "train.max_iter=6")
     words += (*EXTRAS, "d2dist.step.micro_batch_size=2")
@@ -62,6 +64,7 @@ def test_micro_batches_resume_exactly_on_ranks_that_do_not_divide_the_batch(run)
     run.assert_ends_like(uninterrupted)
 
 
+@pytest.mark.long
 def test_workers_survive_term_and_other_rank_counts_get_the_same_batches(run, uninterrupted):
     first = run.start("model.step_s=0.2")
     first.until(lambda: len(run.steps()) > 2)

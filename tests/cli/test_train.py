@@ -192,6 +192,7 @@ def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
         "from d2dist import launch\n"
         "from detectron2.data.datasets import register_coco_instances as register\n"
         f"register('tiny', {{}}, '{run.datasets}/tiny/annotations.json', '{run.datasets}/tiny')\n"
+        "import d2dist; d2dist.DefaultTrainer.speedups = ['fold_norms']\n"
         + (ROOT / "examples" / "yacs_train_net.py").read_text()
     )
 
@@ -206,12 +207,27 @@ def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
         ]
         return Script(PYTHON, script, *words).succeeds().output
 
-    assert re.search("2 micro-batches of 1 image.*useful_share", train(run.folder), re.S)
+    assert re.search("2 micro-batches of 1 .*: fold_norms.*useful_share", train(run.folder), re.S)
     uninterrupted = run.checkpoint()["model"]
     (run.folder / "last_checkpoint").write_text("model_0000001.pth")
     os.remove(run.folder / "model_final.pth")
     assert "Starting training from iteration 2" in train(run.folder, "--resume")
     torch.testing.assert_close(run.checkpoint()["model"], uninterrupted, rtol=0, atol=0)
+
+
+@pytest.mark.long
+def test_a_trials_overrides_and_a_resume_both_repeat_its_run(run):
+    def train(run, *words, **env):
+        words = "--num-gpus=2", "dataloader.train.total_batch_size=4", "train.eval_period=0", *words
+        env |= {"MODEL": "retinanet", "NORM": "FrozenBN"}
+        return run.start(*words, config=PROGRAMS / "thin_config.py", env=env)
+
+    words = "d2dist.step.trial=true", "d2dist.launch.timeout_s=24"  # which allows it 12 s
+    stopped = train(run, *words, STOP_AT=2).fails("Stopping after iteration 2")
+    assert "The trial took" not in train(run, "--resume", *words).succeeds().output
+    overrides = re.search("repeat its result: (.*)", stopped.output)[1].split()
+    train(given := run.beside("given"), *overrides).succeeds()
+    run.assert_ends_like(given)
 
 
 @pytest.mark.long

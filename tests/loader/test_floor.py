@@ -42,6 +42,7 @@ SAMPLERS = {
         ((20, 24), 4, 4, "ordered", True),
     ],
 )
+@pytest.mark.long
 def test_an_unsplit_step_pads_no_more_than_stocks(edges, ranks, size, sampler, given):
     def shapes(_):
         np.random.seed(comm.get_rank())

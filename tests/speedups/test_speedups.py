@@ -78,6 +78,9 @@ def test_each_does_its_work():
     stock = operators(trainer_of(detector(), []))
     assert "rsqrt" in stock
     assert "rsqrt" not in operators(trainer_of(detector(), ["fold_norms"]))
+    assert (
+        operators(trainer_of(detector(), ["merge_levels"])).count("exp") == stock.count("exp") - 8
+    )
     sparse = operators(trainer_of(detector(), ["sparse_rpn"]))
     assert sparse.count("convolution_backward") < stock.count("convolution_backward")
 
@@ -136,6 +139,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.long
 def test_a_change_from_outside_counts(change):
     found = []
     for names in (ON_THE_CPU, []):

@@ -143,8 +143,9 @@ def test_it_keeps_only_the_speed_ups_that_are_right_and_faster(clock, offer, cap
     offer("sparse_rpn", 0.5, scaling_a_gradient)
     offer("mask_targets", 0.97)
     offer("prefetch", 0.5, failing)
+    offered = "fold_norms", "sparse_rpn", "mask_targets", "prefetch"
     assert result(trainer_of(segmentor(on_pass=clock.costing(20, 0)))) == (None, ["fold_norms"])
-    assert [verdict(caplog, name) for name in registry.KINDS if name != "channels_last"] == [
+    assert [verdict(caplog, name) for name in offered] == [
         "kept",
         "its gradients are not stock's",
         "not 5% faster",
@@ -153,10 +154,8 @@ def test_it_keeps_only_the_speed_ups_that_are_right_and_faster(clock, offer, cap
     assert "d2dist.step.micro_batch_size=8 d2dist.step.speedups=[fold_norms]" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("name", "amp"),
-    [("mask_rcnn_fpn", False), pytest.param("retinanet", True, marks=pytest.mark.long)],
-)
+@pytest.mark.parametrize(("name", "amp"), [("mask_rcnn_fpn", False), ("retinanet", True)])
+@pytest.mark.long
 def test_the_real_speed_ups_agree_with_stock(clock, caplog, monkeypatch, name, amp):
     monkeypatch.setattr("d2dist.speedups.sparse_rpn._FEWEST_POSITIONS", 1)
     data, step = loader(1, DetectionMapper()), {"amp": amp, "precision": torch.bfloat16}
@@ -204,6 +203,7 @@ def test_a_short_run_is_still_split_if_it_does_not_fit(clock, monkeypatch, caplo
 
 
 @pytest.mark.parametrize("planning_s", [0.3, 1, 3, 9])
+@pytest.mark.long
 def test_new_shapes_that_are_slow_keep_it_within_30_s(clock, offer, planning_s):
     def on_pass(images):
         clock.now += planning_s * (images.shape not in seen)
@@ -252,6 +252,19 @@ def test_it_leaves_no_trace_in_a_trainer_of_ones_own(clock):
     assert len(trainer.queue) == len(trainer.storage.history("passes").values()) == 1
 
 
+def test_it_takes_nothing_from_a_trainers_second_loader(clock, caplog):
+    class SemiSupervised(Trainer):
+        def compute_losses(self, batch):
+            return super().compute_losses([*batch, next(self.unlabelled)])
+
+    model, samples = segmentor(), next(iter(loader()))
+    trainer = SemiSupervised(model, loader(8), torch.optim.SGD(model.parameters(), 0), trial=True)
+    trainer.unlabelled = iter(samples)
+    result(trainer)
+    assert "takes data of its own" in verdict(caplog, "unsplit")
+    assert next(trainer.unlabelled) is samples[0]
+
+
 def test_auto_runs_none_on_the_cpu(clock):
     trainer = trainer_of(segmentor(on_pass=clock.costing(1, 0)), trial="auto")
     trainer.max_iter = 90_000
@@ -295,6 +308,7 @@ def everything_after_training(clock, planned, ddp, **step):
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_the_run_is_the_one_that_its_result_would_give(clock, offer, ranks, planned, ddp):
     def check(_):
         tensors, plain, speedups, size = everything_after_training(clock, planned, ddp)
@@ -311,6 +325,7 @@ def test_the_run_is_the_one_that_its_result_would_give(clock, offer, ranks, plan
 
 @pytest.mark.smoke
 @pytest.mark.parametrize("own_group", [False, True])
+@pytest.mark.long
 def test_one_rank_fails_between_collectives_and_all_reach_one_answer(clock, own_group):
     def check(rank):
         group = dist.new_group([0, 1]) if own_group else None

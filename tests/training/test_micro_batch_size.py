@@ -20,6 +20,11 @@ from tests.training.micro_models import RECORDS, Mapper, Model, ids, loader, seg
 COCO = Mapper(tuple(range(480, 801, 32)))
 
 
+@pytest.fixture(autouse=True)
+def _a_quick_estimate(monkeypatch):
+    monkeypatch.setattr("d2dist.batching.estimate._DRAWS", 512)
+
+
 def auto(ranks, total, on_gpu=False, model=None, mapper=COCO, **options):
     data = loader(total, mapper, rank=0, world_size=ranks, **options)
     return choose_for(None, model or segmentor(), data, on_gpu)
