@@ -64,5 +64,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("annotations", help="a COCO annotation file")
     parser.add_argument("images", help="the folder of its photographs")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     d2dist.launch(main, 2, args=(parser.parse_args(),), device="cpu", quiet_ranks=True)

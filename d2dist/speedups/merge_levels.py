@@ -18,7 +18,8 @@ from d2dist.speedups.protocol import Speedup, Temporary, swapped
 class MergeLevels(Speedup):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self._rpns = [m for m in model.modules() if type(m) is RPN and len(m.in_features) > 1]
+        rpns: list[Any] = [each for each in model.modules() if type(each) is RPN]
+        self._rpns = [each for each in rpns if len(each.in_features) > 1]
 
     def suits(self) -> bool:
         return bool(self._rpns)
