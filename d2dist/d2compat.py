@@ -7,7 +7,9 @@ tests/test_d2compat.py fails when upstream changes any of them.
 import contextlib
 import functools
 import inspect
+import io
 import logging
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -72,6 +74,12 @@ def metric_of(hook: Any) -> str | None:
     return getattr(hook, "_val_metric", None) if isinstance(hook, BestCheckpointer) else None
 
 
+def best_file_of(hook: Any) -> tuple[Path, str]:
+    """A `BestCheckpointer`'s file, and its mode."""
+    path = Path(hook._checkpointer.save_dir, f"{hook._file_prefix}.pth")
+    return path, "max" if hook._compare(1, 0) else "min"
+
+
 def wrap_batches_of(precise_bn: Any, wrap: Callable[[Any], Iterator]) -> Iterator | None:
     """A `PreciseBN`'s iterator, which `wrap(its loader)` makes once. None if the hook is off."""
     if hasattr(precise_bn, "_data_loader") and precise_bn._data_iter is None:
@@ -84,7 +92,8 @@ def purge_tensorboard(writer: Any, step: int) -> None:
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
     restart = Event(step=step, session_log=SessionLog(status=SessionLog.START))
-    writer._writer._get_file_writer().add_event(restart)
+    for _ in range(2):  # its reader takes the first START that it sees for the run's own start
+        writer._writer._get_file_writer().add_event(restart)
 
 
 def batches_in_use(trainer: Any) -> Iterator | None:
@@ -118,7 +127,7 @@ def adding_to_data_time(stepper: Any, seconds: Callable[[], float]) -> AbstractC
     return wrapping(stepper, "_write_metrics", write)
 
 
-def default_setup(cfg: Any, args: Any) -> dict[str, bytes]:
+def default_setup(cfg: Any, args: Any, config_texts: dict[str, str]) -> dict[str, bytes]:
     """Call detectron2's, but return the config's files, which might overwrite an earlier run's."""
     from detectron2.engine import defaults
 
@@ -127,7 +136,10 @@ def default_setup(cfg: Any, args: Any) -> dict[str, bytes]:
 
     logger, files = logging.getLogger("detectron2"), {}
     aside = SimpleNamespace(save=lambda cfg, _: files.update(config_files(cfg)))
-    with patched(defaults, LazyConfig=aside), patched(logger, filters=[*logger.filters, is_true]):
+    with (
+        patched(defaults, LazyConfig=aside, PathManager=_KeptTexts(config_texts)),
+        patched(logger, filters=[*logger.filters, is_true]),
+    ):
         defaults.default_setup(cfg, args)
     return files
 
@@ -136,9 +148,64 @@ def config_files(cfg: Any) -> dict[str, bytes]:
     """config.yaml, and the pickle that goes beside it if YAML cannot hold the config."""
     from detectron2.config import LazyConfig
 
-    with tempfile.TemporaryDirectory() as folder:
+    def without_the_folder(record: logging.LogRecord) -> bool:
+        record.msg = str(record.msg).replace(f"{folder}/", "")
+        return True
+
+    logger = logging.getLogger("detectron2.config.lazy")
+    with tempfile.TemporaryDirectory() as folder, patched(logger, filters=[without_the_folder]):
         LazyConfig.save(cfg, f"{folder}/config.yaml")
         return {each.name: each.read_bytes() for each in Path(folder).iterdir()}
+
+
+def reading_configs_from(texts: dict[str, str]) -> AbstractContextManager:
+    """Have `LazyConfig` read its files from `texts`, by absolute path, and add those it lacks."""
+    from detectron2.config import lazy
+
+    return patched(lazy, PathManager=_KeptTexts(texts))
+
+
+class _KeptTexts:
+    """detectron2's `PathManager`, which reads each text file only once."""
+
+    def __init__(self, texts: dict[str, str]) -> None:
+        from detectron2.utils.file_io import PathManager
+
+        self._texts, self._real = texts, PathManager
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def isfile(self, path: str) -> bool:
+        return self._key(path) in self._texts or self._real.isfile(path)
+
+    def open(self, path: str, mode: str = "r") -> Any:
+        if mode != "r":
+            return self._real.open(path, mode)
+        if self._key(path) not in self._texts:
+            with self._real.open(path) as file:
+                self._texts[self._key(path)] = file.read()
+        return io.StringIO(self._texts[self._key(path)])
+
+    @staticmethod
+    def _key(path: str) -> str:
+        return path if "://" in path else os.path.abspath(path)
+
+
+@contextlib.contextmanager
+def noting_variables() -> Iterator[set[str]]:
+    """Collect the names of the environment's variables that omegaconf reads in this block."""
+    from omegaconf.basecontainer import BaseContainer
+
+    resolvers, names = BaseContainer._resolvers, set()
+
+    def noting(resolve: Callable, *arguments: Any) -> Any:
+        names.update({str(arguments[3][0])} & os.environ.keys())  # an unset one has a default
+        return resolve(*arguments)
+
+    own = {k: functools.partial(noting, resolvers[k]) for k in ("oc.env", "env") if k in resolvers}
+    with patched(BaseContainer, _resolvers=resolvers | own):
+        yield names
 
 
 @contextlib.contextmanager

@@ -118,7 +118,7 @@ class PreemptionSettings:
 @dataclass(frozen=True)
 class ResumeSettings:
     allow_changes: bool = _key(False, _flag)
-    apply_new_lr: bool = _key(False, _flag)
+    apply_new_lr: bool = _key(True, _flag)
     fixed_buckets: bool | None = _key(None, _flag)
     optimize_jit: bool | None = _key(None, _flag)
 
@@ -161,7 +161,7 @@ def _read(defaults: Node, given: Any, path: str) -> Node:
         default = fields[key].default
         if dataclasses.is_dataclass(default):
             values[key] = _read(default, value, name)
-        elif default is not None or value not in (None, "None"):  # an override's None is a string
+        elif default is not None or value is not None:
             values[key] = fields[key].metadata["check"](name, value)
     return dataclasses.replace(defaults, **values)  # type: ignore[type-var]
 

@@ -44,6 +44,11 @@ def _end_what_was_started():
     support.end_what_was_started()
 
 
+@pytest.fixture(autouse=True)
+def _keep_jobs_notes_apart(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("SLURM_SUBMIT_DIR", str(tmp_path_factory.mktemp("submitted")))
+
+
 @pytest.fixture(scope="session")
 def _cluster(tmp_path_factory):
     path = f"{os.environ['PATH']}:/usr/sbin:/sbin"

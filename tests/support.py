@@ -78,6 +78,8 @@ class Command:
         self._mark = uuid.uuid4().hex
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHERS_OWN)}
         inherited.pop("PYTEST_CURRENT_TEST", None)
+        if "SLURM_JOB_ID" in (env or {}):
+            inherited["SLURM_SUBMIT_DIR"] = os.environ["SLURM_SUBMIT_DIR"]
         env = {
             **inherited,
             "PATH": f"{Path(PYTHON).parent}:{os.environ['PATH']}",

@@ -1,7 +1,6 @@
 """Saves and restores all that makes a resumed run the same as an uninterrupted one."""
 
 import logging
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,21 +11,29 @@ from detectron2.engine import LRScheduler
 from detectron2.utils import comm
 
 from d2dist import d2compat
-from d2dist.checkpoint import learning_rate
-from d2dist.checkpoint.format import RunState, SavedRank, plain, warn_if_unloadable
+from d2dist.checkpoint import optimizer_settings
+from d2dist.checkpoint.format import RunState, SavedRank, restore_types, warn_if_unloadable
+from d2dist.checkpoint.plain_types import plain, to_plain
 from d2dist.checkpoint.rank_state import RankState
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
 from d2dist.checkpoint.writer_thread import BackgroundWriter
-from d2dist.config.changes import Change, Values, differences, require_steps
+from d2dist.config.changes import (
+    Change,
+    Values,
+    differences,
+    hidden_as_in,
+    require_same_training,
+    require_steps,
+)
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import CheckpointError, first_few
 from d2dist.launcher import lifecycle
 from d2dist.loader.lookahead import PlannedBatches
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.unplanned import batches_after
-from d2dist.output_dir.filesystem import reading, retrying, write_atomically
+from d2dist.output_dir.filesystem import reading, retrying
 from d2dist.output_dir.previous import relocated
-from d2dist.output_dir.run_folder import RunFolder, changing
+from d2dist.output_dir.run_folder import RunFolder, is_a_checkpoint_to_resume_from
 
 logger = logging.getLogger(__name__)
 
@@ -44,12 +51,13 @@ class Checkpointer(DetectionCheckpointer):
     Attributes:
         start_iter: the iteration to start from, once `resume_or_load` has run.
         config: set it to `config_values(cfg)`, to have a resume show what has changed.
-        apply_new_lr: set it to have a resume use the optimizer's new learning rate.
+        apply_new_lr: unset it to have a resume keep the checkpoint's optimizer settings.
     """
 
     config: Values | None = None
-    apply_new_lr = False
+    apply_new_lr = True
     files: Mapping[str, bytes] = {}  # written into the folder when training begins, by name
+    config_files: Mapping[str, str] = {}  # the texts that the config was loaded from, by path
 
     def __init__(
         self,
@@ -77,6 +85,7 @@ class Checkpointer(DetectionCheckpointer):
         self._point: ResumePoint | None = None
         self._will_begin = False  # as a run, and not as a script that converts a file
         self._changes: list[Change] = []
+        self._as_built = optimizer_settings.settings_of(trainer)
         self.has_begun = False  # whether it has taken the folder over
         self._never_finite = set(self._non_finite(self.model.state_dict()))
 
@@ -85,20 +94,22 @@ class Checkpointer(DetectionCheckpointer):
 
         Every rank must call this, after the hooks are registered.
         """
-        return self.continue_from(find_resume_point(self.save_dir, resume), path)
+        return self.continue_from(find_resume_point(self.folder, resume), path)
 
     def continue_from(self, point: ResumePoint | None, initial_weights: str) -> dict[str, Any]:
+        is_requeued = on_main_rank(lambda: self._check_the_requeue(point))
+        self._as_built = optimizer_settings.settings_of(self._trainer)
         if point is None:
             weights = relocated(initial_weights, self.folder.path)
             rest = reading(weights, lambda: self.load(weights, checkpointables=[]))
         else:
-            rates = learning_rate.base_rates(self._optimizer)
             rest = retrying(point.path, lambda: self.load(str(point.path)))
             self.start_iter = max(self._trainer.iter, rest.get("iteration", 0)) + 1
             state = RunState.take_from(rest, point.path)
             self._restore(state, point)
-            self._compare(state, rates)
-        self.continues = point is not None or on_main_rank(self.folder.is_requeued_here)
+            self._compare(state)
+            self._take_new_settings(state, is_requeued)
+        self.continues = point is not None or is_requeued
         self._point, self._will_begin, self.has_begun = point, True, False
         self._never_finite = set(self._non_finite(self.model.state_dict()))
         return rest
@@ -110,14 +121,25 @@ class Checkpointer(DetectionCheckpointer):
         be evaluating.
         """
         if self._point is not None and not self.has_begun:
-            counted = [] if self._allow_changes else self._changes
-            require_steps(self._point.path, self.start_iter, self._trainer.max_iter, counted)
+            require_steps(self._point.path, self.start_iter, self._trainer.max_iter, self._counted)
+            if any(getattr(each, "is_out_of_patience", False) for each in self._hooks):
+                self.refuse_an_early_stop_of_another_config()
             self.advise_to_resume()
         elif not (self._will_begin or self.has_begun):  # `resume_or_load` was not called
             self.start_iter = self._trainer.start_iter
             self.continues, self._will_begin = self.start_iter > 0, self.start_iter == 0
         on_main_rank(self._take_folder)
         self._will_begin, self.has_begun = False, True
+
+    def note_first_step(self) -> None:
+        """A resumed run is this config's only once it trains. Every rank must call this."""
+        if self._point is not None:
+            on_main_rank(lambda: self.folder.note_training(self.files))
+
+    def refuse_an_early_stop_of_another_config(self) -> None:
+        if self._point is not None:
+            why = f"{self._point.path} has used up train.best_checkpoint.patience"
+            require_same_training(why, self._counted)
 
     def advise_to_resume(self) -> None:
         lifecycle.advice = (
@@ -145,25 +167,31 @@ class Checkpointer(DetectionCheckpointer):
         self.writer.wait()
         path = self.folder.path / f"{name}.pth"
         # A side file, such as BestCheckpointer's, must not become the point to resume from.
-        is_in_series = re.search(r"_(\d+|final)$", name)
+        best = [d2compat.best_file_of(each)[0] for each in self._hooks if d2compat.metric_of(each)]
+        is_in_series = is_a_checkpoint_to_resume_from(path.name) and path not in best
         if is_in_series or retrying(path, path.exists):
             self._require_finite(contents["model"], path)
         logger.info(f"Saving checkpoint to {path}")
-        with changing:
-            if is_in_series:
-                self._take_folder()
-                self.folder.add(path.name, lambda file: torch.save(contents, file))
-                self.saved_steps = contents["iteration"] + 1
-            else:
-                retrying(path, lambda: path.parent.mkdir(parents=True, exist_ok=True))
-                write_atomically(path, lambda file: torch.save(contents, file))
+        if is_in_series:
+            self._take_folder()
+            self.folder.add_checkpoint(f"{name}.pth", lambda file: torch.save(contents, file))
+            self.saved_steps = contents["iteration"] + 1
+        else:
+            self.folder.write(f"{name}.pth", lambda file: torch.save(contents, file))
         retrying(path, lambda: warn_if_unloadable(path))
+
+    def _load_file(self, filename: str) -> dict[str, Any]:
+        loaded = super()._load_file(filename)
+        restore_types(loaded, [*self._hooks, *self.checkpointables.values()])
+        return loaded
 
     def _take_folder(self) -> None:
         if self._will_begin:
-            self.folder.claim()
-            resumed_from = self._point.path.name if self._point else None
-            self.folder.begin(resumed_from, self.files, is_fresh=not self.continues)
+            path = self._point.path if self._point else None
+            facts = path, self.start_iter, self.config, self.config_files
+            self.folder.begin(*facts, is_fresh=not self.continues)
+            if path is None:
+                self.folder.note_training(self.files)
             self._will_begin, self.has_begun = False, True
 
     def _require_finite(self, weights: Mapping[str, Any], path: Path) -> None:
@@ -192,15 +220,37 @@ class Checkpointer(DetectionCheckpointer):
             if isinstance(batches, PlannedBatches) and batches.next_step:
                 loader["step"] = batches.next_step
         schedulers = [each.state_dict() for each in self._unsaved_schedulers()]
-        annotations = self._loader.annotations if self._loader else None
-        optional = self.config, annotations, self.scores
-        state = RunState(self._train_seed, loader, ranks, schedulers, self.evaluated_at, *optional)
-        others = {key: each.state_dict() for key, each in self.checkpointables.items()}
-        others |= {"iteration": self._trainer.iter, **state.as_entry()}
-        return {"model": self.model.state_dict(), **plain(others)}
+        others = {key: to_plain(each.state_dict()) for key, each in self.checkpointables.items()}
+        config, point = self.config, self._point
+        if config and point and point.config and self._trainer.iter < self.start_iter:
+            config = hidden_as_in(config, point.config)  # the new one has trained no step
+        state = RunState(
+            *(self._train_seed, loader, ranks, schedulers, self.evaluated_at, config),
+            annotations=self._loader.annotations if self._loader else None,
+            scores=self.scores,
+            optimizer_settings=self._as_built,
+            types={key: types for key, (_, types) in others.items()},
+        )
+        states = {key: values for key, (values, _) in others.items()}
+        own = {"iteration": plain(self._trainer.iter), **state.as_entry()}
+        return {"model": self.model.state_dict(), **states, **own}
 
-    def _compare(self, state: RunState | None, rates: list[float]) -> None:
-        """Log what differs from the saved run, and apply a new learning rate if that is wanted."""
+    def _check_the_requeue(self, point: ResumePoint | None) -> bool:
+        """Whether this is a requeue. Nobody has asked one to go on with another config."""
+        if not self.folder.is_requeued_here():
+            return False
+        old = self.folder.config_before_the_requeue() or (point and point.config)
+        changes = differences(old, self.config) if old and self.config else []
+        if (found := [c for c in changes if c.affects_training]) and not self._allow_changes:
+            raise CheckpointError(
+                f"This job was requeued, and its config is no longer that of the run in "
+                f"{self.folder.path}: {first_few(found, 8, '; ')}. The run is intact. Continue it "
+                f"in a new job with --resume, with the old config or with the new one."
+            )
+        return True
+
+    def _compare(self, state: RunState | None) -> None:
+        """Log what differs from the saved run."""
         saved = state.config if state else None
         # The main rank compares, since a value may depend on the rank.
         self._changes = on_main_rank(
@@ -211,23 +261,31 @@ class Checkpointer(DetectionCheckpointer):
             self._changes.append(Change("the annotations' digest", old, new))
         if self._changes:
             lines = "".join(f"\n  {each}" for each in self._changes)
-            if any(each.is_in_optimizer for each in self._changes):
-                lines += (
-                    "\nThe settings of the optimizer, and of torch's schedulers, are not changed."
-                )
             logger.warning(f"This run differs from the one that it resumes:{lines}")
-        if (change := learning_rate.change_from(self._optimizer, rates)) is None:
+
+    def _take_new_settings(self, state: RunState | None, is_requeued: bool) -> None:
+        """Apply the optimizer's settings that the user has changed, or say why it does not."""
+        is_edited = state is None or any(each.is_in_optimizer for each in self._changes)
+        old = state and state.optimizer_settings
+        old = old or optimizer_settings.guessed_from_loaded(self._trainer, is_edited)
+        if not (new := optimizer_settings.new_settings(self._trainer, old, self._as_built)):
             return
-        if self.apply_new_lr:
-            learning_rate.apply(self._optimizer, rates, self._scheduler_hooks())
-            logger.warning(f"The new learning rate applies: {change.new}, for {change.old}.")
+        first = {each.name: each.as_change() for each in reversed(new)}
+        changes = [change for name, change in first.items() if name != "base_lrs"]
+        if not (state and state.config and self.config):
+            self._changes += changes
+        has_trained = is_requeued and on_main_rank(lambda: self.folder.command.saved_at >= 0)
+        if self.apply_new_lr and (self._allow_changes or not has_trained):
+            for each in new:
+                each.apply()
+            logger.warning(f"The optimizer's new settings apply: {first_few(changes, 8, '; ')}.")
         else:
+            self._as_built = old
+            why = "this job was requeued" if self.apply_new_lr else "apply_new_lr is false"
             logger.warning(
-                f"The new learning rate of {change.new} is ignored, and the checkpoint's "
-                f"{change.old} stays. To apply it, set d2dist.resume.apply_new_lr=true."
+                f"The optimizer's new settings are ignored, since {why}: "
+                f"{first_few(changes, 8, '; ')}."
             )
-        if not (saved and self.config):
-            self._changes.append(change)
 
     def _restore(self, state: RunState | None, point: ResumePoint) -> None:
         self._restore_loader((state and state.loader) or {}, point)
@@ -268,13 +326,15 @@ class Checkpointer(DetectionCheckpointer):
         return loader if isinstance(loader, PlannedLoader) else None
 
     @property
-    def _optimizer(self) -> Any:
-        return getattr(self._trainer, "optimizer", None)
+    def _hooks(self) -> list[Any]:
+        return d2compat.hooks_of(self._trainer)
 
-    def _scheduler_hooks(self) -> list[LRScheduler]:
-        return [hook for hook in d2compat.hooks_of(self._trainer) if isinstance(hook, LRScheduler)]
+    @property
+    def _counted(self) -> list[Change]:
+        return [] if self._allow_changes else self._changes
 
     def _unsaved_schedulers(self) -> list[Any]:
         """The schedulers whose hook saves nothing, as detectron2 0.6's does with torch's own."""
-        found = [hook.scheduler for hook in self._scheduler_hooks() if not hook.state_dict()]
+        hooks = [hook for hook in self._hooks if isinstance(hook, LRScheduler)]
+        found = [hook.scheduler for hook in hooks if not hook.state_dict()]
         return [each for each in found if hasattr(each, "state_dict")]

@@ -1,22 +1,19 @@
-"""d2dist's part of a checkpoint. The rest is detectron2's. docs/preemption.md describes both."""
+"""d2dist's part of a checkpoint. The rest is detectron2's. docs/output-folder.md has both."""
 
 import logging
-from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
-import numpy as np
 import torch
-from omegaconf import ListConfig
 
+from d2dist.checkpoint.plain_types import Types, from_plain, plain
 from d2dist.compat import globals_that_load_refuses
 from d2dist.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
-VERSION = 2
+VERSION = 3
 _KEY = "d2dist"
 
 
@@ -25,6 +22,7 @@ class SavedRank(TypedDict):
     buffers: dict[str, torch.Tensor]  # the buffers that differ from the main rank's
     numbers: dict[str, Any]  # the modules' plain attributes that training has changed
     hooks: dict[str, Any]  # what the trainer's own state lacks. Version 1 has none
+    hook_types: Types
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,13 @@ class RunState:
     annotations: str | None = None  # a digest of a planned dataset's labels
     # The scores of each evaluation so far, by iteration.
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
+    # The settings of the optimizer and of torch's schedulers, as they were built.
+    optimizer_settings: list[dict[str, Any]] | None = None
+    # The types of the checkpoint's other entries, such as the trainer's, by key.
+    types: dict[str, Types] = field(default_factory=dict)
 
     def as_entry(self) -> dict[str, Any]:
-        return {_KEY: {"version": VERSION, **vars(self)}}
+        return {_KEY: {"version": VERSION, **plain(vars(self))}}
 
     @classmethod
     def take_from(cls, checkpoint: dict[str, Any], path: Path) -> "RunState | None":
@@ -61,22 +63,15 @@ class RunState:
         if version == 1 and fields["loader"]:  # its steps were neither split nor oriented
             split = {"size": None, "ranks": max(1, len(fields["ranks"])), "sliced": True}
             fields["loader"] = {**fields["loader"], "oriented": 0, "split": split}
-        fields["ranks"] = [{"hooks": {}, **each} for each in fields["ranks"]]
+        fields["ranks"] = [{"hooks": {}, "hook_types": None, **each} for each in fields["ranks"]]
         return cls(**fields)
 
 
-def plain(state: Any) -> Any:
-    """`state` in the types that `torch.load(weights_only=True)` accepts."""
-    if isinstance(state, Mapping):
-        converted = {plain(key): plain(value) for key, value in state.items()}
-        return Counter(converted) if isinstance(state, Counter) else converted
-    if isinstance(state, list | ListConfig | tuple):
-        return (tuple if isinstance(state, tuple) else list)(map(plain, state))
-    if isinstance(state, np.generic):
-        return state.item()
-    if isinstance(state, np.ndarray):
-        return torch.tensor(state) if state.dtype.kind in "biufc" else plain(state.tolist())
-    return state
+def restore_types(checkpoint: dict[str, Any], owners: list) -> None:
+    """Give a loaded checkpoint's states the types that their `owners` saved."""
+    for key, types in checkpoint.get(_KEY, {}).get("types", {}).items():
+        if key in checkpoint:
+            checkpoint[key] = from_plain(checkpoint[key], types, owners)
 
 
 def warn_if_unloadable(path: Path) -> None:
@@ -84,5 +79,5 @@ def warn_if_unloadable(path: Path) -> None:
     if refused := globals_that_load_refuses(path):
         logger.warning(
             f"{path} holds {', '.join(refused)}, which torch.load will refuse on resume. Have "
-            f"state_dict return only numbers, strings, tensors, lists and dicts."
+            f"state_dict return only numbers, strings, tensors, arrays and containers of them."
         )

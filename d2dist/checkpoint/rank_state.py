@@ -9,9 +9,10 @@ import torch
 from detectron2.utils import comm
 from torch import nn
 
-from d2dist import rng
+from d2dist import d2compat, rng
 from d2dist.checkpoint import hook_state
-from d2dist.checkpoint.format import SavedRank, plain
+from d2dist.checkpoint.format import SavedRank
+from d2dist.checkpoint.plain_types import from_plain, to_plain
 from d2dist.checkpoint.snapshot import on_the_cpu
 from d2dist.distributed import world
 
@@ -40,8 +41,10 @@ class RankState:
         # Only the numbers that training changed, so that the config still decides the rest.
         initial = self._initial_numbers
         changed = {k: v for k, v in self._numbers().items() if k not in initial or initial[k] != v}
-        hooks = plain(hook_state.capture(self._trainer, hooks_as_on_main))
-        return SavedRank(random=rng.capture(), buffers={}, numbers=changed, hooks=hooks)
+        hooks, types = to_plain(hook_state.capture(self._trainer, hooks_as_on_main))
+        return SavedRank(
+            random=rng.capture(), buffers={}, numbers=changed, hooks=hooks, hook_types=types
+        )
 
     def restore(self, ranks: list[SavedRank]) -> None:
         """A rank that is new takes the main rank's state, but keeps its own generators."""
@@ -55,7 +58,11 @@ class RankState:
             owner, _, attribute = name.rpartition(".")
             if owner in modules:
                 setattr(modules[owner], attribute, value)
-        hook_state.restore(self._trainer, ranks[0]["hooks"] | state["hooks"])
+        hooks = d2compat.hooks_of(self._trainer)
+        main, own = (
+            from_plain(each["hooks"], each["hook_types"], hooks) for each in (ranks[0], state)
+        )
+        hook_state.restore(self._trainer, main | own)
         if not is_new:
             rng.restore(state["random"])
 

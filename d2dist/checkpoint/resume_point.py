@@ -53,15 +53,15 @@ class ResumePoint:
 
 
 def find_resume_point(
-    output_dir: str, resume: bool, check: Callable[[ResumePoint], None] = lambda _: None
+    folder: RunFolder, resume: bool, check: Callable[[ResumePoint], None] = lambda _: None
 ) -> ResumePoint | None:
     """Claim the folder, and agree on the checkpoint to continue from. Every rank must call this.
 
     `check` may refuse that checkpoint, on the main rank, while the folder is still untouched.
     """
-    folder = RunFolder(output_dir)
 
     def find() -> ResumePoint | None:
+        folder.claim()
         if point := _newest_complete(folder, resume):
             check(point)
         elif folder.is_used():
@@ -72,7 +72,7 @@ def find_resume_point(
             )
         return point
 
-    return _visible_to_all(on_main_rank(lambda: folder.claim(find)))
+    return _visible_to_all(on_main_rank(find))
 
 
 def newest_checkpoint(output_dir: str) -> ResumePoint | None:

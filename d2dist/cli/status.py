@@ -10,8 +10,10 @@ from typing import Any
 
 from tabulate import tabulate
 
+from d2dist.errors import first_few
+from d2dist.output_dir.metrics import read_curves
 from d2dist.reports.plots import draw_progress
-from d2dist.reports.status import headline_scores, read_curves, summarise
+from d2dist.reports.status import headline_scores, summarise
 
 _ACTIVITIES = {"data": "waiting for data"}
 
@@ -48,7 +50,10 @@ def report(run: dict[str, Any]) -> str:
         rows = [[name, *run["scores"][name].values()] for name in names]
         columns = ["score", "latest", "at iteration", "best", "at iteration"]
         parts.append(tabulate(rows, columns, floatfmt=".4g"))
-    return "\n\n".join(parts)
+    code = [f"code: commit {run['commit'][:12]}"] if run["commit"] else []
+    for each in run["code_changes"]:
+        code.append(f"code changed after {each['step']} steps: {first_few(each['files'], 8)}")
+    return "\n\n".join(filter(None, [*parts, "\n".join(code)]))
 
 
 def _row(number: int, attempt: dict[str, Any]) -> dict[str, Any]:

@@ -37,6 +37,12 @@ class Status:
         return optional_int(self.fields, "Restarts")
 
     @property
+    def listed_id(self) -> str | None:
+        """The id that `squeue` shows, if the job is an element of an array."""
+        array, task = self.fields.get("ArrayJobId"), self.fields.get("ArrayTaskId", "")
+        return f"{array}_{task}" if array and task.isdecimal() else None
+
+    @property
     def is_live(self) -> bool:
         """Whether SLURM has not begun to end this attempt."""
         return self.fields.get("JobState", "RUNNING") in _LIVE
@@ -114,11 +120,19 @@ class Job:
         """How often the job was requeued before this attempt. The first call may ask SLURM."""
         return _restarts(self)
 
-    def is_among(self, names: list[str]) -> bool:
-        return self.name in names or self.former_name in names
+    def is_named(self, name: str | None) -> bool:
+        return name in (self.name, self.former_name)
 
-    def status(self) -> Status:
-        return Status(scontrol.show("job", self.id))
+    def listed_id(self) -> str:
+        """The id that `squeue` shows. SLURM is asked, since an array's variables are inherited."""
+        if self.former_name == self.name:
+            return self.id
+        with contextlib.suppress(LaunchError):
+            return self.status(tries=1).listed_id or self.id
+        return self.former_name.rpartition("/")[2]
+
+    def status(self, tries: int = 3) -> Status:
+        return Status(scontrol.show("job", self.id, tries))
 
     def is_requeued(self, status: Status) -> bool:
         """Whether SLURM, or someone with scontrol, has put the job back in the queue."""

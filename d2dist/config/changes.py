@@ -1,6 +1,9 @@
 """What differs between two configs' values, and whether that affects the training."""
 
+import hashlib
 import json
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -23,6 +26,12 @@ _AFFECTS_TRAINING = [
     (False, "d2dist.launch.* d2dist.preemption.* d2dist.resume.* d2dist.split_guard"),
 ]
 _INITIAL_WEIGHTS = "train.init_checkpoint", "MODEL.WEIGHTS"
+_KEYS_OF_CREDENTIALS = (
+    "token *hf_token *auth_token *access_token *api_token *api_key *secret* *password"
+)
+_WORDS_OF_CREDENTIALS = (
+    "token key apikey secret password passwd pass credentials auth cookie dsn pat"
+)
 _LAST_WORDS_OF_PATHS = "dir", "folder", "root", "path", "file"
 _OF_THE_OPTIMIZER = (
     *("optimizer.", "lr_multiplier."),
@@ -38,12 +47,14 @@ class Change:
 
     @property
     def affects_training(self) -> bool:
-        """False for paths, workers, periods and the keys that only an evaluation reads."""
-        key, texts = self.key.lower(), [v for v in (self.old, self.new) if isinstance(v, str)]
+        """False for paths, tokens, workers, periods and the keys that only an evaluation reads."""
+        key = self.key.lower()
+        if from_environment := [each for each in (self.old, self.new) if _is_hidden(each)]:
+            return any(each["digest"] for each in from_environment)
         if self.key in _INITIAL_WEIGHTS:  # they may have moved, or be left out on a resume
-            return bool(self.new in texts and self.new) and _name(self.old) != _name(self.new)
-        names_a_path = key.replace("_", ".").rpartition(".")[2] in _LAST_WORDS_OF_PATHS
-        if texts and (names_a_path or all(map(_is_a_path, texts))):
+            is_given = isinstance(self.new, str) and self.new != ""
+            return is_given and _name(self.old) != _name(self.new)
+        if self.is_a_path_or_a_token:
             return False
         for affects, patterns in _AFFECTS_TRAINING:
             if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
@@ -51,30 +62,68 @@ class Change:
         return True
 
     @property
+    def is_a_path_or_a_token(self) -> bool:
+        """Such a value says how to reach something, and may differ from attempt to attempt."""
+        texts = [each for each in (self.old, self.new) if isinstance(each, str)]
+        name = self.key.lower().rpartition(".")[2]
+        names_a_path = name.rpartition("_")[2] in _LAST_WORDS_OF_PATHS
+        names_a_token = any(fnmatchcase(name, each) for each in _KEYS_OF_CREDENTIALS.split())
+        return bool(texts) and (names_a_path or names_a_token or all(map(_is_a_path, texts)))
+
+    @property
     def is_in_optimizer(self) -> bool:
         return self.key.startswith(_OF_THE_OPTIMIZER)
 
     def __str__(self) -> str:
+        if _is_hidden(self.new):  # an earlier release stored the old value itself
+            return f"{self.key} has changed, and comes from {_shown(self.new)}"
         return f"{self.key} was {_shown(self.old)} and is now {_shown(self.new)}"
 
 
 def differences(old: Values, new: Values) -> list[Change]:
     pairs = ((key, old.get(key, UNSET), new.get(key, UNSET)) for key in old | new)
-    return [Change(*pair) for pair in pairs if not _is_equal(*pair[1:])]
+    return [Change(*pair) for pair in pairs if not _is_equal(*pair)]
+
+
+def hidden(key: str, value: Any, variables: Iterable[str]) -> dict[str, Any]:
+    """What is stored of a value from the environment: a digest, if it decides the experiment."""
+    names = sorted(variables)
+    words = set(re.split(r"[\W_]+", " ".join(names).lower()))
+    is_text = isinstance(value, str) and not re.fullmatch(r"[\d.e+-]+", value)
+    is_a_token = is_text and bool(words & set(_WORDS_OF_CREDENTIALS.split()))
+    decides = not is_a_token and Change(key, UNSET, value).affects_training
+    source = ", ".join(f"${{oc.env:{name}}}" for name in names)
+    return {"object": source, "digest": _digest(key, value) if decides else None}
+
+
+def hidden_as_in(now: Values, old: Values) -> Values:
+    """`old`, without the environment's values that an earlier release has stored in it."""
+    bare = [key for key in old if _is_hidden(now.get(key)) and not _is_hidden(old[key])]
+    return old | {k: {**now[k], "digest": now[k]["digest"] and _digest(k, old[k])} for k in bare}
+
+
+def of_the_training(values: Values) -> Values:
+    return {key: v for key, v in values.items() if Change(key, UNSET, v).affects_training}
 
 
 def require_steps(checkpoint: Path, done: int, max_iter: int, changes: list[Change]) -> None:
-    """Refuse a resume that would pass a finished run's result off as this config's."""
+    """Refuse a resume that has no step to train, unless it is of the same experiment."""
     if done > max_iter:
         raise CheckpointError(
             f"max_iter is {max_iter}, but {checkpoint} has already trained for {done} steps. Raise "
             f"it, or choose another train.output_dir for a shorter run."
         )
-    if done == max_iter and (found := [each for each in changes if each.affects_training]):
+    if done == max_iter:
+        require_same_training(f"{checkpoint} leaves no step to train", changes)
+
+
+def require_same_training(why_it_ends: str, changes: list[Change]) -> None:
+    """Refuse to pass a finished run's result off as this config's."""
+    if found := [each for each in changes if each.affects_training]:
         raise CheckpointError(
-            f"{checkpoint} leaves no step to train, and was trained differently: "
-            f"{first_few(found, 8, '; ')}. Choose another train.output_dir for a new experiment, "
-            f"or set d2dist.resume.allow_changes=true to evaluate that checkpoint."
+            f"{why_it_ends}, and was trained differently: {first_few(found, 8, '; ')}. Choose "
+            f"another train.output_dir for a new experiment, or set "
+            f"d2dist.resume.allow_changes=true to evaluate that checkpoint."
         )
 
 
@@ -91,7 +140,20 @@ def _is_a_path(text: str) -> bool:
     return text.startswith(("/", "./", "../")) or "://" in text or has_suffix
 
 
-def _is_equal(one: Any, other: Any) -> bool:
+def _is_hidden(value: Any) -> bool:
+    return isinstance(value, dict) and "digest" in value
+
+
+def _digest(key: str, value: Any) -> str:
+    """Slow to compute and only 32 bits long, so that it shows a change and not the value."""
+    text = _name(value) if key in _INITIAL_WEIGHTS else json.dumps(value).strip('"')
+    return hashlib.pbkdf2_hmac("sha256", text.encode(), key.encode(), 20_000, 4).hex()
+
+
+def _is_equal(key: str, one: Any, other: Any) -> bool:
+    if (_is_hidden(one) or _is_hidden(other)) and UNSET not in (one, other):
+        digests = {v["digest"] if _is_hidden(v) else _digest(key, v) for v in (one, other)}
+        return None in digests or len(digests) == 1
     one, other = _wherever_defined(one), _wherever_defined(other)
     return one == other or json.dumps(one) == json.dumps(other)  # the second for NaN
 

@@ -1,7 +1,7 @@
 """Finds a LazyConfig, and loads it with its overrides."""
 
 import itertools
-import logging
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,31 +9,20 @@ from typing import Any
 
 from detectron2.config import LazyConfig
 from detectron2.utils.file_io import PathManager
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from d2dist import d2compat
-from d2dist.errors import ConfigError, did_you_mean
+from d2dist.config.changes import differences
+from d2dist.config.nodes import walk
+from d2dist.config.overrides import change
+from d2dist.config.unread import LAZY_KEY_OF, refuse_unread_overrides
+from d2dist.config.values import config_values
+from d2dist.errors import ConfigError
 
-logger = logging.getLogger(__name__)
-
-_LAZY_KEY_OF = {
-    "SOLVER.MAX_ITER": "train.max_iter",
-    "SOLVER.BASE_LR": "optimizer.lr",
-    "SOLVER.WEIGHT_DECAY": "optimizer.weight_decay",
-    "SOLVER.IMS_PER_BATCH": "dataloader.train.total_batch_size",
-    "SOLVER.CHECKPOINT_PERIOD": "train.checkpointer.period",
-    "SOLVER.AMP.ENABLED": "train.amp.enabled",
-    "DATALOADER.NUM_WORKERS": "dataloader.train.num_workers",
-    "DATASETS.TRAIN": "dataloader.train.dataset.names",
-    "DATASETS.TEST": "dataloader.test.dataset.names",
-    "MODEL.WEIGHTS": "train.init_checkpoint",
-    "MODEL.DEVICE": "train.device",
-    "MODEL.ROI_HEADS.NUM_CLASSES": "model.roi_heads.num_classes",
-    "MODEL.RETINANET.NUM_CLASSES": "model.num_classes",
-    "TEST.EVAL_PERIOD": "train.eval_period",
-    "OUTPUT_DIR": "train.output_dir",
-    "SEED": "train.seed",
-}
+# A quoted text, or a bare None that is a value of its own in a list or a dict.
+_NONE_AS_AN_ITEM = re.compile(
+    r"""("(?:\\.|[^"])*"|'(?:\\.|[^'])*')|(?<=[\[,:])\s*None(?=\s*[],}])"""
+)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -57,9 +46,16 @@ def find_config(name: str) -> str:
     raise ConfigError(f"{problem}. Give a LazyConfig's path, or one of: {', '.join(shipped)}.")
 
 
-def load_config(path: str, overrides: Sequence[str]) -> DictConfig:
+def load_config(
+    path: str, overrides: Sequence[str], files: dict[str, str] | None = None
+) -> DictConfig:
+    """The config with its overrides, each of which must have an effect.
+
+    Args:
+        files: texts by path, which stand in for those files. Any other that is read is added.
+    """
     d2compat.silence_iopath()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), d2compat.reading_configs_from({} if files is None else files):
         warnings.filterwarnings("ignore", "pkg_resources is deprecated")  # detectron2's own import
         cfg = LazyConfig.load(path)
     if "MODEL" in cfg or "_BASE_" in cfg:
@@ -67,15 +63,11 @@ def load_config(path: str, overrides: Sequence[str]) -> DictConfig:
             f"{path} is a yacs config, and this program takes LazyConfigs. For yacs, start from "
             f"examples/yacs_train_net.py."
         )
-    known = [*map(str, cfg), "d2dist"]
     apply_overrides(cfg, overrides)
-    for key in cfg.keys() - known:
-        typed = next((o.partition("=")[0] for o in overrides if o.startswith(str(key))), "")
-        hint = f" Did you mean {_LAZY_KEY_OF[typed]}?" if typed in _LAZY_KEY_OF else ""
-        logger.warning(
-            f"An override created the top-level key {key!r}, which nothing reads."
-            f"{hint or did_you_mean(key, known)}"
-        )
+    typed = [key for each in overrides for key in _keys_set_by(each)]
+    refuse_unread_overrides(cfg, typed)
+    if "train.max_iter" in typed and "train.max_epochs" not in typed:
+        _unset_max_epochs(cfg)
     return cfg
 
 
@@ -86,13 +78,35 @@ def apply_overrides(cfg: Any, overrides: Sequence[str]) -> Any:
         if "=" not in override:
             raise ConfigError(
                 f"The override {override!r} has no value. Write key=value, unlike with yacs: "
-                f"{_LAZY_KEY_OF.get(override, override.lower())}={following}"
+                f"{LAZY_KEY_OF.get(override, override.lower())}={following}"
             )
         try:
-            LazyConfig.apply_overrides(cfg, [override])
+            LazyConfig.apply_overrides(cfg, [_with_null_for_none(override)])
         except Exception as error:
             raise ConfigError(
                 f"The override {override!r} cannot be applied: {str(error).splitlines()[0]}. Write "
                 f"key=value, and quote a value with odd characters: 'key=\"a value\"'."
             ) from None
     return cfg
+
+
+def _with_null_for_none(override: str) -> str:
+    key, _, value = override.partition("=")
+    if value.startswith(("[", "{")):
+        value = _NONE_AS_AN_ITEM.sub(lambda found: found[1] or "null", value)
+    return f"{key}={'null' if value == 'None' else value}"
+
+
+def _keys_set_by(override: str) -> list[str]:
+    """Its key, or the keys inside the dict that it gives."""
+    keys = [key for key, _ in walk(apply_overrides(OmegaConf.create(), [override]), "")]
+    return [key for key in keys if not any(each.startswith(f"{key}.") for each in keys)]
+
+
+def _unset_max_epochs(cfg: DictConfig) -> None:
+    if OmegaConf.select(cfg, "train.max_epochs") is not None:
+        before = config_values(cfg)
+        change(cfg, "train.max_epochs", None, "train.max_iter is typed")
+        for each in differences(before, config_values(cfg)):  # what refers to it keeps its value
+            if each.key != "train.max_epochs" and not isinstance(each.old, dict):
+                OmegaConf.update(cfg, each.key, each.old)

@@ -32,12 +32,6 @@ def calls(node: Any, *functions: Callable) -> bool:
     return target_of(node) in functions
 
 
-def optional(cfg: DictConfig, key: str) -> Any:
-    """A key's value, or None if it is unset. An override gives None as the string "None"."""
-    value = OmegaConf.select(cfg, key)
-    return None if isinstance(value, str) and value == "None" else value
-
-
 def require_keys(cfg: DictConfig, *keys: str) -> None:
     for key in keys:
         if OmegaConf.select(cfg, key, default=...) is ...:

@@ -1,8 +1,7 @@
-"""The keys under a config's `train` node, checked and typed, and warnings of the others."""
+"""The keys under a config's `train` node, checked and typed."""
 
 import logging
 import math
-import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,22 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from d2dist import d2compat
-from d2dist.config.nodes import optional, require_keys, target_of, walk
+from d2dist.config.nodes import require_keys, target_of
 from d2dist.errors import ConfigError, did_you_mean, require_choice, require_int
 
 logger = logging.getLogger(__name__)
 
 _UNTIL_THE_DATASET_IS_LOADED = 10**6
-# A key that ends in a dot stands for all below it, which are passed on as arguments.
-_TRAIN_KEYS = [
-    *("max_iter", "eval_period", "log_period", "device", "init_checkpoint", "amp.enabled"),
-    *("amp.dtype", "max_epochs", "hooks.", "writers.", "best_checkpoint."),
-    *("wandb.enabled", "wandb.params."),
-    *("ddp.", "checkpointer.", "clip_grad.enabled", "clip_grad.params."),
-    *("model_ema.enabled", "model_ema.decay", "model_ema.device"),
-    "model_ema.use_ema_weights_for_eval_only",
-]
 # The folders in detrex's projects/ whose train_net.py builds an optimizer of its own.
 _WITH_OWN_RATES = "co_mot", "deformable_detr", "deta", "dino", "dino_eva", "h_deformable_detr"
 
@@ -54,7 +43,7 @@ class ModelSettings:
 
 class BestSettings(NamedTuple):
     metric: str
-    mode: str
+    mode: str | None  # None is the metric's usual one
     patience: int | None  # how many evaluations in a row that are no better end the run
 
 
@@ -90,7 +79,7 @@ def read_model_settings(cfg: DictConfig) -> ModelSettings:
 
 def read_loop_settings(cfg: DictConfig, *, epochs_are_counted: bool = False) -> LoopSettings:
     """Until the epochs are counted, `train.max_iter` gets a stand-in, for keys that need it."""
-    if (epochs := optional(cfg, "train.max_epochs")) is not None and not epochs_are_counted:
+    if (epochs := OmegaConf.select(cfg, "train.max_epochs")) is not None and not epochs_are_counted:
         if type(epochs) not in (int, float) or not 0 < epochs < math.inf:
             raise ConfigError(f"train.max_epochs must be a number above 0, but it is {epochs!r}.")
         cfg.train.max_iter = _UNTIL_THE_DATASET_IS_LOADED
@@ -112,24 +101,6 @@ def read_loop_settings(cfg: DictConfig, *, epochs_are_counted: bool = False) -> 
         best=_read_best(cfg),
         wandb=bool(OmegaConf.select(cfg, "train.wandb.enabled")),
     )
-
-
-def warn_of_unread_keys(cfg: DictConfig) -> None:
-    read = [*_TRAIN_KEYS, *d2compat.train_keys_of_default_setup()]
-    raw = str(OmegaConf.to_container(cfg, resolve=False))
-    interpolated = {name for path in re.findall(r"\$\{([^{}]*)\}", raw) for name in path.split(".")}
-    passed_on = tuple(key for key in read if key.endswith("."))
-    unread: list[str] = []
-    for key, _ in walk(cfg.train, ""):
-        holds_one_read = any(f"{each}.".startswith(f"{key}.") for each in read)
-        if not holds_one_read and not key.startswith((*passed_on, *(f"{k}." for k in unread))):
-            unread.append(key)
-    for key in unread:
-        if not interpolated & set(key.split(".")):
-            logger.warning(
-                f"Nothing reads train.{key}, so it has no effect."
-                + did_you_mean(key, [each.rstrip(".") for each in read], "train.{}")
-            )
 
 
 def warn_of_a_projects_own_rates(cfg: DictConfig, config_file: str) -> None:
@@ -157,15 +128,16 @@ def require_known(name: str, given: Iterable, known: Iterable[str]) -> None:
 
 def _read_best(cfg: DictConfig) -> BestSettings | None:
     name = "train.best_checkpoint"
-    if (given := optional(cfg, name)) is None:
+    if (given := OmegaConf.select(cfg, name)) is None:
         return None
     given = given if isinstance(given, Mapping) else {}
     require_known(name, given, ("metric", "mode", "patience"))
     if not isinstance(given.get("metric"), str):
         raise ConfigError(f"{name} needs a metric, as in dict(metric='bbox/AP').")
-    if (patience := optional(cfg, f"{name}.patience")) is not None:
+    if (patience := OmegaConf.select(cfg, f"{name}.patience")) is not None:
         require_int(f"{name}.patience", patience, 1)
-    mode = require_choice(f"{name}.mode", given.get("mode", "max"), ("max", "min"))
+    if (mode := given.get("mode")) is not None:
+        require_choice(f"{name}.mode", mode, ("max", "min"))
     return BestSettings(given["metric"], mode, patience)
 
 

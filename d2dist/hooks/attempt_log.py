@@ -10,7 +10,7 @@ from typing import Any
 from detectron2.utils import comm
 
 from d2dist.distributed import identity
-from d2dist.errors import StoppedEarly
+from d2dist.errors import CheckpointError, StoppedEarly
 from d2dist.hooks.order import HookGroups
 from d2dist.hooks.saving import PeriodicCheckpointer
 from d2dist.launcher import lifecycle
@@ -32,7 +32,7 @@ class AttemptLog:
         attempt.ranks = comm.get_world_size()
         attempt.best = next(({"metric": h.metric, "mode": h.mode} for h in hooks.best), None)
         if self._line and folder.job:
-            attempt.job, attempt.restart = folder.job.id, folder.job.restarts
+            attempt.job, attempt.restart = folder.job.listed_id(), folder.job.restarts
         self._write()
         lifecycle.on_failure = lambda text: self.end("failed", text)
 
@@ -50,6 +50,9 @@ class AttemptLog:
             error = sys.exc_info()[1]
             if error is None or isinstance(error, StoppedEarly):
                 self.end("finished", f"stopped early: {error}" if error else None)
+                if self._line:
+                    with contextlib.suppress(CheckpointError):  # a requeue then evaluates again
+                        self._saver.checkpointer.folder.note_finish()
             else:
                 self.end("failed", f"{type(error).__name__}: {error}")
             if self._line and self._attempt.state != "failed":  # a diagnosis may follow a failure

@@ -1,57 +1,68 @@
-"""`train.best_checkpoint`: keeps the best weights, and says when to stop early."""
+"""Keeps the best weights, and says when to stop early."""
 
 import contextlib
 import logging
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
+from d2dist import d2compat
+from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.compat import load_checkpoint
 from d2dist.config.train_settings import BestSettings
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, did_you_mean
 from d2dist.hooks.saving import PeriodicCheckpointer
+from d2dist.output_dir.filesystem import retrying
+from d2dist.output_dir.metrics import read_curves, usual_mode
 
 logger = logging.getLogger(__name__)
 
+_SIGN = {"max": 1, "min": -1}
+
 
 class BestCheckpoint(HookBase):
-    """Writes model_best.pth. Register it on every rank. Checkpoints hold its state by this name."""
+    """`train.best_checkpoint`, on every rank. Checkpoints hold its state by this class's name."""
 
-    def __init__(self, saver: PeriodicCheckpointer, keys: BestSettings) -> None:
-        self.metric, self.mode, self._patience = keys.metric, keys.mode, keys.patience or math.inf
+    def __init__(
+        self, saver: PeriodicCheckpointer, keys: BestSettings, has_test_sets: bool
+    ) -> None:
+        self.metric, self.mode = keys.metric, keys.mode or usual_mode(keys.metric)
+        self.path = saver.checkpointer.folder.path / "model_best.pth"
+        self._patience, self._has_test_sets = keys.patience or math.inf, has_test_sets
         self._saver, self._checkpointer = saver, saver.checkpointer
         self._best: float | None = None
         self._best_at: int | None = None
-        self._since = 0  # evaluations since the best one
+        self._since = 0  # evaluations with a score since the best one
         self._in_file: float | None = None  # the score of the file that an earlier attempt left
 
     @property
-    def reason_to_stop(self) -> str | None:
-        if self._since < self._patience:
-            return None
+    def is_out_of_patience(self) -> bool:
+        return self._since >= self._patience
+
+    @property
+    def reason_to_stop(self) -> str:
         return (
             f"{self.metric} has not improved in {self._since} evaluation{'s' * (self._since > 1)}, "
             f"from {self._best} at iteration {self._best_at}"
         )
 
     def before_train(self) -> None:
-        """Read the file's score: it may be of a later evaluation than any checkpoint."""
-        path = self._checkpointer.folder.path / "model_best.pth"
-        if comm.is_main_process() and self._checkpointer.continues and path.exists():
-            with contextlib.suppress(Exception):  # another hook wrote it, or it is damaged
-                hooks = load_checkpoint(path, mmap=True)["trainer"]["hooks"]
-                state = hooks[type(self).__qualname__]
-                self._in_file = state["best"] if self._is_comparable(state) else None
+        if comm.is_main_process() and self._checkpointer.continues:
+            self._in_file = next(iter(_scored(self.path, self.metric)), None)
 
     def keep_if_better(self) -> None:
         """Judge the evaluation that has just ended. Every rank must call this."""
-        score, sign = on_main_rank(self._score), 1 if self.mode == "max" else -1
-        is_better = self._best is None or sign * (score - self._best) > 0
-        if not (math.isfinite(score) and is_better):
+        score, sign = on_main_rank(self._score), _SIGN[self.mode]
+        if math.isnan(score):
+            logger.info(f"This evaluation gave no {self.metric}, so it does not count.")
+            return
+        if math.isinf(score) or (self._best is not None and sign * (score - self._best) <= 0):
             self._since += 1
             return
         self._best, self._best_at, self._since = score, self.trainer.iter, 0
@@ -75,18 +86,75 @@ class BestCheckpoint(HookBase):
         return (state["metric"], state["mode"]) == (self.metric, self.mode)
 
     def _score(self) -> float:
-        """An evaluation's score, or a scalar of these weights: a later hook's is of older ones."""
-        trainer, scores = self.trainer, self._checkpointer.scores
-        if latest := trainer.storage.latest().get(self.metric):
-            value, logged_at = latest
-            is_current = logged_at == trainer.iter or trainer.iter >= trainer.max_iter
-            if is_current or self.metric in scores.get(logged_at, ()):
-                return value
+        """The evaluation's score or a scalar of these weights, or NaN if it gave none."""
+        trainer, history = self.trainer, self._checkpointer.scores
+        scores, is_last = history[trainer.iter], trainer.iter >= trainer.max_iter
+        value, logged_at = trainer.storage.latest().get(self.metric, (math.nan, None))
+        if logged_at == trainer.iter:
+            return value
+        if any(self.metric in each for each in history.values()):
+            return math.nan
+        if is_last and logged_at is not None:  # the last evaluation follows the last step's hooks
+            return value
+        is_empty = not any(_is_a_finite_score(*each) for each in scores.items())
+        if _is_left_out(self.metric, scores) or (is_empty and self._has_test_sets and not is_last):
+            return math.nan
         self._saver.write_held()
-        names = list(scores[trainer.iter])
         raise ConfigError(
             f"train.best_checkpoint.metric={self.metric!r} is not among the evaluation's metrics: "
-            f"{', '.join(names) or 'it gave none'}.{did_you_mean(self.metric, names)} If a hook "
+            f"{', '.join(scores) or 'it gave none'}.{did_you_mean(self.metric, scores)} If a hook "
             f"logs it, that hook needs before_evaluation = True, and must log it in each evaluated "
             f"step. The run is saved, so correct that and add --resume."
         )
+
+
+def _is_a_finite_score(name: str, value: float) -> bool:
+    return math.isfinite(value) and not name.startswith(("val_loss", "no_ema/"))
+
+
+def _is_left_out(metric: str, scores: Mapping[str, float]) -> bool:
+    """With no detection, COCO's and LVIS's evaluators give NaN for boxes, and nothing else."""
+    if not (found := re.fullmatch(r"(.*/)?(?:bbox|segm|keypoints)/(AP.*)", metric)):
+        return False
+    boxes, name = f"{found[1] or ''}bbox/", found[2]
+    return math.isnan(scores.get(f"{boxes}AP", 0)) and (name[:3] == "AP-" or boxes + name in scores)
+
+
+def protect_best_files(hooks: Iterable[Any], checkpointer: Checkpointer) -> None:
+    """On the main rank: keep each `BestCheckpointer` from replacing better weights.
+
+    Its file may be of a later evaluation than the checkpoint that its state came from.
+    """
+    choices: dict[Path, tuple[str, str]] = {}
+    for hook in hooks:
+        if isinstance(hook, BestCheckpoint):
+            path, metric, mode = hook.path, hook.metric, hook.mode
+        elif metric := d2compat.metric_of(hook) or "":
+            path, mode = d2compat.best_file_of(hook)
+            if checkpointer.continues and (scored := _scored(path, metric)):
+                hook.best_metric, hook.best_iter = scored
+        else:
+            continue
+        if (other := choices.setdefault(path.resolve(), (metric, mode))) != (metric, mode):
+            raise ConfigError(
+                f"Two hooks would write {path}, one by the {other[1]} of {other[0]} and one by the "
+                f"{mode} of {metric}. Give the BestCheckpointer another file_prefix."
+            )
+
+
+def _scored(path: Path, metric: str) -> tuple[float, int] | tuple[()]:
+    """What the weights in `path` scored, and at which iteration. Empty if that is not known."""
+    with contextlib.suppress(Exception):  # there is no file, or another hook wrote it
+        contents = retrying(path, lambda: load_checkpoint(path, mmap=True))
+        iteration = contents["iteration"]
+        kept = contents.get("trainer", {}).get("hooks", {}).get(BestCheckpoint.__qualname__, {})
+        scores = contents.get("d2dist", {}).get("scores", {}).get(iteration, {})
+        if (kept.get("metric"), kept.get("best_at")) == (metric, iteration):
+            return kept["best"], iteration
+        score = (
+            scores[metric]
+            if metric in scores
+            else dict(read_curves(path.parent)[metric])[iteration]
+        )
+        return (score, iteration) if math.isfinite(score) else ()
+    return ()

@@ -16,6 +16,7 @@ from d2dist.distributed.step_message import Messages, exchange
 from d2dist.errors import D2DistError, Stopped, StoppedEarly
 from d2dist.hooks import data_checks
 from d2dist.hooks.attempt_log import AttemptLog
+from d2dist.hooks.best import protect_best_files
 from d2dist.hooks.evaluation import EvalHook
 from d2dist.hooks.order import HookGroups, owed_hooks, spans_the_step
 from d2dist.hooks.stalls import StallWatch
@@ -42,6 +43,7 @@ class StepBoundary(HookBase):
         self._saver = next((each.saver for each in hooks.preemptions), hooks.savers[0])
         self._stopper: Any = next((each.stopper for each in hooks.preemptions), None)
         self._checkpointer = self._saver.checkpointer
+        on_main_rank(lambda: protect_best_files(others, self._checkpointer))
         self._attempt = AttemptLog(self.trainer, self._saver, hooks)
         self._stall_watch = StallWatch(self.trainer, self._stop_without_saving)
         self._has_begun = True
@@ -170,7 +172,9 @@ class StepBoundary(HookBase):
         return scores
 
     def _end_if_out_of_patience(self) -> None:
-        for why in filter(None, (best.reason_to_stop for best in self._hooks.best)):
+        for why in (best.reason_to_stop for best in self._hooks.best if best.is_out_of_patience):
+            if self.trainer.iter < self.trainer.start_iter:
+                self._checkpointer.refuse_an_early_stop_of_another_config()
             logger.info(f"Stopping early, after iteration {self.trainer.iter}: {why}.")
             self._saver.save_final()
             raise StoppedEarly(why)

@@ -62,6 +62,8 @@ class PeriodicCheckpointer(HookBase):
             self.trainer.register_hooks([StepBoundary()])
 
     def before_step(self) -> None:
+        if self.trainer.iter == self.trainer.start_iter:
+            self.checkpointer.note_first_step()
         self._unsaved_at, self._has_trained, self._has_whole_step = self.trainer.iter, True, None
 
     def after_step(self) -> None:

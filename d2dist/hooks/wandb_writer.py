@@ -2,25 +2,24 @@
 
 import contextlib
 import importlib
-import json
 import logging
 import secrets
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from detectron2.utils.events import EventWriter
 
-from d2dist import processes, rng
+from d2dist import processes, rng, signals
 from d2dist.checkpoint.checkpointer import Checkpointer
-from d2dist.errors import CheckpointError, ConfigError
+from d2dist.errors import CheckpointError, ConfigError, Stopped, StoppedEarly
 from d2dist.hooks.evaluation import EvalHook
 from d2dist.hooks.metrics_file import MetricsFile
-from d2dist.output_dir.filesystem import write_atomically
+from d2dist.hooks.wandb_files import last_offline_step
 
 logger = logging.getLogger(__name__)
 
-_NAME = "d2dist_wandb.json"
-_VERSION = 1
 _FINISH_S = 20
 
 
@@ -37,10 +36,8 @@ class WandbWriter(EventWriter):
 
     def __init__(self, checkpointer: Checkpointer, evaluation: EvalHook, params: Mapping) -> None:
         self._checkpointer, self._evaluation, self._params = checkpointer, evaluation, params
-        self._path = checkpointer.folder.path / _NAME
         self._run: Any = None
-        self._state: dict[str, Any] = {}
-        self._read = 0
+        self._id, self._sent, self._read = "", -1, 0
         self._has_ended = False
 
     def write(self) -> None:
@@ -54,35 +51,66 @@ class WandbWriter(EventWriter):
             raise
         except Exception as error:
             self._has_ended = True
-            logger.warning(f"wandb has failed: {error}. Training goes on, and a resume catches up.")
+            if not signals.received():  # SLURM's TERM ends wandb's own process. `close` sees to it
+                logger.warning(
+                    f"wandb has failed: {error}. Training goes on, and catches up later."
+                )
 
     def close(self) -> None:
-        if self._run is not None:
-            run, self._run, self._has_ended = self._run, None, True
-            processes.in_background(run.finish).join(_FINISH_S)
+        self._has_ended, error = True, sys.exc_info()[1]
+        if self._run is None:
+            return
+        if error is not None:
+            status = 0 if isinstance(error, StoppedEarly) else 1
+        else:
+            status = Stopped.code if self._evaluation.preemption.stopper.is_stopping else 0
+        processes.in_background(lambda: self._finish(status)).join(_FINISH_S)
+
+    def _finish(self, status: int) -> None:
+        try:
+            try:
+                self._end_the_run(status)
+            except Exception:  # its process is gone, so a new one is to tell how the attempt ended
+                for step in (self._run.finish, require_wandb().teardown):
+                    with contextlib.suppress(Exception, SystemExit):
+                        step()
+                self._run = self._start()
+                self._end_the_run(status)
+            self._checkpointer.folder.note_wandb({"id": self._id, "sent": self._sent})
+        except Exception as error:
+            logger.warning(f"wandb could not be closed: {error}. A resume catches up.")
+        self._run = None
+
+    def _end_the_run(self, status: int) -> None:
+        self._send_new_lines()
+        if status == Stopped.code:
+            self._run.mark_preempting()
+        self._run.finish(exit_code=status)
 
     def _start(self) -> Any:
-        run_id = self._params.get("id") or secrets.token_hex(4)
-        self._state = {"version": _VERSION, "id": run_id, "sent": -1}
-        if self._checkpointer.continues and self._path.exists():
-            stored = json.loads(self._path.read_bytes())
-            self._state = stored if self._params.get("id") in (None, stored["id"]) else self._state
-        self._store()
+        """Open the run, and find out what wandb really has of it."""
+        folder, wanted = self._checkpointer.folder, self._params.get("id")
+        state = folder.record().wandb
+        if state is None or wanted not in (None, state["id"]):
+            folder.note_wandb(state := {"id": wanted or secrets.token_hex(4), "sent": -1})
         usual = {"dir": self._checkpointer.save_dir, "config": self._checkpointer.config}
-        own = {"id": self._state["id"], "resume": "allow"}
-        return require_wandb().init(**{**usual, **self._params, **own})
+        run = require_wandb().init(
+            **{**usual, **self._params, "id": state["id"], "resume": "allow"}
+        )
+        on_disk = last_offline_step(Path(run.dir).parents[1], state["id"])
+        on_the_server = run.step - 1 if run.resumed else -1
+        self._id, self._sent, self._read = (
+            state["id"],
+            max(state["sent"], on_disk, on_the_server),
+            0,
+        )
+        return run
 
     def _send_new_lines(self) -> None:
-        sent = self._state["sent"]
         for record, start in MetricsFile.lines(self._checkpointer.folder.path, self._read):
             if self._evaluation.is_unfinished(iteration := record.pop("iteration")):
                 break
-            if iteration > self._state["sent"]:
+            if iteration > self._sent:
                 self._run.log(record, step=iteration, commit=True)
-                self._state["sent"] = iteration
+                self._sent = iteration
             self._read = start
-        if self._state["sent"] != sent:
-            self._store()
-
-    def _store(self) -> None:
-        write_atomically(self._path, json.dumps(self._state).encode())

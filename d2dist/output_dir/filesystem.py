@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_DRAFT = ".d2dist.{}.partial"
 _RETRY_FOR_S = 30
 _APPEARS_WITHIN_S = 5
 _TRANSIENT = (
@@ -87,7 +88,7 @@ def cannot_write(path: Path, cause: OSError) -> CheckpointError:
 
 def write_atomically(path: Path, contents: bytes | Callable[[IO[bytes]], Any]) -> None:
     """Write to a temporary file, which takes the name `path` once it is complete and on disk."""
-    draft = path.with_name(f".{path.name}.partial")
+    draft = path.with_name(_DRAFT.format(path.name))
 
     def write() -> None:
         try:
@@ -109,5 +110,5 @@ def write_atomically(path: Path, contents: bytes | Callable[[IO[bytes]], Any]) -
 
 def remove_drafts(folder: Path) -> None:
     """Delete the temporary files that `write_atomically` left when a run was killed."""
-    for draft in retrying(folder, lambda: list(folder.glob(".*.partial"))):
+    for draft in retrying(folder, lambda: list(folder.glob(_DRAFT.format("*")))):
         retrying(draft, functools.partial(draft.unlink, missing_ok=True))

@@ -1,95 +1,192 @@
-"""Keeps a second live run out of an output folder, with a lock that ends with its process."""
+"""Keeps a second live run out of an output folder.
+
+The kernel's locks cannot do that. Some shared filesystems lock within one node only, and others
+keep a crashed node's lock. So the lock is a file that names its owner, who keeps touching it. A run
+takes a dead owner's place by creating the file with the next number, which only one run can do.
+"""
 
 import contextlib
-import fcntl
-import logging
+import json
+import multiprocessing.util
 import os
-import re
 import socket
-import struct
+import time
 from pathlib import Path
-from typing import IO
+from typing import Any
 
+from d2dist import processes
+from d2dist.cluster import scontrol
 from d2dist.cluster.job import Job
-from d2dist.errors import CheckpointError, ConfigError
+from d2dist.errors import CheckpointError, ConfigError, LaunchError
 from d2dist.output_dir.filesystem import retrying
 
-logger = logging.getLogger(__name__)
+_PREFIX = ".d2dist.lock."
+_VERSION = 1
+_TOUCH_EVERY_S = 2
+_WATCH_S = 10
+_LONG_AGO_S = 600  # more than two nodes' clocks differ by
 
-_NAME = ".d2dist.lock"
-_FLOCK = "hhqqi4x"  # C's struct flock
+Owner = dict[str, Any]
 
-_held: dict[Path, IO[str]] = {}  # open for as long as this process lives
-
-
-def acquire(folder: Path, job: Job | None) -> None:
-    key, path = folder.resolve(), folder / _NAME
-    if key in _held:
-        return
-    file = _open(path)
-    owner = _lock(file)
-    if job and owner and _is_earlier_attempt(owner, job):
-        # NFSv3 keeps a crashed node's lock until that node is back, but not on a new file.
-        logger.warning(f"Taking {folder} over from this job's earlier attempt ({owner}).")
-        file.close()
-        retrying(path, lambda: path.unlink(missing_ok=True))
-        owner = _lock(file := _open(path))
-    if owner is not None:
-        file.close()
-        raise CheckpointError(
-            f"{folder} is in use by another live run ({owner}). Choose another train.output_dir, "
-            f"or end that run. If its node has crashed, delete {path}."
-        )
-    _held[key] = file
+_held: dict[Path, tuple[Path, Owner]] = {}  # by folder, until this process ends
 
 
-def sign(folder: Path, job: Job | None) -> None:
-    """Write into the lock who holds it, for the message of a run that is kept out."""
-    owner = f"job {job.id}, restart {job.restarts}, " if job else ""
-    owner += f"process {os.getpid()} on {socket.gethostname()}"
-    file = _held[folder.resolve()]
-    with contextlib.suppress(OSError):  # a full disk gets a better message from the first save
-        file.truncate(0)
-        os.write(file.fileno(), owner.encode())
-
-
-def holder(folder: Path) -> str | None:
-    """Who holds the lock, if anyone. The query takes no lock, so it keeps no starting run out."""
-    query = struct.pack(_FLOCK, fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-    with contextlib.suppress(OSError), (folder / _NAME).open(errors="replace") as file:
-        if struct.unpack(_FLOCK, fcntl.fcntl(file, fcntl.F_GETLK, query))[0] != fcntl.F_UNLCK:
-            return file.read() or "a run"
-    return None
-
-
-def _open(path: Path) -> IO[str]:
+def hold(folder: Path, job: Job | None) -> None:
+    """Take the lock, or check that this process still has it."""
+    key = folder.resolve()
     try:
-        retrying(path, lambda: path.parent.mkdir(parents=True, exist_ok=True))
-        return retrying(path, lambda: path.open("a+"))
+        retrying(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
+        while True:
+            path = retrying(folder, lambda: _newest(key))
+            owner = _owner_in(path) if path else {}
+            if _held.get(key) == (path, owner):
+                return
+            if path and _is_alive(path, owner, job):
+                raise CheckpointError(
+                    f"{folder} is in use by another live run ({_described(owner)}). Choose another "
+                    f"train.output_dir, or end that run."
+                )
+            if path and key in _held and not _is_a_copy(path, owner):
+                raise CheckpointError(
+                    f"Another run ({_described(owner)}) took {folder} over while this one was "
+                    f"silent. Give each run its own train.output_dir."
+                )
+            _take(key, path, job)
     except OSError as error:
         raise ConfigError(f"Cannot write to train.output_dir: {error}. Set another.") from None
 
 
-def _lock(file: IO[str]) -> str | None:
-    """Try to take the lock. If another process holds it, return what that one wrote into it."""
+def is_held(folder: Path) -> bool:
+    """Whether a live run seems to have the lock. This answers at once, and changes nothing."""
+    with contextlib.suppress(OSError):
+        if (path := _newest(folder.resolve())) and not _is_a_copy(path, owner := _owner_in(path)):
+            known = _process_lives(owner)
+            return time.time() - _touched_at(path) < _WATCH_S if known is None else known
+    return False
 
-    def attempt() -> str | None:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forks do not keep it
-        except (BlockingIOError, PermissionError):
-            file.seek(0)
-            return file.read()
-        return None
 
+def _take(folder: Path, former: Path | None, job: Job | None) -> None:
+    path = folder / f"{_PREFIX}{_number_of(former) + 1 if former else 1}"
     try:
-        return retrying(Path(file.name), attempt)
-    except OSError as error:
-        logger.warning(
-            f"{file.name} cannot be locked ({error}). A second run could use its folder."
-        )
+        retrying(path, lambda: path.touch(exist_ok=False))
+    except FileExistsError:  # another run was first
+        return
+    owner = {
+        **{"version": _VERSION, "folder": str(folder), "inode": folder.stat().st_ino},
+        **{"host": socket.gethostname(), "kernel": _kernel(), "pid": os.getpid()},
+        **{"born": _born(os.getpid()), "job": job and job.id, "restart": job and job.restarts},
+        "step": _own_step(),
+    }
+    with contextlib.suppress(OSError):  # a full disk gets a better message from the first save
+        path.write_text(json.dumps(owner))
+    if former:
+        former.unlink(missing_ok=True)
+    if not _held:
+        # Unlike `atexit`, this also runs in a process that multiprocessing has started.
+        multiprocessing.util.Finalize(None, _release_all, exitpriority=0)
+        processes.in_background(_keep_touching)
+    _held[folder] = path, _owner_in(path)
+
+
+def _keep_touching() -> None:
+    while True:
+        time.sleep(_TOUCH_EVERY_S)
+        for path, _ in list(_held.values()):
+            with contextlib.suppress(OSError):
+                os.utime(path)
+
+
+def _release_all() -> None:
+    for path, owner in _held.values():
+        with contextlib.suppress(OSError):
+            if _owner_in(path) == owner:
+                path.unlink()
+
+
+def _is_alive(path: Path, owner: Owner, job: Job | None) -> bool:
+    is_own_job = job is not None and owner.get("job") == job.id
+    if _is_a_copy(path, owner) or (job and is_own_job and owner["restart"] < job.restarts):
+        return False
+    if (known := _process_lives(owner)) is not None:
+        return known
+    # A suspended job touches nothing, and nor does a process in which C code holds the GIL.
+    with contextlib.suppress(LaunchError):
+        step = owner.get("step")
+        if step not in (None, _own_step()) and "StepId" in scontrol.show("step", step, tries=1):
+            return True
+    with contextlib.suppress(FileNotFoundError):
+        last, deadline = _touched_at(path), time.monotonic() + _WATCH_S
+        while time.monotonic() < deadline and time.time() < last + _LONG_AGO_S:
+            time.sleep(0.2)
+            if _touched_at(path) != last:
+                return True
+    return False
+
+
+def _is_a_copy(path: Path, owner: Owner) -> bool:
+    """Whether the lock came with a copy of its folder. Nodes may differ in one of the two facts."""
+    folder = path.parent
+    return bool(owner) and owner["folder"] != str(folder) and owner["inode"] != folder.stat().st_ino
+
+
+def _process_lives(owner: Owner) -> bool | None:
+    """None if the owner's process cannot be seen from here."""
+    if not owner.get("kernel") or owner["kernel"] != _kernel():
+        return None
+    try:
+        os.kill(owner["pid"], 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:  # /proc may hide another user's processes
+        return None
+    return _born(owner["pid"]) == owner["born"]
+
+
+def _kernel() -> str | None:
+    """A name that all processes share to which a process id means the same."""
+    with contextlib.suppress(OSError):
+        if Path("/proc/self").readlink().name == str(os.getpid()):
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            return f"{boot} {Path('/proc/self/ns/pid').stat().st_ino}"
     return None
 
 
-def _is_earlier_attempt(owner: str, job: Job) -> bool:
-    found = re.match(r"job (\S+), (?:restart (\d+), )?", owner)  # 0.1.0 wrote no restart
-    return bool(found and found[1] == job.id and int(found[2] or 0) < job.restarts)
+def _born(pid: int) -> int | None:
+    """When a live process started, which tells it from a later one with the same id."""
+    with contextlib.suppress(OSError):
+        stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return None if stat[0] == b"Z" else int(stat[19])
+    return None
+
+
+def _own_step() -> str | None:
+    job = os.environ.get("SLURM_JOB_ID")
+    return job and f"{job}.{os.environ.get('SLURM_STEP_ID', 'batch')}"
+
+
+def _newest(folder: Path) -> Path | None:
+    found = [each for each in folder.iterdir() if each.name.startswith(_PREFIX)]
+    return max(
+        (each for each in found if each.suffix[1:].isdecimal()), key=_number_of, default=None
+    )
+
+
+def _number_of(path: Path) -> int:
+    return int(path.suffix[1:])
+
+
+def _owner_in(path: Path) -> Owner:
+    """Empty if the lock has just been made or released."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return json.loads(retrying(path, path.read_bytes))
+    return {}
+
+
+def _touched_at(path: Path) -> float:
+    with path.open("rb") as file:  # NFS may answer a bare `stat` from its cache
+        return os.fstat(file.fileno()).st_mtime
+
+
+def _described(owner: Owner) -> str:
+    job = f"job {owner['job']}, " if owner.get("job") else ""
+    return f"{job}process {owner['pid']} on {owner['host']}" if owner else "which has just started"

@@ -1,58 +1,78 @@
 """`previous-N/`, where an earlier experiment's files go before a run would overwrite them."""
 
+import filecmp
 import functools
 import logging
 import os
 import shutil
 import socket
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
-from d2dist.output_dir.filesystem import retrying, writing
+from d2dist.output_dir.filesystem import retrying, write_atomically, writing
 
 logger = logging.getLogger(__name__)
 
-CHECKPOINTS = (f"*_{'[0-9]' * 7}.pth", "*_final.pth")
-_RESULTS = (*CHECKPOINTS, "model_best.pth", "metrics.json")
-_BESIDE_THEM = (
-    *("last_checkpoint", "events.out.tfevents.*", "bad_samples.jsonl"),
-    *("d2dist_attempts.jsonl", "d2dist_wandb.json"),
+# What detectron2 and d2dist write beside the checkpoints. The logs stay, and are appended to.
+_BESIDE_CHECKPOINTS = (
+    *("last_checkpoint", "metrics.json", "events.out.tfevents.*", "bad_samples.jsonl"),
+    *("d2dist_attempts.jsonl", "d2dist_wandb.json", "d2dist_config.json"),
     *("inference", "coco_instances_results.json", "instances_predictions.pth"),
 )
+_NEVER_COPIED = ".*", "log.txt*", "d2dist_run.json", "events.out.tfevents.*"
+_BEFORE_IT_BEGAN_S = 600  # a run writes during its start-up too, and clocks differ
 
 
-def holds_results(folder: Path) -> bool:
-    return retrying(folder, lambda: any(f.stat().st_size for f in matching(folder, _RESULTS)))
+@dataclass
+class Move:
+    """The files that go to `to`. The record holds this first, so a killed move can be finished."""
+
+    to: str
+    moved: list[str]
+    copied: list[str]  # a hook may overwrite these, but they may be the new run's inputs too
+
+    @classmethod
+    def of_a_run(cls, folder: Path, own: Iterable[str], began: float | None) -> "Move":
+        """Move the run's `own` files, and copy any other that it may have written."""
+
+        def may_have_written(file: Path) -> bool:
+            if file.is_symlink() or not file.is_file() or any(map(file.match, _NEVER_COPIED)):
+                return False
+            if began is None:
+                return file.suffix == ".pth"
+            return file.stat().st_mtime > began - _BEFORE_IT_BEGAN_S
+
+        is_new = f".{socket.gethostname()}.{os.getpid()}."  # in this process's TensorBoard file
+        usual = [each.name for each in matching(folder, _BESIDE_CHECKPOINTS)]
+        moved = sorted({*own, *(name for name in usual if is_new not in name)})
+        others = [each for each in matching(folder, ["*"]) if each.name not in moved]
+        copied = retrying(folder, lambda: [each.name for each in others if may_have_written(each)])
+        return cls(next_folder(folder).name, moved, copied)
+
+    def carry_out(self, folder: Path) -> None:
+        for name in [*self.moved, *self.copied]:
+            keep = _move if name in self.moved else _copy
+            source, destination = folder / name, folder / self.to / name
+            if retrying(folder, functools.partial(_is_pending, source, destination)):
+                keep(source, destination)
 
 
-def files_of_a_run(folder: Path, also: Iterable[str]) -> list[Path]:
-    """A run's files, except the logs, which are appended to, and this process's TensorBoard log."""
-    own = f".{socket.gethostname()}.{os.getpid()}."
-    found = matching(folder, (*_RESULTS, *_BESIDE_THEM, *also))
-    return [each for each in found if own not in each.name]
+def set_aside(file: Path, folder: Path, destination: Path) -> None:
+    """Save a file of `folder` that is about to be overwritten, unless previous-N/ has its copy."""
+    name = file.relative_to(folder)
+    for copy in (folder / f"previous-{number}" / name for number in _numbers(folder)):
+        if copy.is_file() and filecmp.cmp(copy, file, shallow=False):
+            return
+    if (destination / name).exists():
+        destination = next_folder(folder)
+    _move(file, destination / name)
+    logger.warning(f"{name} is not on record as this run's. It is now in {destination}.")
 
 
 def next_folder(folder: Path) -> Path:
     return folder / f"previous-{max(_numbers(folder), default=0) + 1}"
-
-
-def move(files: Iterable[Path], destination: Path) -> None:
-    writing(destination, lambda: destination.mkdir(exist_ok=True))
-    for file in files:
-        writing(destination, lambda: file.rename(destination / file.name))  # noqa: B023
-
-
-def keep_side_files(folder: Path, destination: Path) -> None:
-    """Link or copy each `.pth` that is left. A hook may overwrite it, but an input has to stay."""
-
-    def keep(file: Path) -> None:
-        try:
-            os.link(file, destination / file.name)
-        except OSError:  # a filesystem without hard links
-            shutil.copy2(file, destination)
-
-    for file in filter(Path.is_file, matching(folder, ["*.pth"])):
-        writing(destination, functools.partial(keep, file))
 
 
 def relocated(weights: str, folder: Path) -> str:
@@ -72,6 +92,27 @@ def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
         return [each for each in names if any(map(each.match, patterns)) and each.exists()]
 
     return retrying(folder, look)
+
+
+def _is_pending(source: Path, destination: Path) -> bool:
+    return source.exists() and not destination.exists()
+
+
+def _move(source: Path, destination: Path) -> None:
+    writing(destination, lambda: destination.parent.mkdir(parents=True, exist_ok=True))
+    writing(destination, lambda: source.rename(destination))
+
+
+def _copy(source: Path, destination: Path) -> None:
+    """A real copy, since a hard link would change with the file."""
+
+    def write(file: IO[bytes]) -> None:
+        with source.open("rb") as original:
+            shutil.copyfileobj(original, file)
+
+    if os.access(source, os.R_OK):
+        writing(destination, lambda: destination.parent.mkdir(exist_ok=True))
+        write_atomically(destination, write)
 
 
 def _numbers(folder: Path) -> list[int]:

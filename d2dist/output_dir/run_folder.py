@@ -1,49 +1,40 @@
-"""The output folder, and which of its checkpoints are this experiment's."""
+"""The owner of an output folder and its record. All of d2dist's changes there go through it."""
 
 import contextlib
 import functools
-import json
 import logging
 import os
+import re
+import sys
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+import time
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 from d2dist.cluster.job import Job
 from d2dist.errors import CheckpointError, ConfigError
-from d2dist.output_dir import lock, previous
-from d2dist.output_dir.filesystem import remove_drafts, retrying, write_atomically
+from d2dist.output_dir import commands, job_notes, lock, previous, source_code
+from d2dist.output_dir.filesystem import remove_drafts, retrying, write_atomically, writing
+from d2dist.output_dir.record import FILES_OF_VERSION_1, NAME, Command, Record
 
 logger = logging.getLogger(__name__)
 
-MANIFEST_VERSION = 1
-_MANIFEST = "d2dist_run.json"
+Contents = bytes | Callable[[IO[bytes]], Any]
+
 _POINTER = "last_checkpoint"
+_NUMBERED_OR_FINAL = re.compile(r"(.*)_(\d{7,}|final)\.pth")
+_RESULTS = "model_best.pth", "config.yaml", "config.yaml.pkl"
 
-changing = threading.RLock()  # keeps a background write apart from another checkpointer's
-
-
-@dataclass
-class Manifest:
-    """Tells this experiment's checkpoints from others in the folder, even corrupt ones."""
-
-    # The SLURM jobs that have run the experiment. The last ran it most recently.
-    jobs: list[str] = field(default_factory=list)
-    checkpoints: list[str] = field(default_factory=list)  # file names, oldest first
-    # The most recent job's restart count when it last added a checkpoint, or -1.
-    progress_at: int = -1
-    # The jobs of the experiments that the folder held before.
-    former_jobs: list[str] = field(default_factory=list)
-    version: int = MANIFEST_VERSION
-    is_guessed: bool = False  # the stored manifest could not be read, and this one stands in for it
+_changing = threading.RLock()  # keeps a background write apart from another checkpointer's
+_begun: set[Path] = set()  # the folders in which this process's run has begun
 
 
 class RunFolder:
-    """Reads and changes the output folder and its manifest. Only the main rank may use it."""
+    """Only the main rank may use this. `command` is by default this process's own command line."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str | Path, command: Command | None = None) -> None:
         if "://" in str(path) or not path:
             raise ConfigError(
                 f"train.output_dir={path!r} is not a folder on a filesystem, which atomic "
@@ -51,62 +42,69 @@ class RunFolder:
             )
         self.path = Path(path)
         self.job = Job.from_env(os.environ)
+        self._given = command
+        self._unrecorded: set[str] = set()  # what this wrote outside a run
 
-    def claim(self, check: Callable[[], Any] = lambda: None) -> Any:
-        """Lock the folder against other runs, and call `check` before anything in it changes."""
-        lock.acquire(self.path, self.job)
-        result = check()
-        with changing:
-            lock.sign(self.path, self.job)
-            remove_drafts(self.path)
-        return result
+    # Reading.
 
-    def manifest(self) -> Manifest:
-        try:
-            stored = json.loads(retrying(self.path / _MANIFEST, (self.path / _MANIFEST).read_bytes))
-            if stored["version"] <= MANIFEST_VERSION:
-                return Manifest(**stored)
-        except FileNotFoundError:
-            return Manifest()
-        except (OSError, ValueError, KeyError, TypeError):
-            # With no checkpoint as its own, this run will delete none of those that are there.
-            logger.warning(f"{self.path / _MANIFEST} cannot be read, so files are judged by age.")
-            return Manifest(self._own_jobs, is_guessed=True)
-        raise CheckpointError(
-            f"{self.path / _MANIFEST} has format version {stored['version']}, and this d2dist "
-            f"reads up to {MANIFEST_VERSION}. Upgrade d2dist."
-        )
+    def record(self) -> Record:
+        record = Record.read(self.path)
+        if record.is_damaged and self.job:  # the job is taken to be the folder's
+            record.commands = [Command(self.job.name, 0, None, None, id=self.job.name)]
+        return record
 
-    def newest(self) -> str | None:
-        return next(reversed(self.manifest().checkpoints), None)
+    @functools.cached_property
+    def command(self) -> Command:
+        """This command, with the id and the history of any that it starts again."""
+        job, folder = self.job, str(self.path.resolve())
+        words = commands.digest([each for each in sys.argv if each != "--resume"])
+        name, restart = (job.name, job.restarts) if job else (None, 0)
+        now = self._given or Command(name, restart, words, None)
+        now, record = replace(now, folder=folder), self.record()
+        known = commands.commands_of(job, [folder]) if job and not self._given else []
+        earlier = commands.earlier_start(now, known)
+        earlier = earlier or _find(now, record.commands + record.former_commands)
+        if job and not earlier:
+            # A script may type a new port or scratch folder in each attempt. Its run is still the
+            # one that the job left unfinished here, and the checkpointer compares the configs.
+            left = [each for each in record.commands[-1:] if job.is_named(each.job)]
+            earlier = next((c for c in left if c.restart < now.restart and not c.is_finished), None)
+        if earlier:
+            return replace(now, id=earlier.id, began=earlier.began, saved_at=earlier.saved_at)
+        return now
 
     def is_requeued_here(self) -> bool:
-        """Whether an earlier attempt of this very job trained in this folder."""
-        return bool(self.job and self.job.restarts and self.job.is_among(self.manifest().jobs))
+        """Whether an earlier attempt of this very command trained the run in this folder."""
+        return bool(self.command.restart and _find(self.command, self.record().commands))
 
-    def stalled_attempts(self) -> int:
-        """How many attempts of this job in a row, this one included, have saved nothing."""
-        manifest = self.manifest()
-        if self.job is None:
-            return 0
-        ran_last = self.job.is_among(manifest.jobs[-1:])
-        return self.job.restarts - (manifest.progress_at if ran_last else -1)
+    def config_before_the_requeue(self) -> dict[str, Any] | None:
+        record = self.record()
+        own = _find(self.command, record.commands)
+        return (own and own.untrained_config) or record.config
+
+    def has_saved_in_this_attempt(self) -> bool:
+        job, latest = self.job, self.record().commands[-1:]
+        own = [each for each in latest if job and job.is_named(each.job) and not each.is_finished]
+        return bool(job and own and own[0].saved_at == job.restarts)
+
+    def newest(self) -> str | None:
+        return next(reversed(self.record().checkpoints), None)
 
     def candidates(self, resume: bool) -> list[str]:
         """The checkpoints to continue from, best first."""
-        manifest = self.manifest()
-        own = self._by_age() if manifest.is_guessed else manifest.checkpoints
-        if self.is_requeued_here():
+        record = self.record()
+        own = [*filter(None, [record.resumed_from]), *record.checkpoints]
+        if record.is_damaged:
+            logger.warning(f"{self.path / NAME} cannot be read, so files are judged by age.")
+            own = self._by_age()
+        if self.command.restart:
+            self._refuse_if_displaced(record)
+        if self.is_requeued_here() or record.moving:
             return own[::-1]
-        if self.job and self.job.restarts and self.job.is_among(manifest.former_jobs):
-            raise CheckpointError(
-                f"Another experiment has started in {self.path} since this job last ran there. "
-                f"Going on would overwrite its files. Give each run its own train.output_dir."
-            )
         if not resume:
             return []
         pointed = self._pointed()
-        if pointed and pointed not in own and (self.path / _MANIFEST).exists():
+        if pointed and pointed not in own and (self.path / NAME).exists():
             logger.warning(f"{_POINTER} names {pointed}, which the latest run here did not write.")
         history = own if pointed in own or (own and not pointed) else self._by_age()
         if pointed in history:  # the user may have pointed it back
@@ -117,67 +115,191 @@ class RunFolder:
 
     def is_used(self) -> bool:
         """Whether a fresh start would have to move another experiment's results away."""
-        return not self.is_requeued_here() and previous.holds_results(self.path)
+        weights = [name for name in self._results(self.record()) if name.endswith(".pth")]
+        paths = [self.path / name for name in ("metrics.json", *weights)]
+        found = retrying(self.path, lambda: any(p.exists() and p.stat().st_size for p in paths))
+        return found and not self.is_requeued_here()
 
-    def begin(self, resumed_from: str | None, files: Mapping[str, bytes], is_fresh: bool) -> None:
-        """Record this job as the folder's, and write `files`. A fresh run moves old results."""
-        if is_fresh and self.is_used():
-            previous.move(previous.files_of_a_run(self.path, also=files), self._previous)
-            previous.keep_side_files(self.path, self._previous)
-            logger.warning(f"The earlier run's files are now in {self._previous}.")
+    # Changing.
+
+    def claim(self) -> None:
+        """Lock the folder against other runs, and finish what a kill has cut short there."""
+        with _changing:
+            lock.hold(self.path, self.job)
+            _begun.discard(self.path.resolve())
+            remove_drafts(self.path)
+            self._finish_the_move()
+
+    def begin(
+        self,
+        resumed_from: Path | None,
+        step: int,
+        config: dict[str, Any] | None,
+        config_files: Mapping[str, str],
+        *,
+        is_fresh: bool,
+    ) -> None:
+        """Record this command as the folder's. A fresh start moves the earlier run away."""
+        self.claim()
+        self._refuse_to_start_over_again()
+        if self.job:
+            job_notes.note_folder(self.job, str(self.command.folder))
+        with _changing:
+            record = self._following(self.record()) if is_fresh else self.record()
+            self._go_back_to(record, resumed_from)
+            source_code.update(record, config_files, step)
+            own = replace(self.command, untrained_config=config)
+            others = [each for each in record.commands if each.job and not _repeats(own, each)]
+            record.commands = [*others, own]
+            record.write(self.path)
+            self._finish_the_move()
+            for name in FILES_OF_VERSION_1:
+                writing(self.path, functools.partial((self.path / name).unlink, missing_ok=True))
+            _begun.add(self.path.resolve())
+
+    def note_training(self, files: Mapping[str, bytes]) -> None:
+        """From now on, the run is trained with this command's config, which `files` hold."""
         for name, contents in files.items():
-            write_atomically(self.path / name, contents)
-        manifest = self.manifest()
-        names = manifest.checkpoints
-        kept = names[: names.index(resumed_from)] if resumed_from in names else []
-        manifest.checkpoints = [*kept, *filter(None, [resumed_from])]
-        if not self.is_requeued_here():
-            manifest.progress_at = -1
-            if is_fresh:
-                manifest.former_jobs, manifest.jobs = manifest.former_jobs + manifest.jobs, []
-        manifest.jobs = [each for each in manifest.jobs if each not in self._own_jobs]
-        manifest.jobs += self._own_jobs
-        self._store(manifest)
+            self.write(name, contents)
+        with self._editing() as record:
+            if own := _find(self.command, record.commands):
+                record.config, own.untrained_config = own.untrained_config or record.config, None
 
-    def add(self, name: str, write: Callable[[IO[bytes]], None]) -> None:
+    def note_finish(self) -> None:
+        with self._editing() as record:
+            if _find(self.command, record.commands[-1:]):
+                source_code.add_late_imports(record)
+            if own := _find(self.command, record.commands + record.former_commands):
+                own.is_finished, own.restart, own.start = True, self.command.restart, None
+
+    def note_wandb(self, state: dict[str, Any]) -> None:
+        with self._editing() as record:
+            record.wandb = state
+
+    def write(self, name: str, contents: Contents) -> None:
+        """Write a file that is no checkpoint to resume from. Another's of that name is kept."""
+        with _changing:
+            if self.path.resolve() in _begun:
+                with self._editing() as record:
+                    self._make_room(name, record.files)
+                    record.files = sorted({*record.files, name})
+            else:  # a script that converts a file may run beside the training
+                self._make_room(name, self._unrecorded)
+                self._unrecorded.add(name)
+            writing(self.path, lambda: (self.path / name).parent.mkdir(parents=True, exist_ok=True))
+            write_atomically(self.path / name, contents)
+
+    def add_checkpoint(self, name: str, contents: Contents) -> None:
         """Write a checkpoint, and make it the newest."""
-        manifest, path = self.manifest(), self.path / name
-        if name not in manifest.checkpoints and retrying(path, path.exists):
-            previous.move([path], self._previous)
-            logger.warning(f"{name} is not on record as this run's. It is now in {self._previous}.")
-        write_atomically(path, write)
-        if name in manifest.checkpoints:
-            manifest.checkpoints.remove(name)
-        elif self.job:
-            manifest.progress_at = self.job.restarts
-        manifest.checkpoints.append(name)
-        self._store(manifest)
-        write_atomically(self.path / _POINTER, name.encode())
+        with _changing:
+            with self._editing() as record:
+                self._make_room(name, record.checkpoints)
+                record.files = sorted({*record.files, name})
+            write_atomically(self.path / name, contents)
+            with self._editing() as record:
+                own = _find(self.command, record.commands)
+                if name in record.checkpoints:
+                    record.checkpoints.remove(name)
+                elif own:
+                    own.saved_at, own.is_finished = own.restart, False
+                record.checkpoints.append(name)
+                source_code.add_late_imports(record)
+            write_atomically(self.path / _POINTER, name.encode())
 
     def prune(self, prefix: str, keep: int) -> None:
-        """Remove all but this experiment's newest `keep` numbered checkpoints."""
-        with changing:
-            names = self.manifest().checkpoints
-            numbered = [name for name in names if name.removeprefix(f"{prefix}_")[:-4].isdecimal()]
-            self.remove(numbered[:-keep])
+        """Remove all but this run's newest `keep` numbered checkpoints."""
+        pattern = re.compile(rf"{re.escape(prefix)}_\d{{7,}}\.pth")
+        with _changing:
+            if surplus := list(filter(pattern.fullmatch, self.record().checkpoints))[:-keep]:
+                self.remove(surplus)
 
     def remove(self, names: list[str]) -> None:
-        """Remove those of `names` that are on record as this experiment's checkpoints."""
-        with changing:
-            manifest = self.manifest()
-            for name in (own := [name for name in names if name in manifest.checkpoints]):
+        """Remove those of `names` that are on record as this run's checkpoints."""
+        with self._editing() as record:
+            for name in [name for name in names if name in record.checkpoints]:
                 retrying(self.path, functools.partial((self.path / name).unlink, missing_ok=True))
-                manifest.checkpoints.remove(name)
-            if own:
-                self._store(manifest)
+                record.checkpoints.remove(name)
+                record.files.remove(name)
+
+    @contextlib.contextmanager
+    def _editing(self) -> Iterator[Record]:
+        with _changing:
+            lock.hold(self.path, self.job)
+            yield (record := self.record())
+            record.write(self.path)
+
+    def _make_room(self, name: str, own: Container[str]) -> None:
+        if name not in own and retrying(self.path, (self.path / name).exists):
+            previous.set_aside(self.path / name, self.path, self._aside)
 
     @functools.cached_property
-    def _previous(self) -> Path:
+    def _aside(self) -> Path:
         return previous.next_folder(self.path)
 
-    @property
-    def _own_jobs(self) -> list[str]:
-        return [self.job.name] if self.job else []
+    # A fresh start.
+
+    def _following(self, earlier: Record) -> Record:
+        """The record of a run that starts where `earlier` was."""
+        retired = [replace(each, start=None, untrained_config=None) for each in earlier.commands]
+        former = earlier.former_commands + ([] if earlier.is_damaged else retired)
+        former = [each for each in former if each.job and not _repeats(self.command, each)]
+        record = Record(time.time(), former_commands=former)
+        if not self.is_used():  # the earlier start left nothing, so this one takes its place
+            return replace(record, files=earlier.files)
+        record.moving = previous.Move.of_a_run(self.path, self._results(earlier), earlier.began)
+        previous.Move(record.moving.to, [], [NAME]).carry_out(self.path)
+        return record
+
+    def _finish_the_move(self) -> None:
+        if move := self.record().moving:
+            move.carry_out(self.path)
+            with self._editing() as record:
+                record.moving = None
+            logger.warning(f"The earlier run's files are now in {self.path / move.to}.")
+
+    def _results(self, record: Record) -> list[str]:
+        """The checkpoints and the config of the folder's run."""
+        own = [n for n in record.files if n in _RESULTS or is_a_checkpoint_to_resume_from(n)]
+        pointed = self._pointed()
+        if record.resumed_from or (pointed and pointed not in record.files):
+            # detectron2 keeps no record, so its files go by their names.
+            prefixes = {"model", *(m[1] for m in [_NUMBERED_OR_FINAL.fullmatch(pointed)] if m)}
+            found = map(_NUMBERED_OR_FINAL.fullmatch, self._by_age())
+            own += [*_RESULTS, *(each[0] for each in found if each and each[1] in prefixes)]
+        return own
+
+    def _refuse_if_displaced(self, record: Record) -> None:
+        own = _find(self.command, record.commands)
+        is_overtaken = own and own.is_finished and own is not record.commands[-1]
+        if is_overtaken or _find(self.command, record.former_commands):
+            raise CheckpointError(
+                f"Another experiment has started in {self.path} since this command last ran there. "
+                f"Going on would overwrite its files. Give each run its own train.output_dir."
+            )
+
+    def _refuse_to_start_over_again(self) -> None:
+        """Refuse a third start from step 0 beside two runs that the job has not come back to."""
+        job, now = self.job, self.command
+        if not (job and now.restart) or self.is_requeued_here():
+            return
+        parent = Path(str(now.folder)).parent
+        beside = [each for each in job_notes.folders_of(job) if Path(each).parent == parent]
+        left = [each for each in commands.commands_of(job, beside) if not each.is_finished]
+        if len({each.restart for each in left if each.restart < now.restart}) > 1:
+            raise CheckpointError(
+                f"Each attempt of this job has started from step 0 in a new folder, the last in "
+                f"{left[-1].folder}. Give a train.output_dir that is the same in every attempt."
+            )
+
+    # Checkpoints that are not on record.
+
+    def _go_back_to(self, record: Record, checkpoint: Path | None) -> None:
+        """Make `checkpoint` the newest. Later ones stay until a save needs their names."""
+        name = os.path.relpath(checkpoint, self.path) if checkpoint else None
+        if name in record.checkpoints:
+            del record.checkpoints[record.checkpoints.index(name) + 1 :]
+        else:
+            record.checkpoints, record.resumed_from = [], name
 
     def _pointed(self) -> str:
         path = self.path / _POINTER
@@ -186,10 +308,26 @@ class RunFolder:
         return ""
 
     def _by_age(self) -> list[str]:
-        files = previous.matching(self.path, previous.CHECKPOINTS)
+        files = previous.matching(self.path, ["*.pth"])
+        files = [each for each in files if _NUMBERED_OR_FINAL.fullmatch(each.name)]
         ages = retrying(self.path, lambda: {each.name: each.lstat().st_mtime_ns for each in files})
         return sorted(ages, key=ages.__getitem__)
 
-    def _store(self, manifest: Manifest) -> None:
-        stored = {key: value for key, value in asdict(manifest).items() if key != "is_guessed"}
-        write_atomically(self.path / _MANIFEST, json.dumps(stored, indent=1).encode())
+
+def is_a_checkpoint_to_resume_from(name: str) -> bool:
+    """False for a side file, such as that of the best weights."""
+    return bool(re.search(r"_(\d+|final)\.pth$", name))
+
+
+def _find(command: Command, among: list[Command]) -> Command | None:
+    return next((each for each in among if each.id == command.id), None)
+
+
+def _repeats(command: Command, other: Command) -> bool:
+    """Whether `command` takes the place of `other`, as its restart or as a script's second try."""
+    is_alike = (command.job, command.words, command.values_digest) == (
+        other.job,
+        other.words,
+        other.values_digest,
+    )
+    return command.id == other.id or (is_alike and not other.is_finished)

@@ -7,6 +7,7 @@ import time
 from d2dist.cluster import scontrol
 from d2dist.cluster.job import Job, Status
 from d2dist.errors import LaunchError
+from d2dist.output_dir import job_notes
 from d2dist.output_dir.run_folder import RunFolder
 from d2dist.settings import PreemptionSettings
 
@@ -31,6 +32,8 @@ def settle(
     if job is None:
         _not_requeued("it is not a SLURM job")
         return
+    has_saved = output_dir and RunFolder(output_dir).has_saved_in_this_attempt()
+    stalled = 0 if has_saved else job_notes.count_stalled_attempt(job)
     try:
         status = job.status()
         if job.is_requeued(status):
@@ -38,7 +41,7 @@ def settle(
             logger.info(f"{_REQUEUED} {when}.")
         elif may_have_failed and not _explains_term(status):
             _not_requeued("its launcher may have sent the TERM because another rank failed")
-        elif objection := _objection(job, status, output_dir, settings):
+        elif objection := _objection(status, stalled, settings):
             # Newer releases of SLURM requeue a job that exits in its grace time, and older do not.
             undecided = status.is_in_grace_time and status.can_be_requeued
             (_left_to_slurm if undecided else _not_requeued)(objection)
@@ -55,9 +58,7 @@ def _explains_term(status: Status) -> bool:
     return not status.is_live or status.is_in_grace_time or near_the_end
 
 
-def _objection(
-    job: Job, status: Status, output_dir: str | None, settings: PreemptionSettings
-) -> str | None:
+def _objection(status: Status, stalled: int, settings: PreemptionSettings) -> str | None:
     if status.ended_by == "scancel":
         return "it was cancelled"
     if status.ended_by == "script":
@@ -66,7 +67,6 @@ def _objection(
         return "d2dist.preemption.requeue is false"
     if not status.can_be_requeued:
         return "SLURM requeues only jobs from sbatch, with --requeue"
-    stalled = RunFolder(output_dir).stalled_attempts() if output_dir else job.restarts + 1
     if stalled >= settings.max_stalled_attempts:
         return (
             f"{stalled} attempts in a row made no progress. Give the job more time, or raise "

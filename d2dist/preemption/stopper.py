@@ -39,6 +39,7 @@ class Stopper(contextlib.ExitStack):
         self._job = Job.from_env(os.environ)
         self._lock = threading.Lock()
         self._save: Callable[[], None] | None = None  # set while the run can stop at any moment
+        self.is_stopping = False  # whether the run has begun to act on a stop signal
         self.closed = threading.Event()
         self.enter_context(signals.listen())
         self.enter_context(processes.guarding_children())
@@ -50,6 +51,7 @@ class Stopper(contextlib.ExitStack):
     def accept(self, number: int) -> None:
         """Act on a stop signal that any rank has had. It is forgotten when this stopper closes."""
         signals.note(number)
+        self.is_stopping = True
         self.callback(signals.forget)
 
     @contextlib.contextmanager
@@ -77,7 +79,7 @@ class Stopper(contextlib.ExitStack):
 
     def stop_now(self, save: Callable[[], None]) -> None:
         """On the main rank: save, settle the job, and end all ranks wherever they are."""
-        status, watchdog = 1, lifecycle.watchdog
+        status, watchdog, self.is_stopping = 1, lifecycle.watchdog, True
         try:
             logger.info(f"Stopping on {reason()}.")
             save()

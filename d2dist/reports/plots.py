@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from d2dist.errors import ConfigError
-from d2dist.reports.status import Curves, headline_scores
+from d2dist.output_dir.metrics import Curves
+from d2dist.reports.status import headline_scores
 
 if TYPE_CHECKING:  # `status` must not import torch
     from d2dist.reports.forecast import Forecast, Schedule

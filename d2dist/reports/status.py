@@ -1,12 +1,9 @@
 """What an output folder and SLURM say of a run. It imports no torch."""
 
 import contextlib
-import json
-import math
 import os
 import re
 import time
-from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,9 +13,10 @@ from d2dist.cluster.job import Status
 from d2dist.errors import ConfigError, LaunchError
 from d2dist.output_dir import lock
 from d2dist.output_dir.attempts import Attempt, read_attempts
+from d2dist.output_dir.metrics import Curves, contents_of, usual_mode
+from d2dist.output_dir.record import Record
 
 VERSION = 1
-Curves = dict[str, list[tuple[int, float]]]
 
 _SCONTROL_S = 1
 _SILENT_FOR_S = 1800
@@ -26,22 +24,11 @@ _OF_TRAINING = ("rpn/", "roi_head/", "fast_rcnn/", "mask_rcnn/", "retinanet/")
 _MOST_SCORES = 6
 
 
-def read_curves(folder: Path) -> Curves:
-    """Each number in metrics.json, by iteration."""
-    curves: dict[str, dict[int, float]] = defaultdict(dict)
-    for line in _contents(folder / "metrics.json").splitlines():
-        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # cut short
-            iteration = (record := json.loads(line)).pop("iteration")
-            for name, value in record.items():
-                if math.isfinite(value):
-                    curves[name][iteration] = value
-    return {name: sorted(points.items()) for name, points in curves.items()}
-
-
 def summarise(folder: Path, curves: Curves) -> dict[str, Any]:
     """What `d2dist status --json` prints. docs/fine-tuning.md describes it."""
     attempts = read_attempts(folder) or _unrecorded_attempt(folder, curves)
-    state, job = _state(folder, attempts)
+    record = Record.read(folder)
+    state, job = _state(folder, attempts, record)
     if not attempts and state not in ("running", "queued"):
         raise ConfigError(
             f"{folder} holds no run that has begun to train. Give a train.output_dir."
@@ -65,6 +52,8 @@ def summarise(folder: Path, curves: Curves) -> dict[str, Any]:
         "seconds": {k: sum(each.seconds.get(k, 0) for each in attempts) for k in kinds},
         "attempts": [_shown(each, n) for each, n in zip(attempts, lost, strict=True)],
         "scores": _scores(attempts, curves),
+        "commit": record.commit,
+        "code_changes": record.code_changes,
     }
 
 
@@ -104,38 +93,37 @@ def _scores(attempts: list[Attempt], curves: Curves) -> dict[str, Any]:
     names += [name for name in curves if "/" in name and not name.startswith(_OF_TRAINING)]
     scores = {}
     for name in filter(curves.__contains__, dict.fromkeys(map(str, names))):
-        mode = chosen["mode"] if name == chosen.get("metric") else "min" * ("loss" in name)
+        mode = chosen["mode"] if name == chosen.get("metric") else usual_mode(name)
         best = (min if mode == "min" else max)(curves[name], key=lambda point: point[1])
         (at, latest), (best_at, value) = curves[name][-1], best
         scores[name] = {"latest": latest, "latest_at": at, "best": value, "best_at": best_at}
     return scores
 
 
-def _state(folder: Path, attempts: list[Attempt]) -> tuple[str, dict[str, Any]]:
+def _state(folder: Path, attempts: list[Attempt], record: Record) -> tuple[str, dict[str, Any]]:
     """The run's state, and its job's `id` and whether that `is_starting` another attempt."""
-    last, holder = attempts[-1] if attempts else Attempt(0, 0, state="none"), lock.holder(folder)
-    job = {"id": last.job or _last_job(folder)}
-    if last.state == "finished" and not holder:
+    last, is_held = attempts[-1] if attempts else Attempt(0, 0, state="none"), lock.is_held(folder)
+    job = {"id": last.job or _last_job(record)}
+    if last.state == "finished" and not is_held:
         return "finished", job
     status = _ask_slurm(job["id"])
+    job["id"] = status.listed_id or job["id"]
     in_slurm = status.fields.get("JobState", "")
     is_later = None not in (status.restarts, last.restart) and status.restarts != last.restart
     if in_slurm.startswith(("PENDING", "REQUEUE")) or (in_slurm == "COMPLETING" and is_later):
         return "queued", job
     if in_slurm and status.is_live and is_later:
         return "running", job | {"is_starting": True}
-    # Some filesystems show a lock only on the node that holds it.
+    # From another node, a lock shows only by its age.
     is_fresh = time.time() < (last.updated or 0) + _SILENT_FOR_S
     is_elsewhere = last.state == "running" and is_fresh and os.uname().nodename not in last.nodes
-    if holder or (in_slurm and status.is_live and is_elsewhere):
+    if is_held or (in_slurm and status.is_live and is_elsewhere):
         return "running", job
     return {"running": "failed"}.get(last.state, last.state), job
 
 
-def _last_job(folder: Path) -> str | None:
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        return json.loads(_contents(folder / "d2dist_run.json"))["jobs"][-1].rpartition("/")[2]
-    return None
+def _last_job(record: Record) -> str | None:
+    return next((each.job.rpartition("/")[2] for each in record.commands[-1:] if each.job), None)
 
 
 def _ask_slurm(job: str | None) -> Status:
@@ -147,20 +135,11 @@ def _ask_slurm(job: str | None) -> Status:
 
 def _unrecorded_attempt(folder: Path, curves: Curves) -> list[Attempt]:
     """All that detectron2 or release 0.1.0 has trained, as one attempt. They recorded none."""
-    newest = Path(_contents(folder / "last_checkpoint").decode(errors="replace").strip()).stem
+    newest = Path(contents_of(folder / "last_checkpoint").decode(errors="replace").strip()).stem
     number = newest.rpartition("_")[2]
     logged = curves["total_loss"][-1][0] + 1 if "total_loss" in curves else 0
     attempt = Attempt(0, max(logged, int(number) + 1 if number.isdecimal() else 0))
     attempt.state = "finished" if number == "final" else "stopped"
-    found = re.search(rb"(?m)^  (?:max_iter|MAX_ITER): (\d+)$", _contents(folder / "config.yaml"))
+    found = re.search(rb"(?m)^  (?:max_iter|MAX_ITER): (\d+)$", contents_of(folder / "config.yaml"))
     attempt.max_iter = int(found[1]) if found else None
     return [attempt] if logged or newest else []
-
-
-def _contents(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        return b""
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None

@@ -18,7 +18,7 @@ from torch import nn
 
 from d2dist import d2compat, rng
 from d2dist.checkpoint.checkpointer import Checkpointer
-from d2dist.config import nodes, overrides, train_settings
+from d2dist.config import nodes, overrides, train_settings, unread
 from d2dist.config.changes import differences
 from d2dist.config.values import config_values
 from d2dist.distributed.shared_errors import on_main_rank
@@ -99,12 +99,17 @@ class Run:
         cfg = self._cfg
         yield lambda: self.settings
         yield lambda: self.evaluation
-        yield partial(train_settings.warn_of_unread_keys, cfg)
+        yield partial(unread.warn_of_unread_train_keys, cfg)
         if training:
             yield partial(nodes.require_keys, cfg, "train.device", "optimizer", "lr_multiplier")
-            yield lambda: self.loop.wandb and require_wandb()
+            yield self._check_wandb
             yield lambda: [config_hooks.calls_in(cfg, name) for name in ("hooks", "writers")]
             yield lambda: train_loader.check_batch_size(self._loader_node, self.settings.step.size)
+
+    def _check_wandb(self) -> None:
+        if self.loop.wandb and "kwargs" not in (known := nodes.parameters_of(require_wandb().init)):
+            given = OmegaConf.select(self._cfg, "train.wandb.params") or ()
+            train_settings.require_known("train.wandb.params", given, known)
 
     def check_ddp_keys(self) -> None:
         takers = create_ddp_model, nn.parallel.DistributedDataParallel
@@ -114,7 +119,7 @@ class Run:
 
     def datasets(self, loader: str) -> list[str]:
         """The registered names that `dataloader.LOADER` reads. "test" needs an evaluator."""
-        is_used = loader != "test" or "evaluator" in self._cfg.dataloader
+        is_used = loader != "test" or self._cfg.dataloader.get("evaluator")
         return nodes.dataset_names(self._cfg.dataloader.get(loader)) if is_used else []
 
     def require_datasets(self, *loaders: str) -> None:
@@ -124,7 +129,7 @@ class Run:
 
     @property
     def has_seed(self) -> bool:
-        seed = nodes.optional(self._cfg, "train.seed")
+        seed = OmegaConf.select(self._cfg, "train.seed")
         return seed is not None and require_int("train.seed", seed, -1, 2**32 - 2**16) >= 0
 
     def default_seed(self, seed: int, why: str) -> None:
@@ -292,7 +297,11 @@ class Run:
         own.find(Epochs).steps_per_epoch = self.steps_per_epoch
         own += self.users_hooks()
         if loop.best:
-            own.append(BestCheckpoint(own.find(PeriodicCheckpointer), loop.best))
+            own.append(
+                BestCheckpoint(
+                    own.find(PeriodicCheckpointer), loop.best, bool(self.evaluation.test_sets)
+                )
+            )
         if comm.is_main_process():
             writers = d2compat.writers_of(own.find(Writers))
             writers += config_hooks.build(self._cfg, "writers", EventWriter, self._offered())

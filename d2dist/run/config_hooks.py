@@ -7,15 +7,17 @@ from typing import Any
 
 from detectron2.config import instantiate
 from detectron2.data import build_detection_train_loader
-from omegaconf import DictConfig, ListConfig
+from detectron2.engine import BestCheckpointer
+from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from d2dist.config import nodes
 from d2dist.errors import ConfigError
 from d2dist.loader.build import build_train_loader
+from d2dist.output_dir.metrics import usual_mode
 
 
 def calls_in(cfg: DictConfig, name: str) -> list:
-    calls = nodes.optional(cfg, f"train.{name}")
+    calls = OmegaConf.select(cfg, f"train.{name}")
     if calls is not None and not isinstance(calls, ListConfig):
         raise ConfigError(f"train.{name} must be a list, such as [L(YourClass)(period=10)].")
     return [each for each in calls or () if each is not None]
@@ -54,5 +56,7 @@ def _instantiate(cfg: DictConfig, node: Any, offered: Mapping[str, Any]) -> Any:
     if (target := nodes.target_of(node)) in (None, build_train_loader):
         return instantiate(node)
     given = {key: _instantiate(cfg, node[key], offered) for key in node if key != "_target_"}
+    if target is BestCheckpointer and "val_metric" in given:
+        given.setdefault("mode", usual_mode(given["val_metric"]))
     missing = [k for k in nodes.parameters_of(target) if k in offered and given.get(k) is None]
     return target(**given | {key: offered[key] for key in missing})

@@ -31,7 +31,7 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
 
     Attributes:
         allow_changes: resume even if the dataset, seed, batch size or window has changed.
-        apply_new_lr: a resume uses a changed `BASE_LR`, and not the checkpoint's.
+        apply_new_lr: a resume uses a changed `BASE_LR` or other setting of the optimizer.
         max_bad_samples: how many unreadable samples may be replaced.
         micro_batch_size: the images in one pass, or "auto".
         speedups: the names of the speed-ups to use, or "auto".
@@ -40,7 +40,7 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
     """
 
     allow_changes = False
-    apply_new_lr = False
+    apply_new_lr = True
     max_bad_samples = 0
     micro_batch_size: int | str = "auto"
     speedups: Sequence[str] | str = "auto"

@@ -22,13 +22,13 @@ def build_evaluation(cfg: DictConfig, device: str) -> Evaluation:
     for name, (node, _) in _nodes_by_name(cfg).items():
         builders = partial(_build_loader, node), partial(_build_evaluator, cfg, name)
         sets.append(TestSet(name, nodes.dataset_names(node), *builders))
-    node = nodes.optional(cfg, "dataloader.val_loss")
+    node = OmegaConf.select(cfg, "dataloader.val_loss")
     return Evaluation(sets, None if node is None else partial(_build_val_loss_loader, node), device)
 
 
 def _nodes_by_name(cfg: DictConfig) -> dict[str, tuple[Any, Any]]:
     """The loader's and the evaluator's node of each test set. A lone set has the empty name."""
-    if "evaluator" not in cfg.dataloader:
+    if _is_absent(cfg.dataloader.get("evaluator")) or cfg.dataloader.get("test", ...) is None:
         return {}
     nodes.require_keys(cfg, "dataloader.test")
     loaders, evaluators = both = cfg.dataloader.test, cfg.dataloader.evaluator
@@ -40,7 +40,12 @@ def _nodes_by_name(cfg: DictConfig) -> dict[str, tuple[Any, Any]]:
             f"dataloader.test and dataloader.evaluator need the same keys, but they have "
             f"{names[0] or 'none'} and {names[1] or 'none'}."
         )
-    return {str(name): (loaders[name], evaluators[name]) for name in loaders}
+    named = {str(name): (loaders[name], evaluators[name]) for name in loaders}
+    return {name: both for name, both in named.items() if not any(map(_is_absent, both))}
+
+
+def _is_absent(node: Any) -> bool:
+    return node is None or (OmegaConf.is_config(node) and not len(node))
 
 
 def _is_named(node: Any) -> bool:

@@ -1,6 +1,8 @@
 """What each rank does under `d2dist train`: it trains the run, or evaluates it."""
 
 import argparse
+import contextlib
+import itertools
 import logging
 import secrets
 from functools import partial
@@ -19,25 +21,30 @@ from d2dist.config.loading import load_config
 from d2dist.config.preview import Preview
 from d2dist.config.values import config_values
 from d2dist.distributed import world
-from d2dist.errors import ConfigError, DataError, StoppedEarly
+from d2dist.errors import CheckpointError, ConfigError, DataError, StoppedEarly
 from d2dist.output_dir.filesystem import reading, write_atomically
+from d2dist.output_dir.record import Command
+from d2dist.output_dir.run_folder import RunFolder
 from d2dist.preemption.stopper import Stopper
 from d2dist.run.build import Run, build_run
-from d2dist.run.requeued_config import keep_starting_values
+from d2dist.run.requeued_command import keep_as_started
 
 logger = logging.getLogger(__name__)
 
 
-def train(args: argparse.Namespace, launched_with: Preview) -> None:
+def train(args: argparse.Namespace, launched_with: Preview, command: Command) -> None:
     """Train to the end, or until a stop. `args` are those of detectron2's own parser."""
+    if command.is_finished:
+        _pass_over(command)
+        return
     with Stopper(launched_with.output_dir, launched_with.settings.preemption) as stopper:
         with stopper.at_any_moment():
-            cfg = _load(args)
-            files = keep_starting_values(cfg, [args.config_file, *args.opts])
+            texts = dict(command.start["files"]) if command.start else {}
+            cfg = _load(args, texts)
+            command = keep_as_started(cfg, texts, command)
             run = _checked_run(cfg, launched_with, stopper, training=True)
             train_settings.warn_of_a_projects_own_rates(cfg, args.config_file)
-            _prepare(run, cfg, args, stopper)
-            run.checkpointer.files = {**run.checkpointer.files, **files}
+            _prepare(run, cfg, args, stopper, RunFolder(cfg.train.output_dir, command), texts)
             comm.synchronize()
         try:
             run.trainer.train(run.checkpointer.start_iter, run.loop.max_iter)
@@ -50,18 +57,29 @@ def train(args: argparse.Namespace, launched_with: Preview) -> None:
             ) from None
 
 
+def _pass_over(command: Command) -> None:
+    """The job's script runs a finished command again, on its way to the one that was stopped."""
+    logger.info(
+        f"This command finished before its job was requeued. Its run is in {command.folder}."
+    )
+    if comm.is_main_process():
+        with contextlib.suppress(CheckpointError):  # another job has the folder by now
+            RunFolder(str(command.folder), command).note_finish()
+
+
 def evaluate_only(args: argparse.Namespace, launched_with: Preview) -> Any:
     """The scores under `--eval-only`. This takes no lock, so it can run beside the training."""
     stopper = Stopper(launched_with.output_dir, launched_with.settings.preemption)
     with stopper, stopper.at_any_moment():
-        cfg = _load(args)
+        texts: dict[str, str] = {}
+        cfg = _load(args, texts)
         run = _checked_run(cfg, launched_with, stopper, training=False)
+        if not run.has_seed:
+            cfg.train.seed = -1  # detectron2 takes no None
         folder = cfg.train.output_dir
-        weights, files = _weights_to_evaluate(run, folder, args), d2compat.default_setup(cfg, args)
-        if folder and "://" not in folder:
-            prefix = "eval_" if Path(folder, "config.yaml").exists() else ""
-            for name, contents in files.items():
-                write_atomically(Path(folder, f"{prefix}{name}"), contents)
+        weights = _weights_to_evaluate(run, folder, args)
+        if (files := d2compat.default_setup(cfg, args, texts)) and "://" not in folder:
+            _save_the_evaluations_config(Path(folder), files)
         keys = run.model_settings.average
         average = run.average if keys and keys.use_for_eval_only else None
         saved = {"ema_state": average} if average else {}
@@ -69,6 +87,16 @@ def evaluate_only(args: argparse.Namespace, launched_with: Preview) -> Any:
         model = average.model if average and average.was_loaded else run.model
         with world.evaluating():
             return run.evaluation.score(model)
+
+
+def _save_the_evaluations_config(folder: Path, files: dict[str, bytes]) -> None:
+    """Under the first name that no other config has."""
+    for prefix in itertools.chain(["", "eval_"], map("eval_{}_".format, itertools.count(2))):
+        path = folder / f"{prefix}config.yaml"
+        if not path.exists() or (prefix and path.read_bytes() == files.get("config.yaml")):
+            for name, contents in files.items():
+                write_atomically(folder / f"{prefix}{name}", contents)
+            return
 
 
 def _checked_run(cfg: DictConfig, launched_with: Preview, stopper: Stopper, training: bool) -> Run:
@@ -85,22 +113,29 @@ def _checked_run(cfg: DictConfig, launched_with: Preview, stopper: Stopper, trai
     return run
 
 
-def _load(args: argparse.Namespace) -> DictConfig:
-    cfg = load_config(args.config_file, args.opts)
+def _load(args: argparse.Namespace, texts: dict[str, str]) -> DictConfig:
+    cfg = load_config(args.config_file, args.opts, texts)
     nodes.require_keys(cfg, "model", "dataloader", "train.device", "train.output_dir")
     return cfg
 
 
-def _prepare(run: Run, cfg: DictConfig, args: argparse.Namespace, stopper: Stopper) -> None:
+def _prepare(
+    run: Run,
+    cfg: DictConfig,
+    args: argparse.Namespace,
+    stopper: Stopper,
+    folder: RunFolder,
+    texts: dict[str, str],
+) -> None:
     """Find the checkpoint to resume from, build the trainer and its hooks, and load weights."""
     # This comes before default_setup, which would write to a folder that may be refused.
-    point = find_resume_point(cfg.train.output_dir, args.resume, partial(_require_steps, run, cfg))
+    point = find_resume_point(folder, args.resume, partial(_require_steps, run, cfg))
     if point is not None and point.train_seed is not None:
         run.default_seed(point.train_seed, "from the checkpoint")
     elif not run.has_seed:
         drawn = comm.all_gather(secrets.randbelow(2**31))[0]
         run.default_seed(drawn, "drawn, and the same on all ranks")
-    values, files = config_values(cfg), d2compat.default_setup(cfg, args)
+    values, files = config_values(cfg), d2compat.default_setup(cfg, args, texts)
     run.count_epochs()
     if run.steps_per_epoch:  # max_iter has changed, and so has all that refers to it
         values = {key: value for key, value in config_values(cfg).items() if key in values}
@@ -111,9 +146,8 @@ def _prepare(run: Run, cfg: DictConfig, args: argparse.Namespace, stopper: Stopp
     if build_loader := run.evaluation.build_val_loss_loader:
         with rng.preserved():
             build_loader()  # or a mistake in it would show only hours from now
-    checkpointer.config = values
-    if not point or point.steps_done < run.loop.max_iter:  # or config.yaml would be untrue
-        checkpointer.files = files
+    checkpointer.folder, checkpointer.config = folder, values
+    checkpointer.files, checkpointer.config_files = files, texts
     trainer.register_hooks(run.hooks(stopper))
     checkpointer.continue_from(point, "" if point else run.initial_weights())
 

@@ -13,6 +13,7 @@ from detectron2.config import LazyCall as L
 from detectron2.config import get_cfg
 from detectron2.data import samplers
 from detectron2.engine import LRScheduler, SimpleTrainer, defaults
+from detectron2.utils import comm
 from fvcore.common.param_scheduler import LinearParamScheduler
 from omegaconf import OmegaConf
 
@@ -20,7 +21,8 @@ import d2dist
 from d2dist import config_values, d2compat
 from d2dist.config.changes import Change, differences
 from d2dist.loader.sizes import survey
-from d2dist.run.requeued_config import keep_starting_values
+from d2dist.output_dir.record import Command
+from d2dist.run.requeued_command import keep_as_started
 from tests.support import TINY, on_ranks
 
 RECORDS = [{"id": n, "height": 10 + n, "width": 40 - n} for n in range(12)]
@@ -39,10 +41,10 @@ class Model(torch.nn.Linear):
 
 
 def train(folder, steps, *, lr=0.1, kind=SimpleTrainer, schedule=None, records=RECORDS, **own):
-    """A script of one's own. `own` are the loader's `sampler` and the checkpointer's attributes."""
-    model, sampler = Model(), own.pop("sampler", None)
+    """A script of one's own. `own` are a `sampler`, SGD's `settings`, and the checkpointer's."""
+    model, sampler, settings = Model(), own.pop("sampler", None), own.pop("settings", {})
     loader = d2dist.build_train_loader(records, mapper=None, total_batch_size=2, sampler=sampler)
-    trainer = kind(model, loader, optimizer := torch.optim.SGD(model.parameters(), lr))
+    trainer = kind(model, loader, optimizer := torch.optim.SGD(model.parameters(), lr, **settings))
     checkpointer = d2dist.Checkpointer(model, str(folder), trainer=trainer)
     vars(checkpointer).update(own)
     scheduler = schedule(optimizer) if schedule else LinearParamScheduler(1, 1)
@@ -118,53 +120,27 @@ def test_a_class_of_d2dists_that_has_moved_is_no_change():
         assert len(differences({"train._target_": {"object": f"d2dist.{stored}"}}, now)) == changes
 
 
-def test_a_requeued_job_keeps_what_can_be_kept(tmp_path, monkeypatch, caplog):
-    def start(job, restarts, command=("a.py",), **edits):
-        for name, value in {
-            "PATH": "",
-            "SLURM_JOB_ID": job,
-            "SLURM_RESTART_COUNT": restarts,
-        }.items():
+def test_a_requeued_script_never_trains_a_mixture(tmp_path, monkeypatch):
+    def attempt(restarts, steps, **options):
+        env = {"PATH": "", "SLURM_JOB_ID": "1", "SLURM_RESTART_COUNT": restarts}
+        for name, value in env.items():
             monkeypatch.setenv(name, value)
-        cfg = lazy_config()
-        for key, value in {"train.output_dir": str(tmp_path), **edits}.items():
-            OmegaConf.update(cfg, key, value, merge=False)
-        for name, contents in keep_starting_values(cfg, command).items():
-            (tmp_path / name).write_bytes(contents)
-        return config_values(cfg)
+        return train(tmp_path, steps, **options)
 
-    first = start("1", "0")
-    kept = {
-        "model.width": 4,
-        "model.new": 1,
-        "train.a": {"c": 1},
-        "train.b": None,
-        "dataloader.train.mapper.sizes": [8],
-    }
-    assert start("1", "1", **kept) == first
-    assert "keeps the values that it started with:\n  dataloader.train.mapper.sizes" in caplog.text
-    assert "\n  model.width was 3 and is now 4" in caplog.text
-    lost = {"dataloader.train.mapper.steps.0": L(float)(x=2), "dataloader.train.scratch": "/new"}
-    changes = differences(first, start("1", "2", **kept, **lost))
-    assert [each.key.rpartition(".")[2] for each in changes] == ["x", "_target_", "scratch"]
-    assert "cannot be undone" in caplog.text
-    assert start("2", "0", **kept)["model.width"] == start("2", "1")["model.width"] == 4
-    assert start("2", "1", ["a.py", "model.width=3"])["model.width"] == 3  # the job's next command
+    attempt("0", 2, config={"model.width": 3})
+    with pytest.raises(d2dist.D2DistError, match=r"was requeued.*model\.width was 3 and is now 4"):
+        attempt("1", 4, config={"model.width": 4})
+    assert attempt("1", 4, lr=0.5).optimizer.param_groups[0]["lr"] == 0.1
 
 
-def test_a_value_that_depends_on_the_rank_is_no_change(tmp_path, monkeypatch):
+def test_a_value_that_depends_on_the_rank_is_no_change(tmp_path):
     def check(rank):
-        for restarts in "01":
-            for name, value in {
-                "PATH": "",
-                "SLURM_JOB_ID": "1",
-                "SLURM_RESTART_COUNT": restarts,
-            }.items():
-                monkeypatch.setenv(name, value)
+        command = Command("/1", 0, "words", str(tmp_path))
+        for _ in range(2):
             cfg = lazy_config()
             cfg.train.output_dir, cfg.model.width = str(tmp_path), rank
-            files = keep_starting_values(cfg, [])
-            train(tmp_path, 2, config=config_values(cfg), files=files)
+            command = comm.all_gather(keep_as_started(cfg, {}, command))[0]
+            train(tmp_path, 2, config=config_values(cfg))
         return cfg.model.width
 
     assert on_ranks(2, check) == [0, 1]
@@ -206,18 +182,45 @@ def test_new_annotations_warn_and_with_no_step_left_are_refused(tmp_path, caplog
         ),
     ],
 )
-def test_a_new_learning_rate_is_ignored_aloud_or_applied(tmp_path, caplog, schedule, factor):
+def test_a_new_learning_rate_applies_unless_that_is_turned_off(tmp_path, caplog, schedule, factor):
     def rate(steps, **options):
         return train(tmp_path, steps, schedule=schedule, **options).optimizer.param_groups[0]["lr"]
 
     rate(1)
     rate(2)
     assert "learning rate" not in caplog.text
-    rate(3, lr=0.4)
-    assert "0.4 is ignored, and the checkpoint's 0.1 stays" in caplog.text
+    assert rate(3, lr=0.4, apply_new_lr=False) < 0.1 + 1e-9
+    assert "ignored, since apply_new_lr is false: the learning rate was 0.1" in caplog.text
     with pytest.raises(d2dist.D2DistError, match=r"the learning rate was 0\.1 and is now 0\.4"):
         rate(3, lr=0.4)
-    assert rate(4, lr=0.4, apply_new_lr=True) == pytest.approx(0.4 * factor)
+    assert rate(4, lr=0.4) == pytest.approx(0.4 * factor)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_only_the_settings_that_the_user_changed_apply(tmp_path, version):
+    def group(steps, **settings):
+        config = {f"optimizer.{name}": value for name, value in settings.items()}
+        schedule = functools.partial(torch.optim.lr_scheduler.ExponentialLR, gamma=1)
+        trainer = train(tmp_path, steps, schedule=schedule, config=config, settings=settings)
+        saved = torch.load(tmp_path / "model_final.pth")
+        saved["trainer"]["optimizer"]["param_groups"][0]["dampening"] = 0.3  # as a hook might
+        if version == 2:
+            del saved["d2dist"]["optimizer_settings"]
+        torch.save(saved, tmp_path / "model_final.pth")
+        return trainer.optimizer.param_groups[0]
+
+    group(1, momentum=0.5)
+    assert group(2, momentum=0.5)["dampening"] == 0.3
+    found = group(3, momentum=0.9, weight_decay=0.1)
+    assert (found["momentum"], found["weight_decay"]) == (0.9, 0.1)
+    assert found["dampening"] == (0.3 if version == 3 else 0)
+
+
+def test_a_torch_schedulers_new_settings_apply(tmp_path):
+    for steps, milestones in [(2, [1, 9]), (4, [1, 3])]:
+        schedule = functools.partial(torch.optim.lr_scheduler.MultiStepLR, milestones=milestones)
+        trainer = train(tmp_path, steps, schedule=schedule)
+    assert trainer.optimizer.param_groups[0]["lr"] == pytest.approx(0.001)
 
 
 def test_a_trainer_that_takes_two_batches_a_step_resumes_at_the_next(tmp_path):

@@ -1,4 +1,4 @@
-import collections
+import fractions
 import json
 import random
 import resource
@@ -18,6 +18,7 @@ from d2dist.batching.planner import Planner
 from d2dist.checkpoint import resume_point
 from d2dist.checkpoint.format import RunState
 from d2dist.compat import TORCH
+from d2dist.output_dir.run_folder import RunFolder
 from d2dist.training.micro_batch_size import choose_for
 from tests.support import on_ranks
 from tests.training import micro_models
@@ -67,11 +68,17 @@ def test_a_version_1_checkpoint_opens_with_all_its_state(tmp_path):
     assert (torch.randint(1000, ()).item(), np.random.randint(1000)) == (834, 880)
 
 
-def test_the_stored_keys_are_those_of_version_1_and_those_of_version_2(tmp_path):
+def test_the_stored_keys_are_those_of_version_1_and_those_added_since(tmp_path):
     save(tmp_path)
     new, old = (torch.load(each / "model_0000004.pth") for each in (tmp_path, VERSION_1))
     assert new.keys() == old.keys()
-    assert new["d2dist"].keys() == old["d2dist"].keys() | {"config", "annotations", "scores"}
+    assert new["d2dist"].keys() == old["d2dist"].keys() | {
+        "config",
+        "annotations",
+        "scores",
+        "optimizer_settings",
+        "types",
+    }
     added = {"split", "oriented", "step", "drawn_seeds", "bad_samples"}
     assert new["d2dist"]["loader"].keys() == old["d2dist"]["loader"].keys() | added
     assert new["d2dist"]["ranks"][0].keys() >= old["d2dist"]["ranks"][0].keys()
@@ -143,7 +150,7 @@ def test_a_version_1_run_without_a_window_stays_unsplit_on_any_ranks(tmp_path):
 def test_a_newer_version_is_refused(tmp_path, monkeypatch):
     save(tmp_path)
     monkeypatch.setattr("d2dist.checkpoint.format.VERSION", 0)
-    with pytest.raises(D2DistError, match=r"format version 2, .* Upgrade d2dist"):
+    with pytest.raises(D2DistError, match=r"format version 3, .* Upgrade d2dist"):
         save(tmp_path)
 
 
@@ -173,13 +180,13 @@ def test_any_damage_falls_back(tmp_path):
     path, rng = tmp_path / "model_0000009.pth", random.Random(0)
     contents = torch.load(path, weights_only=True)
     intact = path.read_bytes()
-    assert resume_point.find_resume_point(tmp_path, True).path == path
+    assert resume_point.find_resume_point(RunFolder(tmp_path), True).path == path
     for _ in range(100):
         place = rng.choice([rng.randrange(len(intact)), len(intact) - 1 - rng.randrange(700)])
         flipped = bytearray(intact)
         flipped[place] ^= 1 << rng.randrange(8)
         path.write_bytes(intact[:place] if rng.random() < 0.2 else flipped)
-        if resume_point.find_resume_point(tmp_path, True).path == path:  # an unused byte
+        if resume_point.find_resume_point(RunFolder(tmp_path), True).path == path:  # an unused byte
             torch.testing.assert_close(torch.load(path)["model"], contents["model"])
 
 
@@ -189,12 +196,14 @@ def test_a_legacy_file_is_corrupt_only_if_it_is(tmp_path):
     torch.save(torch.load(path, weights_only=True), path, _use_new_zipfile_serialization=False)
     if TORCH >= (2, 16):
         with pytest.raises(D2DistError, match=r"a format, that torch\.load refuses"):
-            resume_point.find_resume_point(tmp_path, True)
+            resume_point.find_resume_point(RunFolder(tmp_path), True)
         return
-    assert resume_point.find_resume_point(tmp_path, True).path == path
+    assert resume_point.find_resume_point(RunFolder(tmp_path), True).path == path
     for length in (path.stat().st_size - 9, 16):
         path.write_bytes(path.read_bytes()[:length])
-        assert resume_point.find_resume_point(tmp_path, True).path.stem == "model_0000004"
+        assert (
+            resume_point.find_resume_point(RunFolder(tmp_path), True).path.stem == "model_0000004"
+        )
 
 
 @pytest.mark.parametrize("call", ["load", "save"])
@@ -276,25 +285,40 @@ def test_a_queued_job_survives_a_resume_by_another_but_not_a_new_experiment(tmp_
 @pytest.mark.skipif(TORCH < (2, 6), reason="It loads anything")
 def test_a_file_that_torch_refuses_is_not_called_corrupt(tmp_path):
     checkpointer, _, hook = build(tmp_path)
-    hook.count = collections.deque()
+    hook.count = fractions.Fraction()
     checkpointer.save("model_0000000")
     with pytest.raises(D2DistError, match="TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1"):
         save(tmp_path)
 
 
-def test_arrays_in_a_hooks_state_come_back_as_tensors_and_lists(tmp_path):
+def test_arrays_in_a_hooks_state_come_back_as_arrays_and_stock_gets_plain_values(tmp_path):
     checkpointer, _, hook = build(tmp_path)
     hook.count = [np.arange(2), np.array(["a"])]
     checkpointer.save("model_0000000")
     checkpointer, _, hook = build(tmp_path)
     checkpointer.resume_or_load("")
-    assert (hook.count[0].tolist(), hook.count[1]) == ([0, 1], ["a"])
+    assert repr(hook.count) == repr([np.arange(2), np.array(["a"])])
+    stock, _, hook = build(tmp_path, DetectionCheckpointer)
+    stock.resume_or_load("")
+    assert repr(hook.count) == repr([torch.arange(2), ["a"]])
+
+
+def test_each_rank_gets_back_its_own_array(tmp_path):
+    def check(rank):
+        checkpointer, _, hook = build(tmp_path)
+        hook.count = np.full(2, rank, np.int16)
+        checkpointer.save_together("model_0000000")
+        checkpointer, _, hook = build(tmp_path)
+        checkpointer.resume_or_load("")
+        return repr(hook.count)
+
+    assert on_ranks(2, check) == [repr(np.full(2, rank, np.int16)) for rank in (0, 1)]
 
 
 def test_state_that_would_not_load_is_reported_when_it_is_saved(tmp_path, caplog):
     checkpointer, _, hook = build(tmp_path)
-    hook.count = collections.deque()
+    hook.count = fractions.Fraction()
     checkpointer.save("model_best")
-    assert ("holds collections.deque" in caplog.text) == (TORCH >= (2, 6))
+    assert ("holds fractions.Fraction" in caplog.text) == (TORCH >= (2, 6))
     if TORCH < (2, 6):  # which loads anything
         torch.load(tmp_path / "model_best.pth")

@@ -149,7 +149,7 @@ def test_a_kill_between_the_last_two_saves_still_leaves_a_final_file(run):
 def test_a_stop_that_cannot_save_is_a_failure(run):
     command = run.start("train.eval_period=2", evaluation=[0, 200])
     command.until(lambda: run.trace("evaluation"))
-    (run.folder / ".model_0000001.pth.partial").mkdir()
+    (run.folder / ".d2dist.model_0000001.pth.partial").mkdir()
     command.process.send_signal(signal.SIGUSR1)
     assert command.fails("Cannot write", "model_0000001.pth").status == 1
     assert "The run has stopped" not in command.output

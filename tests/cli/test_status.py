@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from d2dist.cli import main
+from d2dist.cluster.job import Job
 from d2dist.output_dir.attempts import NAME, Attempt, AttemptLine, read_attempts
 from tests.released.record import HERE
 from tests.support import PYTHON, Command
@@ -74,6 +75,16 @@ def test_what_slurm_says(tmp_path, scontrol, status, ended, answer, state):
     attempt = Attempt(0, 9, 5, state=ended, job="7", restart=0, nodes=["far"], updated=2e9)
     AttemptLine(tmp_path).write(attempt)
     assert status(tmp_path, "--json")["state"] == state
+
+
+def test_an_arrays_element_is_named_as_squeue_does(tmp_path, scontrol, status):
+    scontrol("echo JobId=9 ArrayJobId=7 ArrayTaskId=3 JobState=RUNNING Restarts=0")
+    env = {"SLURM_JOB_ID": "9", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"}
+    assert Job.from_env(env).listed_id() == "7_3"
+    AttemptLine(tmp_path).write(Attempt(0, 9, job="9"))  # as 0.2 recorded it
+    assert "(job 7_3)" in status(tmp_path)
+    scontrol("echo JobId=9 JobState=RUNNING")  # an element has submitted this job
+    assert Job.from_env(env).listed_id() == "9"
 
 
 def test_a_line_that_a_kill_cut_short_spoils_no_other(tmp_path):

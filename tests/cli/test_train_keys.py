@@ -5,6 +5,7 @@ import signal
 import pytest
 import torch
 
+from d2dist.hooks.wandb_files import records_in
 from tests.cli.test_train import assert_refused
 from tests.conftest import needs_module
 from tests.support import PROGRAMS
@@ -127,34 +128,13 @@ def test_bad_keys_are_refused_before_the_first_step(run, override, phrase):
     assert not run.steps()
 
 
-def wandb_history(folder):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    ids, rows = set(), []
-    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
-        for data in leveldb_records(path.read_bytes()):
-            record = Record.FromString(data)
-            ids |= {record.run.run_id} - {""}
-            if record.HasField("history"):
-                names = {each.key or "/".join(each.nested_key) for each in record.history.item}
-                rows.append((record.history.step.num, names))
-    return ids, rows
-
-
-def leveldb_records(data):
-    place, parts = 7, b""
-    while (place := place + (left if (left := -place % 32768) < 7 else 0)) + 7 <= len(data):
-        length, kind = int.from_bytes(data[place + 4 : place + 6], "little"), data[place + 6]
-        parts += data[place + 7 : (place := place + 7 + length)]
-        if kind in (1, 4):
-            yield parts
-            parts = b""
+def wandb_records(folder, kind):
+    paths = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
+    return [getattr(each, kind) for p in paths for each in records_in(p) if each.HasField(kind)]
 
 
 @pytest.mark.long
-def test_wandb_and_tensorboard_show_one_run_with_no_step_twice(run):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
+def test_wandb_gets_each_step_once_and_how_each_attempt_ended(run):
     needs_module("wandb")
     words = (
         "train.wandb.enabled=true",
@@ -162,14 +142,26 @@ def test_wandb_and_tensorboard_show_one_run_with_no_step_twice(run):
         "train.seed=-1",
     )
     start(run, *words, **{"step 4": [0, "SIGUSR1"]}).fails("Stopping after iteration 4")
-    stop_in_evaluation(run, 7, *words)
+    assert "Traceback" not in stop_in_evaluation(run, 7, *words).output  # TERM reaches wandb too
+    start(run, *words, **{"step 12": [0, "SIGKILL"]}).wait().kill()
     start(run, *words, **{"step 14": [0, "raise"]}).fails("Connection reset")
     assert "wandb has failed" not in start(run, *words).succeeds().output
-    ids, rows = wandb_history(run.folder)
-    logged = next(run.folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
-    assert f"seed{run.checkpoint()['d2dist']['train_seed']}".encode() in logged
-    steps = [step for step, _ in rows]
-    assert (len(ids), steps) == (1, sorted(set(steps)))
-    assert [step for step, names in rows if "toy/score" in names] == list(run.scores())
-    curve = [each.step for each in EventAccumulator(str(run.folder)).Reload().Scalars("total_loss")]
-    assert curve == list(column(run, "total_loss"))
+    (opened,) = {(each.run_id, each.project) for each in wandb_records(run.folder, "run")}
+    assert opened[1] == f"seed{run.checkpoint()['d2dist']['train_seed']}"
+    rows = wandb_records(run.folder, "history")
+    steps = [each.step.num for each in rows]
+    assert steps == sorted(set(steps))
+    assert [each.step.num for each in rows if "toy/score" in str(each)] == list(run.scores())
+    codes = [each.exit_code for each in wandb_records(run.folder, "exit")]
+    assert (codes[-2:], codes.count(75), codes.count(0)) == ([1, 0], 2, 1)
+    assert len(wandb_records(run.folder, "preempting")) == 2
+
+
+@pytest.mark.long
+def test_tensorboards_curves_do_not_fold_back_on_the_first_resume(run):
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+    start(run, **{"step 14": [0, "raise"]}).fails("Connection reset")
+    start(run).succeeds()
+    (events := EventAccumulator(str(run.folder))).Reload()
+    assert [each.step for each in events.Tensors("total_loss")] == list(column(run, "total_loss"))

@@ -38,7 +38,7 @@ def test_only_the_element_with_the_arrays_id_is_named_as_an_element():
 
 
 def test_jobs_that_one_array_task_submitted_are_told_apart():
-    assert not in_array("8").is_among([in_array("7").name, in_array("9").name])
+    assert not any(in_array("8").is_named(in_array(other).name) for other in "79")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 import d2dist
 from d2dist.batching.cost import Padding
-from d2dist.config import nodes, overrides, train_settings
+from d2dist.config import nodes, overrides, train_settings, unread
 from d2dist.config.loading import find_config, load_config, shipped_configs
 from d2dist.loader.shapes import padding_of
 from d2dist.run.build import build_run
@@ -27,7 +27,7 @@ def wired(cfg):
 def test_the_shipped_recipes_are_complete(name, caplog):
     cfg = load_config(find_config(name), [])
     nodes.require_keys(cfg, "model", "optimizer", "lr_multiplier", "dataloader.evaluator")
-    train_settings.warn_of_unread_keys(cfg)
+    unread.warn_of_unread_train_keys(cfg)
     edges = wired(cfg).mapper.augmentations[0].short_edge_length
     assert (edges[0], edges[-1], caplog.text) == (480 if "480" in name else 640, 800, "")
 
@@ -59,12 +59,32 @@ def test_settings_reach_the_loader_and_a_samplers_own_seed_stands():
     assert "seed" not in wired(cfg)
 
 
-def test_a_key_that_is_only_interpolated_counts_as_read(caplog):
-    train_settings.warn_of_unread_keys(
-        recipe("train.rate=1", "optimizer.lr=${train.rate}", "train.amp.on=1")
-    )
+def test_a_files_unread_key_gets_a_warning_unless_it_is_interpolated(caplog):
+    cfg = recipe("train.rate=1", "optimizer.lr=${train.rate}")
+    cfg.train.amp.on = 1
+    unread.warn_of_unread_train_keys(cfg)
     (line,) = caplog.messages
     assert "Nothing reads train.amp.on" in line
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "${own.rate}",
+        "${own}",
+        "${oc.select:own.rate,1}",
+        "${oc.env:HOME}/${own.rate}",
+        "${own.via}",
+    ],
+)
+def test_a_key_that_reaches_a_users_code_may_be_typed(tmp_path, reader):
+    (path := tmp_path / "config.py").write_text(
+        f"own = dict(via='${{.rate}}', unused=1)\nmodel = dict(path={reader!r})"
+    )
+    assert load_config(str(path), ["own.rate=2"]).own.rate == 2
+    if reader != "${own}":
+        with pytest.raises(ValueError, match=r"own\.unused would have no effect"):
+            load_config(str(path), ["own.unused=2"])
 
 
 def test_what_needs_a_gpu_is_replaced_on_the_cpu():
@@ -102,7 +122,19 @@ def test_an_override_in_yacs_style_gets_the_right_spelling(key):
     ("override", "hint"),
     [
         ("SOLVER.BASE_LR=1", "optimizer.lr"),
-        ("trian.max_iter=1", "'train'"),
+        ("trian.max_iter=1", "train.max_iter"),
+        ("lr=1", "optimizer.lr"),
+        ("train.optimizer.lr=1", "optimizer.lr"),
+        ("dataloader.total_batch_size=1", "dataloader.train.total_batch_size"),
+        ("train.amp={enabld:true}", "train.amp.enabled"),
+        ("optimizer.momentun=1", "optimizer.momentum"),
+        ("model.backbone.num_classes=1", "model.head.num_classes"),
+        (
+            "dataloader.train.mapper.augmentations.1.horizontl=true",
+            "dataloader.train.mapper.augmentations.1.horizontal",
+        ),
+        ("train.ddp.find_unused_params=true", "train.ddp.find_unused_parameters"),
+        ("train.clip_grad.params.maxnorm=1", "train.clip_grad.params.max_norm"),
         ("train.max_itr=1", "train.max_iter"),
         ("train.max_epoch=1", "train.max_epochs"),
         ("train.fast_dev_run=1", None),
@@ -111,10 +143,15 @@ def test_an_override_in_yacs_style_gets_the_right_spelling(key):
         ("experiment=1", None),
     ],
 )
-def test_only_a_key_that_is_really_close_is_suggested(override, hint, caplog):
-    train_settings.warn_of_unread_keys(recipe(override))
-    (line,) = caplog.messages
-    assert line.partition("Did you mean ")[2] == (f"{hint}?" if hint else "")
+def test_an_override_with_no_effect_is_refused_with_any_key_that_is_close(override, hint):
+    with pytest.raises(ValueError, match="The override of") as refusal:
+        recipe(override)
+    assert str(refusal.value).partition("Did you mean ")[2].partition("?")[0] == (hint or "")
+
+
+def test_a_new_target_must_take_the_old_arguments():
+    with pytest.raises(ValueError, match="takes no argument 'momentum'"):
+        recipe("optimizer._target_=torch.optim.AdamW")
 
 
 @pytest.mark.parametrize(
@@ -125,8 +162,17 @@ def test_a_projects_own_rates_get_a_warning(tmp_path, caplog, folder, warns):
     assert ("sets other learning rates" in caplog.text) == warns
 
 
-def test_none_in_an_override_means_unset():
-    assert read_settings(recipe("d2dist.launch.port=None")).launch.port is None
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ("None", None),
+        ("'None'", "None"),
+        ("Nonesuch", "Nonesuch"),
+        ("[None, None,'a,None,b',{a:None}]", [None, None, "a,None,b", {"a": None}]),
+    ],
+)
+def test_none_means_null(typed, value):
+    assert recipe(f"model.head.norm={typed}").model.head.norm == value
 
 
 def test_padding_comes_from_the_model():

@@ -1,7 +1,6 @@
-"""A filesystem that fails for a moment, or is full, and a lock that outlives its owner."""
+"""A filesystem that fails for a moment, or is full."""
 
 import errno
-import fcntl
 import io
 import os
 import pathlib
@@ -12,11 +11,9 @@ import pytest
 import torch
 
 from d2dist import D2DistError
-from d2dist.cluster.job import Job
-from d2dist.output_dir import lock
 from tests.checkpoint.test_checkpointer import build, save
 from tests.conftest import missing
-from tests.support import Command, on_ranks
+from tests.support import Command
 
 
 def fail_to_open(monkeypatch, name, number, times):
@@ -43,7 +40,7 @@ def test_a_passing_error_changes_nothing(tmp_path, monkeypatch, caplog, name, nu
     assert left == [0]
     assert trainer.optimizer.state[trainer.model.bias]["momentum_buffer"] == pytest.approx(2.71)
     assert [each.levelname for each in caplog.records].count("WARNING") == 1
-    assert len(build(tmp_path)[0].folder.manifest().checkpoints) == 3
+    assert len(build(tmp_path)[0].folder.record().checkpoints) == 3
 
 
 def test_an_error_in_the_middle_of_a_read_is_no_corruption(tmp_path, monkeypatch):
@@ -88,34 +85,10 @@ def test_files_that_are_not_on_record_are_never_removed_or_overwritten(tmp_path)
     }
     assert left == {
         "model_0000002.pth": 4,
+        "model_0000004.pth": 4,
         "model_0000009.pth": 9,
         "previous-1/model_0000009.pth": 4,
     }
-
-
-@pytest.mark.parametrize(
-    ("owner", "is_taken"),
-    [
-        ("job 7, restart 0, ", True),
-        ("job 7, ", True),
-        ("job 7, restart 1, ", False),
-        ("job 8, ", False),
-    ],
-)
-def test_only_an_earlier_attempts_lock_is_taken_over(tmp_path, monkeypatch, owner, is_taken):
-    monkeypatch.setenv("PATH", "")
-
-    def acquire(_):
-        try:
-            lock.acquire(tmp_path, Job("7", "/7", "/7", restarts_in_env=1))
-        except D2DistError as error:
-            return "another live run" not in str(error)
-        return True
-
-    with (tmp_path / ".d2dist.lock").open("w") as file:
-        fcntl.lockf(file, fcntl.LOCK_EX)
-        print(f"{owner}process 1 on n1", file=file, flush=True)
-        assert on_ranks(1, acquire) == [is_taken]
 
 
 @pytest.mark.long

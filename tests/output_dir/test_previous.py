@@ -1,10 +1,14 @@
 """A second experiment, or an evaluation, in a folder that holds a first."""
 
+import os
 import shutil
 
 import pytest
 import torch
+from detectron2.checkpoint import DetectionCheckpointer
 
+from d2dist.output_dir import previous
+from d2dist.output_dir.run_folder import RunFolder
 from tests.checkpoint.test_checkpointer import build, save
 
 
@@ -35,6 +39,81 @@ def test_an_earlier_runs_side_file_is_kept(tmp_path):
         torch.load(each / "best_bbox.pth")["run"] for each in (tmp_path / "previous-1", tmp_path)
     ]
     assert runs == [1, 2]
+
+
+def start_afresh(folder):
+    checkpointer, *_ = build(folder)
+    checkpointer.files = {"config.yaml": b"new"}
+    checkpointer.resume_or_load("", resume=False)
+    checkpointer.save("model_0000000")
+    return checkpointer
+
+
+def contents(folder):
+    return {each.name: each.read_bytes() for each in folder.glob("[!.]*") if each.is_file()}
+
+
+def test_what_a_hook_overwrites_in_place_stays_whole_in_previous(tmp_path):
+    save(tmp_path)
+    for name in (names := ["prototypes.pth", "counts.npy"]):
+        (tmp_path / name).write_text("first")
+    (tmp_path / "old_input.pth").touch()
+    os.utime(tmp_path / "old_input.pth", (0, 0))
+    start_afresh(tmp_path)
+    for name in names:
+        (tmp_path / name).write_text("second")
+        assert (tmp_path / "previous-1" / name).read_text() == "first"
+    assert [each.parent for each in tmp_path.rglob("old_input.pth")] == [tmp_path]
+
+
+def test_no_name_makes_anothers_file_d2dists(tmp_path):
+    stay = ["teacher_final.pth", "model_0000002.pth", "7.pth"]
+    in_the_way = ["config.yaml", "model_0000000.pth", "model_best.pth"]
+    for name in stay + in_the_way:
+        (tmp_path / name).write_text(name)
+    checkpointer = start_afresh(tmp_path)
+    for name in ("model_best", "model_3", "model_0000005"):
+        checkpointer.save(name)
+    checkpointer.folder.prune("model", keep=1)
+    assert contents(tmp_path / "previous-1") == {name: name.encode() for name in in_the_way}
+    assert all((tmp_path / name).read_text() == name for name in stay)
+    assert (tmp_path / "model_3.pth").exists()
+
+
+def test_stocks_checkpoint_is_resumed_from_and_never_pruned(tmp_path):
+    stock, _, hook = build(tmp_path, DetectionCheckpointer)
+    hook.count = 0
+    stock.save("model_0000000", iteration=0)
+    save(tmp_path, 4), save(tmp_path, 9)
+    RunFolder(tmp_path).prune("model", keep=1)
+    kept = ["model_0000000.pth", "model_0000009.pth"]
+    assert sorted(each.name for each in tmp_path.glob("*.pth")) == kept
+    start_afresh(tmp_path)
+    assert sorted(each.name for each in tmp_path.glob("previous-1/*.pth")) == kept
+
+
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("files_done", range(6))
+def test_a_kill_during_the_move_loses_and_splits_nothing(tmp_path, monkeypatch, files_done, resume):
+    def is_pending(*paths):
+        if next(count) == files_done:
+            raise KeyboardInterrupt
+        return real(*paths)
+
+    save(tmp_path, 4), save(tmp_path, 9)
+    for name in ("metrics.json", "prototypes.pth"):
+        (tmp_path / name).write_text(name)
+    before, real, count = contents(tmp_path), previous._is_pending, iter(range(99))
+    monkeypatch.setattr(previous, "_is_pending", is_pending)
+    with pytest.raises(KeyboardInterrupt):
+        start_afresh(tmp_path)
+    checkpointer, *_ = build(tmp_path)
+    checkpointer.resume_or_load("", resume=resume)
+    checkpointer.save("model_0000020")
+    if checkpointer.start_iter:  # the move had not begun
+        assert (files_done, checkpointer.start_iter) == (0, 10)
+    else:
+        assert contents(tmp_path / "previous-1") == before
 
 
 def test_initial_weights_are_loaded_before_they_move_and_are_found_after(tmp_path):

@@ -1,5 +1,5 @@
-import errno
 import json
+import shutil
 import types
 
 import pytest
@@ -8,6 +8,7 @@ from detectron2.utils.events import EventStorage
 from d2dist import D2DistError
 from d2dist.hooks.metrics_file import MetricsFile
 from d2dist.output_dir.run_folder import RunFolder
+from tests.released.record import HERE
 
 
 def test_what_is_no_writable_folder_is_refused(tmp_path):
@@ -18,21 +19,28 @@ def test_what_is_no_writable_folder_is_refused(tmp_path):
         RunFolder(tmp_path / "file" / "run").claim()
 
 
-def test_a_filesystem_without_locks_gets_a_warning_and_drafts_go(tmp_path, monkeypatch, caplog):
-    def refuse(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
-
-    monkeypatch.setattr("fcntl.lockf", refuse)
-    (draft := tmp_path / ".model_0000004.pth.partial").touch()
+def test_only_d2dists_own_drafts_go(tmp_path):
+    for name in (".d2dist.model_0000004.pth.partial", ".download.partial"):
+        (tmp_path / name).touch()
     RunFolder(tmp_path).claim()
-    assert "cannot be locked" in caplog.text
-    assert not draft.exists()
+    assert [each.name for each in tmp_path.glob("*.partial")] == [".download.partial"]
 
 
-def test_a_newer_manifest_is_refused(tmp_path):
-    (tmp_path / "d2dist_run.json").write_text('{"version": 2}')
-    with pytest.raises(D2DistError, match=r"format version 2, .* Upgrade d2dist"):
+def test_a_newer_record_is_refused(tmp_path):
+    (tmp_path / "d2dist_run.json").write_text('{"version": 3}')
+    with pytest.raises(D2DistError, match=r"format version 3, .* Upgrade d2dist"):
         RunFolder(tmp_path).candidates(resume=True)
+
+
+def test_version_1s_side_files_join_the_record(tmp_path):
+    shutil.copytree(HERE / "format_2/train", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "d2dist_wandb.json").write_text('{"version": 1, "id": "abc", "sent": 7}')
+    (tmp_path / "d2dist_config.json").write_text('{"version": 1, "values": {"token": "s3cr3t"}}')
+    RunFolder(tmp_path).begin(tmp_path / "model_0000009.pth", 10, None, {}, is_fresh=False)
+    record = json.loads((tmp_path / "d2dist_run.json").read_text())
+    assert (record["version"], record["wandb"]) == (2, {"id": "abc", "sent": 7})
+    assert record["checkpoints"][-1] == "model_0000009.pth"
+    assert [each.name for each in tmp_path.glob("d2dist_*.json")] == ["d2dist_run.json"]
 
 
 def test_a_line_of_metrics_that_a_kill_cut_short_is_dropped(tmp_path):

@@ -49,9 +49,12 @@ def test_under_another_launcher_term_needs_a_reason_from_slurm(scontrol, tmp_pat
     assert (tmp_path / "requeued").exists() == requeued
 
 
-def test_a_job_that_saves_nothing_is_given_up(scontrol, tmp_path, caplog):
-    scontrol(f'[ "$1" != requeue ] || : >requeued; echo Restarts=2 {RUNNING}')
-    job = Job.from_env({"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "2"})
-    settle(job, None, PreemptionSettings())
-    assert "3 attempts in a row made no progress" in caplog.text
-    assert not (tmp_path / "requeued").exists()
+def test_a_command_counts_its_own_attempts_that_saved_nothing(scontrol, tmp_path, monkeypatch):
+    def is_requeued(restart, command):
+        scontrol(f'[ "$1" != requeue ] || : >requeued{restart}; echo Restarts={restart} {RUNNING}')
+        monkeypatch.setattr("sys.argv", [command, f"train.output_dir=2026-{restart}"])
+        job = Job.from_env({"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(restart)})
+        settle(job, None, PreemptionSettings())
+        return (tmp_path / f"requeued{restart}").exists()
+
+    assert [is_requeued(*each) for each in enumerate("aabbb", 4)] == [True] * 4 + [False]

@@ -1,0 +1,109 @@
+"""Random sequences of what happens around a run, in one folder."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from tests.support import json_lines
+
+USERS_FILES = "teacher_final.pth", "model_0000099.pth", ".notes.partial"
+
+
+class Life:
+    def __init__(self, lab, seed):
+        self.lab, self.rng = lab, random.Random(seed)
+        self.label, self.length, self.jobs, self.queued = 1, 8, 0, []
+        self.may_mix, self.scores, self.set_aside = set(), {}, {}
+        lab.out.mkdir()
+        for name in USERS_FILES:
+            (lab.out / name).write_text(name)
+
+    def edit(self):
+        self.label += 1
+        self.lab.edit(f"model.label = {self.label}")
+
+    def start(self):
+        self.submit([])
+
+    def two_stages(self):
+        self.submit([], [f"model.label={100 + self.jobs}", "train.max_iter=6"])
+
+    def extend(self):
+        if (self.lab.out / "last_checkpoint").exists():
+            self.length += 3
+            self.may_mix.add(self.lab.record()["began"])
+            self.submit(["--resume", f"train.max_iter={self.length}"])
+
+    def requeue(self):
+        if self.queued:
+            job, restart, script = self.queued.pop(self.rng.randrange(len(self.queued)))
+            self.run_script(job, restart + 1, script)
+
+    def submit(self, *script):
+        self.jobs += 1
+        self.run_script(self.jobs, 0, [{"words": words, "labels": set()} for words in script])
+
+    def run_script(self, job, restart, script):
+        for command in script:
+            fate = self.rng.choice(["", "SIGUSR1", "SIGKILL"]) + f" {self.rng.randrange(1, 8)}"
+            env = {"FATE": fate * (fate[0] == "S"), "DRIFT": self.rng.random()}
+            before = self.run_now(), self.lab.files("[!.]*")
+            ended = self.lab.train(*command["words"], job=job, restart=restart, **env)
+            command["labels"] |= {each["label"] for each in self.lab.traced("step")}
+            assert len(command["labels"]) <= 1, ended.output
+            assert not (command.get("has_finished") and self.lab.steps()), ended.output
+            self.check(*before)
+            if ended.status == 1:  # the folder has gone to another job meanwhile
+                assert restart, ended.output
+                assert "d2dist: error" in ended.output
+                assert not self.lab.steps()
+                return
+            if ended.status:
+                self.queued.append((job, restart, script))
+                return
+            assert command["labels"] or "--resume" in command["words"] or restart
+            command["has_finished"] = True
+
+    def run_now(self):
+        return (self.lab.out / "d2dist_run.json").exists() and self.lab.record()["began"]
+
+    def check(self, run_before, files_before):
+        lab, files = self.lab, self.lab.files()
+        assert all(files[name] == name.encode() for name in USERS_FILES)
+        assert self.set_aside.items() <= files.items()
+        self.set_aside = lab.files("previous-*/*")
+        if run_before != self.run_now() and "metrics.json" in files_before:
+            lost = {name for name, data in files_before.items() if data not in files.values()}
+            assert lost <= {"log.txt"}
+        for each in lab.traced("score"):
+            self.scores[each["run"]] = max(each["score"], self.scores.get(each["run"], -1))
+        for path in lab.out.glob("**/d2dist_run.json"):
+            record = lab.record(path.parent)
+            for name in record["checkpoints"] * (record["began"] not in self.may_mix):
+                assert len(lab.labels(path.parent / name)) == 1
+            for name in ["model_best.pth", "stock_best.pth"] * (record["began"] in self.scores):
+                weight = torch.load(path.parent / name)["model"]["weight"].item()
+                assert math.sin(1000 * weight) == self.scores[record["began"]], name
+            iterations = [each["iteration"] for each in json_lines(path.parent / "metrics.json")]
+            assert iterations == sorted(set(iterations))
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        0,
+        *(
+            pytest.param(n, marks=pytest.mark.long if n < 4 else pytest.mark.slow)
+            for n in range(1, 30)
+        ),
+    ],
+)
+def test_nothing_is_lost_or_mixed_and_the_best_weights_stay_the_best(lab, seed):
+    life = Life(lab, seed)
+    life.two_stages()
+    for _ in range(12):
+        usual = [life.start, life.two_stages, life.extend, life.edit, life.edit]
+        life.rng.choice([*usual, *[life.requeue] * 5 * bool(life.queued)])()
+    assert life.scores

@@ -1,0 +1,124 @@
+"""What is typed wins, and a result is that of the config which trained it."""
+
+import math
+
+import pytest
+import torch
+
+from d2dist.output_dir.metrics import read_curves, usual_mode
+
+long = pytest.mark.long
+
+
+def with_scores(lab, scores):
+    """Have the evaluations give `scores` in turn, and then the last again."""
+    lab.edit(
+        f"nan = float('nan'); scores = {scores}\nScorer.evaluate = lambda _: "
+        f"scores[min(get_event_storage().iter // 2, len(scores) - 1)]"
+    )
+
+
+def best_at(lab, name="model_best"):
+    return torch.load(lab.out / f"{name}.pth")["iteration"]
+
+
+def test_a_typed_max_iter_and_no_evaluator(lab):
+    lab.edit("train['max_epochs'] = 30; model.label = '${train.max_epochs}'")
+    lab.edit("dataloader['test'].collate_fn = lambda _: 1 / 0")
+    words = "train.max_iter=3", "dataloader.evaluator=None", "train.best_checkpoint=None"
+    output = lab.train(*words).succeeds().output
+    assert (lab.steps(), lab.labels()) == ([0, 1, 2], {30})
+    assert "cloudpickle at config.yaml.pkl" in output
+    assert (lab.out / "config.yaml.pkl").exists()
+
+
+@long
+def test_a_typo_is_refused_before_anything_is_written(lab):
+    lab.train("dataloader.total_batch_size=4").fails("mean dataloader.train.total_batch_size?")
+    assert not lab.out.exists()
+
+
+@long
+@pytest.mark.parametrize("is_cut_short", [False, True])
+def test_an_early_stop_is_not_the_result_of_another_config(lab, is_cut_short):
+    lab.edit("train['best_checkpoint']['patience'] = 1; train['hooks'] = []")
+    with_scores(lab, [{"toy": {"score": 2}}, {"toy": {"score": 1}}])
+    lab.edit(
+        "import time\nScorer.reset = lambda _: get_event_storage().iter == 3 and 'CUT' in "
+        "os.environ and (os.kill(os.getpid(), signal.SIGUSR1), time.sleep(60))"
+    )
+    assert lab.train(**{"CUT": 1} if is_cut_short else {}).status == 75 * is_cut_short
+    before = lab.files("*.pth") | lab.files("config.yaml")
+    lab.train("--resume", "optimizer.lr=0.5").fails("used up", "optimizer.lr was 0.01")
+    assert lab.files("*.pth") | lab.files("config.yaml") == before
+    assert "Stopping early, after iteration 3" in lab.train("--resume").succeeds().output
+    assert lab.record()["config"]["optimizer.lr"] == 0.01
+
+
+@pytest.mark.parametrize(
+    ("metric", "mode"),
+    [
+        *((name, "min") for name in ("val_loss", "val_loss/loss_cls", "day/Loss", "valLoss")),
+        *((name, "max") for name in ("bbox/AP", "bbox/AP-blossom", "bbox/AP-hair loss", "floss")),
+    ],
+)
+def test_which_way_a_metric_improves(metric, mode):
+    assert usual_mode(metric) == mode
+
+
+def test_a_loss_is_minimised_by_both_keepers(lab):
+    with_scores(lab, [{"toy": {"loss": each}} for each in (2, 1, 3)])
+    lab.train(
+        "train.best_checkpoint.metric=toy/loss", "train.hooks.0.val_metric=toy/loss"
+    ).succeeds()
+    assert best_at(lab) == best_at(lab, "stock_best") == 3
+
+
+NOTHING_FOUND = {"bbox": {"AP": math.nan, "AP50": math.nan}}
+
+
+@pytest.mark.parametrize(
+    ("metric", "empty"),
+    [
+        ("segm/AP", NOTHING_FOUND),
+        pytest.param("bbox/AP", NOTHING_FOUND, marks=long),
+        pytest.param("bbox/AP-cat", NOTHING_FOUND, marks=long),
+        pytest.param("toy/score", {}, marks=long),
+    ],
+)
+def test_an_evaluation_without_a_score_does_not_count(lab, metric, empty):
+    group, name = metric.split("/")
+    with_scores(lab, [empty, empty, {group: {name: 1}}, empty, {group: {name: 2}}])
+    best = f"train.best_checkpoint={{metric:{metric},patience:1}}"
+    lab.train(best, "train.max_iter=10").succeeds()
+    assert (len(lab.steps()), best_at(lab)) == (10, 10)
+
+
+@long
+@pytest.mark.parametrize(
+    ("scores", "words", "steps"),
+    [
+        ([NOTHING_FOUND, {"bbox": {"AP": 1}}], ["train.best_checkpoint.metric=segm/AP"], 4),
+        ([NOTHING_FOUND], ["train.best_checkpoint.metric=bbox/mAP"], 8),
+        ([{}], ["dataloader.evaluator=null"], 2),
+    ],
+)
+def test_a_metric_that_can_never_appear_is_an_error(lab, scores, words, steps):
+    with_scores(lab, scores)
+    lab.train(*words).fails("is not among the evaluation's metrics")
+    assert len(lab.steps()) == steps
+
+
+@long
+def test_an_extension_keeps_the_last_evaluations_weights_if_they_are_the_best(lab):
+    lab.edit("scores = [1] * 8 + [9] + [2] * 4")
+    lab.edit("Scorer.evaluate = lambda _: {'toy': {'score': scores[get_event_storage().iter]}}")
+    lab.train().succeeds()
+    lab.train("--resume", "train.max_iter=12").succeeds()
+    assert read_curves(lab.out)["toy/score"][-1] == (12, 2)
+    assert best_at(lab) == best_at(lab, "stock_best") == 8
+
+
+@long
+def test_two_keepers_of_one_file_are_refused(lab):
+    lab.train("train.hooks.0={file_prefix:model_best,mode:min}").fails("Two hooks would write")
