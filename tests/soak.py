@@ -19,7 +19,7 @@ def soak(run, uninterrupted, *words, kills, seed):
     words = ("--resume", "train.checkpointer.period=2", "train.checkpointer.max_to_keep=2", *words)
 
     def saving():
-        return any(run.folder.glob(".model*.partial"))
+        return any(run.folder.glob(".d2dist.model*.partial"))
 
     for number in range(kills):
         done = len(run.trace())

@@ -53,8 +53,8 @@ class BestCheckpoint(HookBase):
         )
 
     def before_train(self) -> None:
-        if comm.is_main_process() and self._checkpointer.continues:
-            self._in_file = next(iter(_scored(self.path, self.metric)), None)
+        if comm.is_main_process():
+            self._in_file = next(iter(_scored(self.path, self.metric, self._checkpointer)), None)
 
     def keep_if_better(self) -> None:
         """Judge the evaluation that has just ended. Every rank must call this."""
@@ -131,7 +131,7 @@ def protect_best_files(hooks: Iterable[Any], checkpointer: Checkpointer) -> None
             path, metric, mode = hook.path, hook.metric, hook.mode
         elif metric := d2compat.metric_of(hook) or "":
             path, mode = d2compat.best_file_of(hook)
-            if checkpointer.continues and (scored := _scored(path, metric)):
+            if scored := _scored(path, metric, checkpointer):
                 hook.best_metric, hook.best_iter = scored
         else:
             continue
@@ -142,9 +142,11 @@ def protect_best_files(hooks: Iterable[Any], checkpointer: Checkpointer) -> None
             )
 
 
-def _scored(path: Path, metric: str) -> tuple[float, int] | tuple[()]:
-    """What the weights in `path` scored, and at which iteration. Empty if that is not known."""
+def _scored(path: Path, metric: str, checkpointer: Checkpointer) -> tuple[float, int] | tuple[()]:
+    """What an earlier attempt's weights in `path` scored, and when. Empty if that is not known."""
     with contextlib.suppress(Exception):  # there is no file, or another hook wrote it
+        if not (checkpointer.continues and checkpointer.folder.is_of_this_run(path)):
+            return ()
         contents = retrying(path, lambda: load_checkpoint(path, mmap=True))
         iteration = contents["iteration"]
         kept = contents.get("trainer", {}).get("hooks", {}).get(BestCheckpoint.__qualname__, {})

@@ -87,6 +87,13 @@ class RunFolder:
         own = [each for each in latest if job and job.is_named(each.job) and not each.is_finished]
         return bool(job and own and own[0].saved_at == job.restarts)
 
+    def is_of_this_run(self, file: Path) -> bool:
+        """False for what an earlier run has left. A hook's own checkpointer keeps no record."""
+        record = self.record()
+        if os.path.relpath(file, self.path) in record.files:
+            return True
+        return file.stat().st_mtime >= (record.began or 0)
+
     def newest(self) -> str | None:
         return next(reversed(self.record().checkpoints), None)
 

@@ -54,7 +54,7 @@ class Life:
             command["labels"] |= {each["label"] for each in self.lab.traced("step")}
             assert len(command["labels"]) <= 1, ended.output
             assert not (command.get("has_finished") and self.lab.steps()), ended.output
-            self.check(*before)
+            self.check(*before, is_cut_short="Stopping on" in ended.output)
             if ended.status == 1:  # the folder has gone to another job meanwhile
                 assert restart, ended.output
                 assert "d2dist: error" in ended.output
@@ -69,7 +69,7 @@ class Life:
     def run_now(self):
         return (self.lab.out / "d2dist_run.json").exists() and self.lab.record()["began"]
 
-    def check(self, run_before, files_before):
+    def check(self, run_before, files_before, is_cut_short):
         lab, files = self.lab, self.lab.files()
         assert all(files[name] == name.encode() for name in USERS_FILES)
         assert self.set_aside.items() <= files.items()
@@ -77,7 +77,8 @@ class Life:
         if run_before != self.run_now() and "metrics.json" in files_before:
             lost = {name for name, data in files_before.items() if data not in files.values()}
             assert lost <= {"log.txt"}
-        for each in lab.traced("score"):
+        events = json_lines(lab.path / "trace.jsonl")
+        for each in (each for each in events[: -1 if is_cut_short else None] if "score" in each):
             self.scores[each["run"]] = max(each["score"], self.scores.get(each["run"], -1))
         for path in lab.out.glob("**/d2dist_run.json"):
             record = lab.record(path.parent)
