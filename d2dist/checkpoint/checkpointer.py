@@ -57,7 +57,6 @@ class Checkpointer(DetectionCheckpointer):
     config: Values | None = None
     apply_new_lr = True
     files: Mapping[str, bytes] = {}  # written into the folder when training begins, by name
-    config_files: Mapping[str, str] = {}  # the texts that the config was loaded from, by path
 
     def __init__(
         self,
@@ -103,12 +102,13 @@ class Checkpointer(DetectionCheckpointer):
             weights = relocated(initial_weights, self.folder.path)
             rest = reading(weights, lambda: self.load(weights, checkpointables=[]))
         else:
+            schedules = optimizer_settings.Schedules(self._trainer)
             rest = retrying(point.path, lambda: self.load(str(point.path)))
             self.start_iter = max(self._trainer.iter, rest.get("iteration", 0)) + 1
             state = RunState.take_from(rest, point.path)
             self._restore(state, point)
             self._compare(state)
-            self._take_new_settings(state, is_requeued)
+            self._take_new_settings(state, schedules, is_requeued)
         self.continues = point is not None or is_requeued
         self._point, self._will_begin, self.has_begun = point, True, False
         self._never_finite = set(self._non_finite(self.model.state_dict()))
@@ -134,7 +134,12 @@ class Checkpointer(DetectionCheckpointer):
     def note_first_step(self) -> None:
         """A resumed run is this config's only once it trains. Every rank must call this."""
         if self._point is not None:
-            on_main_rank(lambda: self.folder.note_training(self.files))
+            on_main_rank(lambda: self.folder.note_training(self.start_iter, self.files))
+
+    @property
+    def has_other_test_settings(self) -> bool:
+        """Whether this attempt's scores cannot be compared with those before the resume."""
+        return any(each.affects_scores for each in self._changes)
 
     def refuse_an_early_stop_of_another_config(self) -> None:
         if self._point is not None:
@@ -188,10 +193,9 @@ class Checkpointer(DetectionCheckpointer):
     def _take_folder(self) -> None:
         if self._will_begin:
             path = self._point.path if self._point else None
-            facts = path, self.start_iter, self.config, self.config_files
-            self.folder.begin(*facts, is_fresh=not self.continues)
+            self.folder.begin(path, self.config, is_fresh=not self.continues)
             if path is None:
-                self.folder.note_training(self.files)
+                self.folder.note_training(0, self.files)
             self._will_begin, self.has_begun = False, True
 
     def _require_finite(self, weights: Mapping[str, Any], path: Path) -> None:
@@ -263,7 +267,9 @@ class Checkpointer(DetectionCheckpointer):
             lines = "".join(f"\n  {each}" for each in self._changes)
             logger.warning(f"This run differs from the one that it resumes:{lines}")
 
-    def _take_new_settings(self, state: RunState | None, is_requeued: bool) -> None:
+    def _take_new_settings(
+        self, state: RunState | None, schedules: optimizer_settings.Schedules, is_requeued: bool
+    ) -> None:
         """Apply the optimizer's settings that the user has changed, or say why it does not."""
         is_edited = state is None or any(each.is_in_optimizer for each in self._changes)
         old = state and state.optimizer_settings
@@ -272,12 +278,11 @@ class Checkpointer(DetectionCheckpointer):
             return
         first = {each.name: each.as_change() for each in reversed(new)}
         changes = [change for name, change in first.items() if name != "base_lrs"]
-        if not (state and state.config and self.config):
+        if self.apply_new_lr or not (state and state.config and self.config):
             self._changes += changes
         has_trained = is_requeued and on_main_rank(lambda: self.folder.command.saved_at >= 0)
         if self.apply_new_lr and (self._allow_changes or not has_trained):
-            for each in new:
-                each.apply()
+            optimizer_settings.apply(new, schedules)
             logger.warning(f"The optimizer's new settings apply: {first_few(changes, 8, '; ')}.")
         else:
             self._as_built = old

@@ -7,6 +7,7 @@ Restoring one imports nothing, and calls no code that a checkpoint names.
 import builtins
 import dataclasses
 import enum
+import inspect
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping
@@ -25,6 +26,7 @@ _OBJECTS = {"allow_objects": True}
 _MAPPINGS = {"OrderedDict": OrderedDict, "Counter": Counter}
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _FACTORIES = "int", "float", "list", "dict", "set", "str", "tuple", "bool"
+_DEEPEST_NESTING = 4
 _IN_EVERY_TORCH = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 
 
@@ -46,7 +48,7 @@ def to_plain(value: Any) -> tuple[Any, Types]:
         fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
         return _from_mapping(fields, "dataclass", _name_of(type(value)))
     if isinstance(value, defaultdict):
-        return _from_mapping(value, "defaultdict", _name_of(value.default_factory))
+        return _from_mapping(value, "defaultdict", _factory_name(value.default_factory))
     if isinstance(value, Mapping):
         name = type(value).__name__
         return _from_mapping(value, name if name in (*_MAPPINGS, "DictConfig") else "dict", None)
@@ -95,6 +97,13 @@ def _from_numpy(value: np.ndarray | np.generic) -> tuple[Any, Types]:
 
 def _name_of(kind: Any) -> tuple[str, str]:
     return getattr(kind, "__module__", ""), getattr(kind, "__qualname__", "")
+
+
+def _factory_name(factory: Any) -> tuple[str, str]:
+    """Two lambdas of one method have the same name, so what they refer to is added."""
+    (module, name), code = _name_of(factory), getattr(factory, "__code__", None)
+    constants = [each for each in code.co_consts if not inspect.iscode(each)] if code else None
+    return module, f"{name} {constants} {code.co_names} {code.co_freevars}" if code else name
 
 
 def from_plain(value: Any, types: Types, owners: list) -> Any:
@@ -170,5 +179,11 @@ def _find_factory(full_name: tuple[str, str], owners: list) -> Any:
     if module == "builtins" and qualname in _FACTORIES:
         return getattr(builtins, qualname)
     held = (each for owner in owners for each in getattr(owner, "__dict__", {}).values())
-    factories = (each.default_factory for each in held if isinstance(each, defaultdict))
-    return next((each for each in factories if _name_of(each)[1] == qualname), None)
+    for each in held:
+        for _ in range(_DEEPEST_NESTING):
+            if not (factory := isinstance(each, defaultdict) and each.default_factory):
+                break
+            if _factory_name(factory)[1] == qualname:
+                return factory
+            each = factory() if "defaultdict" in _factory_name(factory)[1] else None
+    return None

@@ -14,6 +14,9 @@ from d2dist.errors import CheckpointError, first_few
 Values = dict[str, Any]
 UNSET = {"object": "unset"}
 
+_OF_THE_TESTS = (
+    "dataloader.test.* dataloader.evaluator.* dataloader.val_loss.* test.* *.test *.test_* *_test"
+)
 # Whether a key affects the training, by the first row that has a pattern for it in lower case. A
 # key that none matches does.
 _AFFECTS_TRAINING = [
@@ -29,8 +32,14 @@ _INITIAL_WEIGHTS = "train.init_checkpoint", "MODEL.WEIGHTS"
 _KEYS_OF_CREDENTIALS = (
     "token *hf_token *auth_token *access_token *api_token *api_key *secret* *password"
 )
-_WORDS_OF_CREDENTIALS = (
-    "token key apikey secret password passwd pass credentials auth cookie dsn pat"
+_NAMES_OF_CREDENTIALS = re.compile(
+    r"\b(token|secret|password|passwd|credentials|api ?key|access key)\b"
+)
+_NAMES_OF_LONG_CREDENTIALS = re.compile(r"\b(key|pass|pat|auth|cookie)\b")  # or of "giou"
+_LONG = 16
+# The variables in which one attempt differs from the next.
+_OF_AN_ATTEMPT = re.compile(
+    r"HOSTNAME|SLURM\w*_(NODENAME|NODELIST|RESTART_COUNT|JOB_?ID|STEP_?ID|TIME)"
 )
 _LAST_WORDS_OF_PATHS = "dir", "folder", "root", "path", "file"
 _OF_THE_OPTIMIZER = (
@@ -62,6 +71,12 @@ class Change:
         return True
 
     @property
+    def affects_scores(self) -> bool:
+        key = self.key.lower()
+        is_of_a_test = any(fnmatchcase(key, each) for each in _OF_THE_TESTS.split())
+        return is_of_a_test and not key.endswith(("workers", "output_dir", "eval_period"))
+
+    @property
     def is_a_path_or_a_token(self) -> bool:
         """Such a value says how to reach something, and may differ from attempt to attempt."""
         texts = [each for each in (self.old, self.new) if isinstance(each, str)]
@@ -88,10 +103,12 @@ def differences(old: Values, new: Values) -> list[Change]:
 def hidden(key: str, value: Any, variables: Iterable[str]) -> dict[str, Any]:
     """What is stored of a value from the environment: a digest, if it decides the experiment."""
     names = sorted(variables)
-    words = set(re.split(r"[\W_]+", " ".join(names).lower()))
+    words = " ".join(names).lower().replace("_", " ")
     is_text = isinstance(value, str) and not re.fullmatch(r"[\d.e+-]+", value)
-    is_a_token = is_text and bool(words & set(_WORDS_OF_CREDENTIALS.split()))
-    decides = not is_a_token and Change(key, UNSET, value).affects_training
+    is_long = is_text and len(value) >= _LONG and _NAMES_OF_LONG_CREDENTIALS.search(words)
+    is_a_token = is_long or (is_text and _NAMES_OF_CREDENTIALS.search(words))
+    may_change = is_a_token or all(map(_OF_AN_ATTEMPT.fullmatch, names))
+    decides = not may_change and Change(key, UNSET, value).affects_training
     source = ", ".join(f"${{oc.env:{name}}}" for name in names)
     return {"object": source, "digest": _digest(key, value) if decides else None}
 
@@ -166,7 +183,7 @@ def _wherever_defined(value: Any) -> Any:
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, dict):
+    if type(value) is dict and value.keys() & {"object", "items"}:
         return value.get("object") or f"a list of {value['items']}"
     text = repr(value)
     return text if len(text) <= 200 else f"{text[:200]}..."

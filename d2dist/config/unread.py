@@ -31,6 +31,7 @@ _READ = [
     *(f"train.model_ema.{key}" for key in ("enabled", "decay", "device")),
     "train.model_ema.use_ema_weights_for_eval_only",
 ]
+_WITH_A_SWITCH = "train.amp", "train.clip_grad", "train.model_ema", "train.wandb"
 LAZY_KEY_OF = {
     "SOLVER.MAX_ITER": "train.max_iter",
     "SOLVER.BASE_LR": "optimizer.lr",
@@ -62,6 +63,7 @@ def refuse_unread_overrides(cfg: DictConfig, typed: list[str]) -> None:
         parts = key.split(".")
         for depth in range(1, len(parts)):
             _require_argument(cfg, ".".join(parts[:depth]), parts[depth])
+        _require_enabled(cfg, key, typed)
 
 
 def warn_of_unread_train_keys(cfg: DictConfig) -> None:
@@ -94,9 +96,21 @@ def _is_read(cfg: DictConfig, key: str) -> bool:
     """
     if _is_read_directly(key):
         return True
-    OmegaConf.update(other := copy.deepcopy(cfg), key, "another value", merge=False)
-    old, new = unhidden_values(cfg), unhidden_values(other)
-    return any(str(old.get(k)) != str(new.get(k)) for k in old | new if _is_read_directly(k))
+    old, other = unhidden_values(cfg), copy.deepcopy(cfg)
+    for value in ("another value", False):  # a resolver may only ask whether it is true
+        OmegaConf.update(other, key, value, merge=False)
+        new = unhidden_values(other)
+        if any(str(old.get(k)) != str(new.get(k)) for k in old | new if _is_read_directly(k)):
+            return True
+    return False
+
+
+def _require_enabled(cfg: DictConfig, key: str, typed: list[str]) -> None:
+    for feature in _WITH_A_SWITCH:
+        switch = f"{feature}.enabled"
+        is_off = switch not in typed and not OmegaConf.select(cfg, switch)
+        if key.startswith(f"{feature}.") and is_off:
+            raise ConfigError(f"The override of {key} would have no effect. Add {switch}=true.")
 
 
 def _require_argument(cfg: DictConfig, call: str, name: str) -> None:

@@ -120,7 +120,7 @@ def _is_left_out(metric: str, scores: Mapping[str, float]) -> bool:
     return math.isnan(scores.get(f"{boxes}AP", 0)) and (name[:3] == "AP-" or boxes + name in scores)
 
 
-def protect_best_files(hooks: Iterable[Any], checkpointer: Checkpointer) -> None:
+def protect_best_files(hooks: Iterable[Any], checkpointer: Checkpointer, will_train: bool) -> None:
     """On the main rank: keep each `BestCheckpointer` from replacing better weights.
 
     Its file may be of a later evaluation than the checkpoint that its state came from.
@@ -135,6 +135,8 @@ def protect_best_files(hooks: Iterable[Any], checkpointer: Checkpointer) -> None
                 hook.best_metric, hook.best_iter = scored
         else:
             continue
+        if checkpointer.has_other_test_settings and will_train and path.exists():
+            checkpointer.folder.keep_a_copy(path)
         if (other := choices.setdefault(path.resolve(), (metric, mode))) != (metric, mode):
             raise ConfigError(
                 f"Two hooks would write {path}, one by the {other[1]} of {other[0]} and one by the "

@@ -43,7 +43,8 @@ class StepBoundary(HookBase):
         self._saver = next((each.saver for each in hooks.preemptions), hooks.savers[0])
         self._stopper: Any = next((each.stopper for each in hooks.preemptions), None)
         self._checkpointer = self._saver.checkpointer
-        on_main_rank(lambda: protect_best_files(others, self._checkpointer))
+        will_train = self.trainer.start_iter < self.trainer.max_iter
+        on_main_rank(lambda: protect_best_files(others, self._checkpointer, will_train))
         self._attempt = AttemptLog(self.trainer, self._saver, hooks)
         self._stall_watch = StallWatch(self.trainer, self._stop_without_saving)
         self._has_begun = True
@@ -91,6 +92,8 @@ class StepBoundary(HookBase):
             _call("after_train", rest)
             return
         self._hooks = hooks = HookGroups.of(rest)
+        if trainer.start_iter >= trainer.max_iter and self._checkpointer.has_other_test_settings:
+            hooks.leave_the_best_alone()  # a finished run is only being tested in another way
         self._stall_watch.close()
         with self._attempt.ending():
             try:

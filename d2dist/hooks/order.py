@@ -55,6 +55,9 @@ class HookGroups:
     def evaluations_due(self, iteration: int) -> list[EvalHook]:
         return [each for each in self.evaluations if each.is_due(iteration)]
 
+    def leave_the_best_alone(self) -> None:
+        self.best, self.users = [], [each for each in self.users if not d2compat.metric_of(each)]
+
     def users_after(self, scores: Container[str]) -> list[HookBase]:
         """Users' hooks. A `BestCheckpointer` of one of `scores` saves before any other can act."""
         return sorted(self.users, key=lambda hook: d2compat.metric_of(hook) not in scores)

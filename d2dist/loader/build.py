@@ -18,7 +18,14 @@ from d2dist.batching.micro_batches import require_workable
 from d2dist.compat import keep_forking_workers
 from d2dist.distributed import identity
 from d2dist.distributed.shared_errors import on_all_ranks
-from d2dist.errors import ConfigError, DataError, require_choice, require_even_split, require_int
+from d2dist.errors import (
+    ConfigError,
+    DataError,
+    did_you_mean,
+    require_choice,
+    require_even_split,
+    require_int,
+)
 from d2dist.loader import inspection
 from d2dist.loader.bad_samples import BadSamples
 from d2dist.loader.inspection import Unplannable
@@ -238,12 +245,12 @@ def _choose_window(given: int | None, group_by: str, sampling: Sampling) -> int:
 
 
 def _torch_options(num_workers: int, options: dict[str, Any]) -> dict[str, Any]:
-    for name in options.keys() - (
-        inspect.signature(DataLoader).parameters.keys() - _SET_BY_THE_PLAN
-    ):
+    known = inspect.signature(DataLoader).parameters.keys() - _SET_BY_THE_PLAN
+    for name in options.keys() - known:
+        hint = did_you_mean(name, [*inspect.signature(build_train_loader).parameters, *known])
         raise ConfigError(
-            f"build_train_loader has no argument {name!r}. Remove it from dataloader.train, or "
-            f"keep that config's own loader."
+            f"build_train_loader has no argument {name!r}.{hint} Remove it from "
+            f"dataloader.train, or keep that config's own loader."
         )
     idle = {"drop_last", "generator", "in_order"}  # the plan has whole batches, in its own order
     if not num_workers:  # torch would refuse these

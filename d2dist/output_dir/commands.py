@@ -6,14 +6,17 @@ SLURM runs the whole batch script anew, and says only how often it has done so.
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from d2dist.cluster.job import Job
 from d2dist.output_dir.record import Command, Record
 
-_FEWEST_DIGITS_OF_A_TIME = 4
+_SIGNS = "folder", "values_digest"  # among several that fit, these decide, and then the order
+_DIGITS_OF_A_TIME = {False: 4, True: 6}  # by whether the earlier command has finished
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+_TIME = re.compile(rf"(?:{_MONTH}[_-]?)?\d(?:[\d_:./T-]|{_MONTH}){{2,}}\d")
 
 
 def digest(value: object) -> str:
@@ -30,40 +33,38 @@ def commands_of(job: Job, folders: Iterable[str]) -> list[Command]:
     return sorted(found, key=lambda each: each.began)
 
 
-def earlier_start(now: Command, known: Iterable[Command]) -> Command | None:
-    """The one of a job's `known` commands that `now` starts again, if any."""
-    found = [each for each in known if now.restart and _starts_again(now, each)]
-    return min(
-        found,
-        key=lambda each: (each.folder != now.folder, each.values_digest != now.values_digest),
-        default=None,
-    )
+def earlier_start(known: Iterable[Command], as_now: Callable[[Command], Command]) -> Command | None:
+    """The one of a job's `known` commands that is starting again, if any.
+
+    `as_now` gives the starting command as it would be with a known one's config files. So an edit
+    never shows, and what differs is due to the command line, the environment or the clock.
+    """
+    found = [(earlier, now) for earlier in known if _starts_again(now := as_now(earlier), earlier)]
+    found.sort(key=lambda pair: [getattr(pair[0], k) != getattr(pair[1], k) for k in _SIGNS])
+    return found[0][0] if found else None
 
 
 def _starts_again(now: Command, earlier: Command) -> bool:
     same_folder = now.folder in (None, earlier.folder)
     same_values = now.values_digest == earlier.values_digest
+    if not now.restart or earlier.words not in (None, now.words):
+        return False
     if earlier.words is None:
         return same_folder
-    if earlier.words != now.words:
-        return False
     if earlier.restart == now.restart:  # this attempt has run it, so the script is trying again
         return not earlier.is_finished and same_folder and same_values
-    is_dated = not same_folder and _differ_by_a_time(str(now.folder), str(earlier.folder))
-    if not earlier.is_finished:
-        return same_folder or is_dated or not now.folder_is_typed
-    # The script may skip what has finished, and give the next stage its values by the environment.
-    is_edited = now.files_digest != earlier.files_digest
-    is_in_place = same_folder or (not now.folder_is_typed and (is_dated or is_edited))
-    return is_in_place and (same_values or is_edited)
+    # A script may skip what has finished. So it takes more to pass for a finished command.
+    digits = _DIGITS_OF_A_TIME[earlier.is_finished]
+    is_in_place = same_folder or _differ_by_a_time(str(now.folder), str(earlier.folder), digits)
+    return is_in_place and (same_values or not earlier.is_finished)
 
 
-def _differ_by_a_time(one: str, other: str) -> bool:
+def _differ_by_a_time(one: str, other: str, fewest_digits: int) -> bool:
     """Whether two paths differ as `$(date ...)` makes them, and not as run1 and run2 do."""
     differing = set(Path(one).parts) ^ set(Path(other).parts)
-    is_long = all(sum(map(str.isdigit, each)) >= _FEWEST_DIGITS_OF_A_TIME for each in differing)
+    is_long = all(sum(map(str.isdigit, each)) >= fewest_digits for each in differing)
     return is_long and without_times(one) == without_times(other)
 
 
 def without_times(text: str) -> str:
-    return re.sub(r"\d[\d_:./T-]{2,}\d", "TIME", text)
+    return _TIME.sub("TIME", text)

@@ -61,14 +61,22 @@ class Move:
 
 def set_aside(file: Path, folder: Path, destination: Path) -> None:
     """Save a file of `folder` that is about to be overwritten, unless previous-N/ has its copy."""
-    name = file.relative_to(folder)
-    for copy in (folder / f"previous-{number}" / name for number in _numbers(folder)):
+    if place := _place_for(file, folder, destination):
+        _move(file, place)
+        logger.warning(f"{file.name} is not on record as this run's. It is now {place}.")
+
+
+def copy_aside(file: Path, folder: Path, destination: Path) -> Path | None:
+    if place := _place_for(file, folder, destination):
+        _copy(file, place)
+    return place
+
+
+def _place_for(file: Path, folder: Path, destination: Path) -> Path | None:
+    for copy in (folder / f"previous-{number}" / file.name for number in _numbers(folder)):
         if copy.is_file() and filecmp.cmp(copy, file, shallow=False):
-            return
-    if (destination / name).exists():
-        destination = next_folder(folder)
-    _move(file, destination / name)
-    logger.warning(f"{name} is not on record as this run's. It is now in {destination}.")
+            return None
+    return (next_folder(folder) if (destination / file.name).exists() else destination) / file.name
 
 
 def next_folder(folder: Path) -> Path:

@@ -25,11 +25,9 @@ class Command:
     restart: int  # the job's restart count when this command last started
     words: str | None  # a digest of the command line. None stands for any command of the job
     folder: str | None  # an absolute path, or None while the config has not been read
-    folder_is_typed: bool = False
-    # Digests of the config's files, and of those of its values that affect the training.
-    files_digest: str | None = None
-    values_digest: str | None = None
-    # What a requeue goes on with: the config's `files` and `values`, and the number of `ranks`.
+    values_digest: str | None = None  # of the config's values that tell it from another stage
+    config_files: dict[str, str] | None = None  # their texts when it first started, by path
+    # Until it finishes: the config's `values` at that time, and the number of `ranks`.
     start: dict[str, Any] | None = None
     untrained_config: dict[str, Any] | None = None  # its values, until it has trained a step
     saved_at: int = -1  # the restart count when it last added a checkpoint

@@ -27,6 +27,8 @@ _POINTER = "last_checkpoint"
 _NUMBERED_OR_FINAL = re.compile(r"(.*)_(\d{7,}|final)\.pth")
 _RESULTS = "model_best.pth", "config.yaml", "config.yaml.pkl"
 
+_MOST_FORMER_COMMANDS = 100
+
 _changing = threading.RLock()  # keeps a background write apart from another checkpointer's
 _begun: set[Path] = set()  # the folders in which this process's run has begun
 
@@ -62,7 +64,7 @@ class RunFolder:
         now = self._given or Command(name, restart, words, None)
         now, record = replace(now, folder=folder), self.record()
         known = commands.commands_of(job, [folder]) if job and not self._given else []
-        earlier = commands.earlier_start(now, known)
+        earlier = commands.earlier_start(known, lambda _: now)
         earlier = earlier or _find(now, record.commands + record.former_commands)
         if job and not earlier:
             # A script may type a new port or scratch folder in each attempt. Its run is still the
@@ -108,8 +110,10 @@ class RunFolder:
             self._refuse_if_displaced(record)
         if self.is_requeued_here() or record.moving:
             return own[::-1]
-        if not resume:
-            return []
+        return self._back_from_the_pointer(own) if resume else []
+
+    def _back_from_the_pointer(self, own: list[str]) -> list[str]:
+        """The file that last_checkpoint names, and then the earlier ones of the same run."""
         pointed = self._pointed()
         if pointed and pointed not in own and (self.path / NAME).exists():
             logger.warning(f"{_POINTER} names {pointed}, which the latest run here did not write.")
@@ -140,9 +144,7 @@ class RunFolder:
     def begin(
         self,
         resumed_from: Path | None,
-        step: int,
         config: dict[str, Any] | None,
-        config_files: Mapping[str, str],
         *,
         is_fresh: bool,
     ) -> None:
@@ -154,7 +156,6 @@ class RunFolder:
         with _changing:
             record = self._following(self.record()) if is_fresh else self.record()
             self._go_back_to(record, resumed_from)
-            source_code.update(record, config_files, step)
             own = replace(self.command, untrained_config=config)
             others = [each for each in record.commands if each.job and not _repeats(own, each)]
             record.commands = [*others, own]
@@ -164,11 +165,12 @@ class RunFolder:
                 writing(self.path, functools.partial((self.path / name).unlink, missing_ok=True))
             _begun.add(self.path.resolve())
 
-    def note_training(self, files: Mapping[str, bytes]) -> None:
-        """From now on, the run is trained with this command's config, which `files` hold."""
+    def note_training(self, step: int, files: Mapping[str, bytes]) -> None:
+        """From `step` on, the run has this process's code, and the config that `files` hold."""
         for name, contents in files.items():
             self.write(name, contents)
         with self._editing() as record:
+            source_code.update(record, self.command.config_files or {}, step)
             if own := _find(self.command, record.commands):
                 record.config, own.untrained_config = own.untrained_config or record.config, None
 
@@ -195,6 +197,10 @@ class RunFolder:
                 self._unrecorded.add(name)
             writing(self.path, lambda: (self.path / name).parent.mkdir(parents=True, exist_ok=True))
             write_atomically(self.path / name, contents)
+
+    def keep_a_copy(self, file: Path) -> None:
+        if (copy := previous.copy_aside(file, self.path, self._aside)) is not None:
+            logger.warning(f"{file} was chosen under other test settings. {copy} is its copy.")
 
     def add_checkpoint(self, name: str, contents: Contents) -> None:
         """Write a checkpoint, and make it the newest."""
@@ -250,7 +256,7 @@ class RunFolder:
         retired = [replace(each, start=None, untrained_config=None) for each in earlier.commands]
         former = earlier.former_commands + ([] if earlier.is_damaged else retired)
         former = [each for each in former if each.job and not _repeats(self.command, each)]
-        record = Record(time.time(), former_commands=former)
+        record = Record(time.time(), former_commands=former[-_MOST_FORMER_COMMANDS:])
         if not self.is_used():  # the earlier start left nothing, so this one takes its place
             return replace(record, files=earlier.files)
         record.moving = previous.Move.of_a_run(self.path, self._results(earlier), earlier.began)
@@ -289,8 +295,8 @@ class RunFolder:
         job, now = self.job, self.command
         if not (job and now.restart) or self.is_requeued_here():
             return
-        parent = Path(str(now.folder)).parent
-        beside = [each for each in job_notes.folders_of(job) if Path(each).parent == parent]
+        noted = {each: _parent_without_times(each) for each in job_notes.folders_of(job)}
+        beside = [each for each in noted if noted[each] == _parent_without_times(str(now.folder))]
         left = [each for each in commands.commands_of(job, beside) if not each.is_finished]
         if len({each.restart for each in left if each.restart < now.restart}) > 1:
             raise CheckpointError(
@@ -324,6 +330,10 @@ class RunFolder:
 def is_a_checkpoint_to_resume_from(name: str) -> bool:
     """False for a side file, such as that of the best weights."""
     return bool(re.search(r"_(\d+|final)\.pth$", name))
+
+
+def _parent_without_times(folder: str) -> str:
+    return commands.without_times(str(Path(folder).parent))
 
 
 def _find(command: Command, among: list[Command]) -> Command | None:

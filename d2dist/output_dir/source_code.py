@@ -33,9 +33,12 @@ def update(record: Record, config_files: Mapping[str, str], step: int) -> None:
             now[name] = _entry(old["path"], _digest_of(old["path"]))
     known = sorted(record.sources.keys() & now.keys())
     changed = [name for name in known if record.sources[name]["digest"] != now[name]["digest"]]
-    record.sources, record.commit = now, _commit(config_files)
+    record.sources, former = now, record.commit
+    if changed or former is None:  # a later commit of the same files changes nothing
+        record.commit = _commit(config_files)
     if changed:
-        record.code_changes.append({"step": step, "files": changed, "commit": record.commit})
+        commits = {"former_commit": former, "commit": record.commit}
+        record.code_changes.append({"step": step, "files": changed, **commits})
         logger.warning(f"This run's code has changed since it stopped: {first_few(changed, 20)}.")
 
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import logging
+import os
 import secrets
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from omegaconf import DictConfig
 
 from d2dist import d2compat, rng
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point, newest_checkpoint
+from d2dist.cluster.job import Job
 from d2dist.config import nodes, train_settings
 from d2dist.config.changes import differences, require_steps
 from d2dist.config.loading import load_config
@@ -27,19 +29,21 @@ from d2dist.output_dir.record import Command
 from d2dist.output_dir.run_folder import RunFolder
 from d2dist.preemption.stopper import Stopper
 from d2dist.run.build import Run, build_run
-from d2dist.run.requeued_command import keep_as_started
+from d2dist.run.requeued_command import keep_as_started, link_the_typed_folder
 
 logger = logging.getLogger(__name__)
 
 
 def train(args: argparse.Namespace, launched_with: Preview, command: Command) -> None:
     """Train to the end, or until a stop. `args` are those of detectron2's own parser."""
+    if comm.is_main_process():
+        link_the_typed_folder(args.opts, command)
     if command.is_finished:
         _pass_over(command)
         return
     with Stopper(launched_with.output_dir, launched_with.settings.preemption) as stopper:
         with stopper.at_any_moment():
-            texts = dict(command.start["files"]) if command.start else {}
+            texts = dict(command.config_files or {})
             cfg = _load(args, texts)
             command = keep_as_started(cfg, texts, command)
             run = _checked_run(cfg, launched_with, stopper, training=True)
@@ -147,7 +151,7 @@ def _prepare(
         with rng.preserved():
             build_loader()  # or a mistake in it would show only hours from now
     checkpointer.folder, checkpointer.config = folder, values
-    checkpointer.files, checkpointer.config_files = files, texts
+    checkpointer.files = files
     trainer.register_hooks(run.hooks(stopper))
     checkpointer.continue_from(point, "" if point else run.initial_weights())
 
@@ -170,7 +174,8 @@ def _weights_to_evaluate(run: Run, folder: str, args: argparse.Namespace) -> str
         if point := newest_checkpoint(folder):
             logger.info(f"Evaluating the newest checkpoint, {point.path}.")
             return str(point.path)
-        if not initial:
+        job = Job.from_env(os.environ)  # once requeued, it may have trained in another folder
+        if not initial or (job and job.restarts_in_env):
             raise ConfigError(
                 f"{folder} holds no checkpoint to evaluate. Correct train.output_dir, or give "
                 f"train.init_checkpoint=FILE."

@@ -216,11 +216,27 @@ def test_only_the_settings_that_the_user_changed_apply(tmp_path, version):
     assert found["dampening"] == (0.3 if version == 3 else 0)
 
 
-def test_a_torch_schedulers_new_settings_apply(tmp_path):
-    for steps, milestones in [(2, [1, 9]), (4, [1, 3])]:
-        schedule = functools.partial(torch.optim.lr_scheduler.MultiStepLR, milestones=milestones)
-        trainer = train(tmp_path, steps, schedule=schedule)
-    assert trainer.optimizer.param_groups[0]["lr"] == pytest.approx(0.001)
+@pytest.mark.parametrize(
+    ("kind", "old", "new"),
+    [
+        ("MultiStepLR", {"milestones": [2]}, {"milestones": [6]}),
+        ("CosineAnnealingLR", {"T_max": 4}, {"T_max": 9}),
+    ],
+)
+def test_a_torch_schedulers_new_settings_give_its_own_rates(tmp_path, kind, old, new):
+    def rate(folder, steps, settings):
+        schedule = functools.partial(getattr(torch.optim.lr_scheduler, kind), **settings)
+        return train(tmp_path / folder, steps, schedule=schedule).optimizer.param_groups[0]["lr"]
+
+    rate("resumed", 4, old)
+    assert rate("resumed", 7, new) == rate("whole", 7, new)
+
+
+def test_an_optimizer_whose_state_does_not_fit_is_refused(tmp_path, monkeypatch):
+    train(tmp_path, 2)
+    monkeypatch.setattr(torch.optim, "SGD", torch.optim.Adam)
+    with pytest.raises(d2dist.D2DistError, match="class was 'SGD' and is now 'Adam'"):
+        train(tmp_path, 4)
 
 
 def test_a_trainer_that_takes_two_batches_a_step_resumes_at_the_next(tmp_path):

@@ -22,6 +22,7 @@ class Window:
 
 class Owner:
     def __init__(self):
+        self.counts = collections.defaultdict(lambda: collections.defaultdict(lambda: 7))
         self.sums = collections.defaultdict(lambda: np.zeros(2))
 
 
@@ -61,6 +62,8 @@ def test_a_lambda_is_taken_from_the_hook_that_has_it():
     (saved := Owner()).sums["a"] += 1
     back = stored_and_loaded(saved.sums, [Owner()])
     assert (back["a"].tolist(), back["new"].tolist()) == ([1, 1], [0, 0])
+    saved.counts["a"]["b"] += 1
+    assert stored_and_loaded(saved.counts, [Owner()])["a"]["new"] == 7
 
 
 def test_a_name_in_a_file_calls_nothing(capsys):

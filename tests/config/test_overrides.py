@@ -141,6 +141,7 @@ def test_an_override_in_yacs_style_gets_the_right_spelling(key):
         ("train.save_period=1", None),
         ("train.max_steps=1", None),
         ("experiment=1", None),
+        ("train.model_ema.decay=0.9", None),
     ],
 )
 def test_an_override_with_no_effect_is_refused_with_any_key_that_is_close(override, hint):

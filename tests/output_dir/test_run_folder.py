@@ -36,7 +36,7 @@ def test_version_1s_side_files_join_the_record(tmp_path):
     shutil.copytree(HERE / "format_2/train", tmp_path, dirs_exist_ok=True)
     (tmp_path / "d2dist_wandb.json").write_text('{"version": 1, "id": "abc", "sent": 7}')
     (tmp_path / "d2dist_config.json").write_text('{"version": 1, "values": {"token": "s3cr3t"}}')
-    RunFolder(tmp_path).begin(tmp_path / "model_0000009.pth", 10, None, {}, is_fresh=False)
+    RunFolder(tmp_path).begin(tmp_path / "model_0000009.pth", None, is_fresh=False)
     record = json.loads((tmp_path / "d2dist_run.json").read_text())
     assert (record["version"], record["wandb"]) == (2, {"id": "abc", "sent": 7})
     assert record["checkpoints"][-1] == "model_0000009.pth"

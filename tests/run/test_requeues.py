@@ -47,7 +47,7 @@ def test_a_folder_and_a_seed_from_the_clock(lab, is_typed):
     stop(lab, *words[0], NOW="1230-0101")
     lab.train(*words[1], job=9, restart=1, NOW="1231-0002").succeeds()
     assert lab.steps()[0] == 3
-    assert [each.name for each in (lab.path / "runs").iterdir()] == ["1230-0101"]
+    assert {each.resolve().name for each in (lab.path / "runs").iterdir()} == {"1230-0101"}
 
 
 @pytest.mark.long
@@ -77,6 +77,33 @@ def test_two_stages_that_are_each_stopped(lab, second):
 
 
 @pytest.mark.long
+def test_an_edit_makes_no_stage_pass_for_another(lab):
+    lab.edit("train['output_dir'] = 'out' + os.environ['STAGE']")
+    lab.train(job=9, STAGE=1).succeeds()
+    stop(lab, STAGE=2)
+    lab.edit("# a comment")
+    for stage, first_step in [(3, 0), (2, 3)]:
+        lab.train(job=9, restart=1, STAGE=stage).succeeds()
+        assert lab.steps()[0] == first_step
+
+
+@pytest.mark.long
+def test_a_script_whose_stages_share_a_dated_folder(lab):
+    def stage(name, now, **options):
+        words = [f"train.init_checkpoint=runs/{now}/a/model_final.pth"] * (name == "b")
+        return lab.train(f"train.output_dir=runs/{now}/{name}", *words, job=9, NOW=now, **options)
+
+    lab.edit("train['seed'] = int(os.environ['NOW'][-2:])")
+    stage("a", "1230-0101").succeeds()
+    for restart, now in enumerate(["1230-0202", "1230-0303"], 1):
+        stage("a", now, restart=restart).succeeds()
+        assert not lab.steps()
+        assert stage("b", now, restart=restart, **STOP).status == (75 if restart == 1 else 0)
+    assert lab.steps()[0] == 3
+    assert (lab.path / "runs/1230-0303/b/model_final.pth").exists()
+
+
+@pytest.mark.long
 def test_what_cannot_be_put_back_is_never_mixed_in(lab):
     lab.edit("model.label = '${oc.decode:${oc.env:LABEL}}'")
     stop(lab, "dataloader.train.pin_memory=false", LABEL=1)
@@ -86,7 +113,7 @@ def test_what_cannot_be_put_back_is_never_mixed_in(lab):
     )
     lab.train("optimizer.lr=0.5", job=9, restart=1, LABEL=1).fails("optimizer.lr was 0.01")
     assert lab.files("*.pth") == before
-    lab.train("train.log_period=1", job=9, restart=1, LABEL=1).succeeds()  # it trains the same
+    lab.train("dataloader.test.num_workers=0", job=9, restart=1, LABEL=1).succeeds()
     assert lab.steps()[0] == 3
 
 
@@ -108,17 +135,16 @@ def command(folder, restart, **facts):
         (command("/a", 0), command("/a", 0), False),
         (command("/a", 1), command("/a", 1), True),
         (command("/a", 1, is_finished=True), command("/a", 1), False),
-        (command("/a", 0), command("/b", 1), True),
-        (command("/2026/run1", 0), command("/2026/run2", 1, folder_is_typed=True), False),
-        (command("/12-30/23-59", 0), command("/12-31/00-04", 1, folder_is_typed=True), True),
-        (command("/s1001", 0, is_finished=True), command("/s1002", 1, folder_is_typed=True), False),
-        (command("/a", 0, is_finished=True), command("/b", 1), False),
+        (command("/a", 0), command("/a", 1, values_digest="2"), True),
+        (command("/2026/run1", 0), command("/2026/run2", 1), False),
+        (command("/12-30/23-59", 0), command("/12-31/00-04", 1), True),
+        (command("/Dec31_23-59", 0, is_finished=True), command("/Jan01_00-04", 1), True),
+        (command("/s1001", 0, is_finished=True), command("/s1002", 1), False),
         (command("/a", 0, is_finished=True), command("/a", 1, values_digest="2"), False),
-        (command("/a", 0, is_finished=True), command("/b", 1, files_digest="edited"), True),
     ],
 )
 def test_which_command_starts_again(earlier, now, is_the_same):
-    assert (earlier_start(now, [earlier]) is earlier) is is_the_same
+    assert (earlier_start([earlier], lambda _: now) is earlier) is is_the_same
 
 
 @pytest.mark.long

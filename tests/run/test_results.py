@@ -120,5 +120,17 @@ def test_an_extension_keeps_the_last_evaluations_weights_if_they_are_the_best(la
 
 
 @long
+def test_other_test_settings_cost_no_best_weights(lab):
+    lab.edit("Scorer.__init__ = lambda self, folder, bonus=0: setattr(self, 'bonus', bonus)")
+    lab.edit("Scorer.evaluate = lambda s: {'toy': {'score': s.bonus - get_event_storage().iter}}")
+    lab.train().succeeds()
+    best = lab.files("*best.pth")
+    lab.train("--resume", "dataloader.evaluator.bonus=99").succeeds()
+    assert lab.files("**/*best.pth") == best
+    lab.train("--resume", "dataloader.evaluator.bonus=99", "train.max_iter=9").succeeds()
+    assert lab.files("previous-1/*") == {f"previous-1/{name}": best[name] for name in best}
+
+
+@long
 def test_two_keepers_of_one_file_are_refused(lab):
     lab.train("train.hooks.0={file_prefix:model_best,mode:min}").fails("Two hooks would write")
