@@ -30,6 +30,8 @@ def main(argv: Sequence[str]) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # datasets talk while they load
         cfg = load_config(find_config(args.config_file), args.opts)
         run = build_run(cfg, weightless=not args.measure)
+        for check in run.override_checks(args.opts):
+            check()
         result = forecast(run, args.ranks)
         timed = measure(run, result) if args.measure else None
     if timed and result.awaits_trial:

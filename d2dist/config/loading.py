@@ -15,7 +15,7 @@ from d2dist import d2compat
 from d2dist.config.changes import differences
 from d2dist.config.nodes import walk
 from d2dist.config.overrides import change
-from d2dist.config.unread import LAZY_KEY_OF, refuse_unread_overrides
+from d2dist.config.unread import LAZY_KEY_OF
 from d2dist.config.values import config_values
 from d2dist.errors import ConfigError
 
@@ -49,7 +49,7 @@ def find_config(name: str) -> str:
 def load_config(
     path: str, overrides: Sequence[str], files: dict[str, str] | None = None
 ) -> DictConfig:
-    """The config with its overrides, each of which must have an effect.
+    """The config with its overrides.
 
     Args:
         files: texts by path, which stand in for those files. Any other that is read is added.
@@ -64,8 +64,7 @@ def load_config(
             f"examples/yacs_train_net.py."
         )
     apply_overrides(cfg, overrides)
-    typed = [key for each in overrides for key in _keys_set_by(each)]
-    refuse_unread_overrides(cfg, typed)
+    typed = typed_keys(overrides)
     if "train.max_iter" in typed and "train.max_epochs" not in typed:
         _unset_max_epochs(cfg)
     return cfg
@@ -95,6 +94,10 @@ def _with_null_for_none(override: str) -> str:
     if value.startswith(("[", "{")):
         value = _NONE_AS_AN_ITEM.sub(lambda found: found[1] or "null", value)
     return f"{key}={'null' if value == 'None' else value}"
+
+
+def typed_keys(overrides: Sequence[str]) -> list[str]:
+    return [key for each in overrides for key in _keys_set_by(each)]
 
 
 def _keys_set_by(override: str) -> list[str]:

@@ -52,18 +52,23 @@ LAZY_KEY_OF = {
 }
 
 
-def refuse_unread_overrides(cfg: DictConfig, typed: list[str]) -> None:
-    """`typed` are the keys that the command line has set."""
-    for key in typed:
+def require_an_effect(cfg: DictConfig, key: str, typed: list[str]) -> None:
+    """Refuse `key`, one of those that were `typed`. It leaves `cfg`, for `doctor` to go on."""
+    parts = key.split(".")
+    try:
         if not _is_read(cfg, key):
             raise ConfigError(
                 f"The override of {key} would have no effect, since nothing reads that key."
                 + (_suggestion(cfg, key) or f" To use it, refer to it as ${{{key}}}.")
             )
-        parts = key.split(".")
         for depth in range(1, len(parts)):
             _require_argument(cfg, ".".join(parts[:depth]), parts[depth])
         _require_enabled(cfg, key, typed)
+    except ConfigError:
+        parent = OmegaConf.select(cfg, ".".join(parts[:-1]))
+        if isinstance(parent, DictConfig) and parts[-1] != "_target_":
+            parent.pop(parts[-1], None)
+        raise
 
 
 def warn_of_unread_train_keys(cfg: DictConfig) -> None:

@@ -44,6 +44,8 @@ def check_config(path: str, overrides: Sequence[str]) -> tuple[list[str], list[s
         with contextlib.suppress(Exception):  # the model's check reports a module that fails
             warn_of_a_projects_own_rates(cfg, path)
         if run := checks.attempt("config", lambda: build_run(cfg, scratch=scratch)):
+            for check in run.override_checks(overrides):
+                checks.attempt("config", check)
             checks.check_all(run)
     return checks.findings, checks.problems
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from d2dist import d2compat, rng
 from d2dist.checkpoint.checkpointer import Checkpointer
 from d2dist.config import nodes, overrides, train_settings, unread
 from d2dist.config.changes import differences
+from d2dist.config.loading import typed_keys
 from d2dist.config.values import config_values
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, require_int
@@ -93,6 +94,11 @@ class Run:
     @cached_property
     def loop(self) -> train_settings.LoopSettings:
         return train_settings.read_loop_settings(self._cfg)
+
+    def override_checks(self, typed: Sequence[str]) -> Iterator[Callable[[], object]]:
+        """One for each key that the command line has set. They come before all else."""
+        keys = typed_keys(typed)
+        return (partial(unread.require_an_effect, self._cfg, each, keys) for each in keys)
 
     def checks(self, *, training: bool) -> Iterator[Callable[[], object]]:
         """Each refuses or warns of one kind of mistake. `doctor` goes on after a refusal."""

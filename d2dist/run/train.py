@@ -46,7 +46,7 @@ def train(args: argparse.Namespace, launched_with: Preview, command: Command) ->
             texts = dict(command.config_files or {})
             cfg = _load(args, texts)
             command = keep_as_started(cfg, texts, command)
-            run = _checked_run(cfg, launched_with, stopper, training=True)
+            run = _checked_run(cfg, args, launched_with, stopper, training=True)
             train_settings.warn_of_a_projects_own_rates(cfg, args.config_file)
             _prepare(run, cfg, args, stopper, RunFolder(cfg.train.output_dir, command), texts)
             comm.synchronize()
@@ -77,7 +77,7 @@ def evaluate_only(args: argparse.Namespace, launched_with: Preview) -> Any:
     with stopper, stopper.at_any_moment():
         texts: dict[str, str] = {}
         cfg = _load(args, texts)
-        run = _checked_run(cfg, launched_with, stopper, training=False)
+        run = _checked_run(cfg, args, launched_with, stopper, training=False)
         if not run.has_seed:
             cfg.train.seed = -1  # detectron2 takes no None
         folder = cfg.train.output_dir
@@ -103,8 +103,16 @@ def _save_the_evaluations_config(folder: Path, files: dict[str, bytes]) -> None:
             return
 
 
-def _checked_run(cfg: DictConfig, launched_with: Preview, stopper: Stopper, training: bool) -> Run:
+def _checked_run(
+    cfg: DictConfig,
+    args: argparse.Namespace,
+    launched_with: Preview,
+    stopper: Stopper,
+    training: bool,
+) -> Run:
     run = build_run(cfg)
+    for check in run.override_checks(args.opts):
+        check()
     stopper.output_dir, stopper.settings = cfg.train.output_dir, run.settings.preemption
     if run.settings.launch != launched_with.settings.launch:
         logger.warning(

@@ -16,7 +16,14 @@ from d2dist.settings import read_settings
 
 
 def recipe(*overrides):
-    return load_config(find_config("retinanet_R_50_FPN_1x"), overrides)
+    return checked(find_config("retinanet_R_50_FPN_1x"), overrides)
+
+
+def checked(path, overrides):
+    cfg = load_config(path, overrides)
+    for check in build_run(cfg, weightless=True).override_checks(overrides):
+        check()
+    return cfg
 
 
 def wired(cfg):
@@ -81,10 +88,10 @@ def test_a_key_that_reaches_a_users_code_may_be_typed(tmp_path, reader):
     (path := tmp_path / "config.py").write_text(
         f"own = dict(via='${{.rate}}', unused=1)\nmodel = dict(path={reader!r})"
     )
-    assert load_config(str(path), ["own.rate=2"]).own.rate == 2
+    assert checked(str(path), ["own.rate=2"]).own.rate == 2
     if reader != "${own}":
         with pytest.raises(ValueError, match=r"own\.unused would have no effect"):
-            load_config(str(path), ["own.unused=2"])
+            checked(str(path), ["own.unused=2"])
 
 
 def test_what_needs_a_gpu_is_replaced_on_the_cpu():
