@@ -40,6 +40,8 @@ endif
 interop: $(ENVIRONMENT)
 	"$(PYTHON)" -m pip install --quiet --editable ".[interop]" \
 		"numpy==$$("$(PYTHON)" -c "import numpy; print(numpy.__version__)")"
+	@# lvis asks for an OpenCV that needs a screen's libraries, and works with the headless one.
+	"$(PYTHON)" -m pip install --quiet --no-deps lvis
 
 demo: $(ENVIRONMENT)
 	"$(PYTHON)" tools/demo.py

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
         is_distributed,
     )
     from d2dist.errors import D2DistError, SplitError
+    from d2dist.evaluation.evaluators import COCOEvaluator, LVISEvaluator
     from d2dist.hooks.bundle import training_hooks
     from d2dist.hooks.evaluation import EvalHook
     from d2dist.hooks.preemption import Preemption

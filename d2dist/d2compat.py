@@ -14,11 +14,13 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.utils import comm
 
@@ -335,6 +337,58 @@ def keys_that_do_not_fit(model: Any, weights: str) -> tuple[list[str], list[str]
     misshapen = [key for each in found for key, *_ in each.incorrect_shapes]
     missing = [key for each in found for key in each.missing_keys if key not in misshapen]
     return missing, misshapen, [key for each in found for key in each.unexpected_keys]
+
+
+@contextlib.contextmanager
+def what_evaluators_need() -> Iterator[None]:
+    """NumPy's old aliases, which 0.6 and lvis use, and a stand-in for panopticapi if it is absent.
+
+    panopticapi is on no package index, and hotcoco has the same `pq_compute`.
+    """
+    with contextlib.ExitStack() as undo:
+        for alias in (int, float, bool):
+            if alias.__name__ not in vars(np):
+                setattr(np, alias.__name__, alias)
+                undo.callback(delattr, np, alias.__name__)
+        if not (sys.modules.get("panopticapi") or find_spec("panopticapi")) and find_spec(
+            "hotcoco"
+        ):
+            from hotcoco import panoptic
+
+            parts: dict[str, dict] = {
+                "": {},
+                ".utils": {"id2rgb": _colours_of},
+                ".evaluation": {"pq_compute": panoptic.pq_compute},
+            }
+            for name, contents in parts.items():
+                sys.modules[f"panopticapi{name}"] = SimpleNamespace(**contents)  # type: ignore[assignment]
+                undo.callback(sys.modules.pop, f"panopticapi{name}")
+        yield
+
+
+def _colours_of(ids: np.ndarray) -> np.ndarray:
+    return np.stack([ids >> shift & 255 for shift in (0, 8, 16)], axis=-1).astype(np.uint8)
+
+
+def panoptic_labels_of(evaluator: Any) -> list[str]:
+    """The paths that a `COCOPanopticEvaluator` reads only once it has all its predictions."""
+    return [evaluator._metadata.panoptic_json, evaluator._metadata.panoptic_root]
+
+
+def registering_datasets_again() -> AbstractContextManager:
+    """Let a second config register a name that the first has, as two runs of one config do."""
+    from detectron2.data import DatasetCatalog, MetadataCatalog
+
+    register, earlier = type(DatasetCatalog).register, set(DatasetCatalog)
+
+    def again(catalog: Any, name: str, load: Callable) -> None:
+        if name in earlier:
+            earlier.remove(name)
+            catalog.remove(name)
+            MetadataCatalog.pop(name, None)
+        register(catalog, name, load)
+
+    return patched(type(DatasetCatalog), register=again)
 
 
 def opening_log_files_with(open_log: Callable[[str], Any]) -> AbstractContextManager:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import operator
 import random
+import zlib
 from collections import deque
 from collections.abc import Container, Iterator
 from types import ModuleType
@@ -76,3 +77,8 @@ def _may_change(value: Any) -> bool:
     if isinstance(value, nn.Parameter):
         return not value.requires_grad and value.numel() <= _LARGEST_CODEBOOK
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data) if flat.numel() else 0

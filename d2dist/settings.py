@@ -109,6 +109,12 @@ class StepSettings:
 
 
 @dataclass(frozen=True)
+class EvalSettings:
+    evaluator: str = _key("auto", require_choice, choices=("auto", "stock"))
+    match_classes: bool = _key(True, _flag)
+
+
+@dataclass(frozen=True)
 class PreemptionSettings:
     requeue: bool = _key(True, _flag)
     margin_s: float | None = _key(None, _seconds)
@@ -129,6 +135,7 @@ class Settings:
     sampler: SamplerSettings = SamplerSettings()
     data: DataSettings = DataSettings()
     step: StepSettings = StepSettings()
+    eval: EvalSettings = EvalSettings()
     preemption: PreemptionSettings = PreemptionSettings()
     resume: ResumeSettings = ResumeSettings()
     split_guard: bool = _key(True, _flag)

@@ -15,6 +15,7 @@ from d2dist.synthetic import draw_dataset
 pytest.register_assert_rewrite("tests.runs", "tests.support")
 
 from tests import support  # noqa: E402
+from tests.lab import Lab  # noqa: E402
 from tests.runs import Run  # noqa: E402
 
 # Importing albumentations and starting wandb would each call a server.
@@ -88,6 +89,11 @@ def datasets(tmp_path_factory):
     root = tmp_path_factory.mktemp("datasets")
     draw_dataset(root / "tiny", 40, edge=64)
     return root
+
+
+@pytest.fixture
+def lab(tmp_path):
+    return Lab(tmp_path)
 
 
 @pytest.fixture

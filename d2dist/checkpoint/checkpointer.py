@@ -12,7 +12,7 @@ from detectron2.utils import comm
 
 from d2dist import d2compat
 from d2dist.checkpoint import optimizer_settings
-from d2dist.checkpoint.format import RunState, SavedRank, restore_types, warn_if_unloadable
+from d2dist.checkpoint.format import Recipe, RunState, SavedRank, restore_types, warn_if_unloadable
 from d2dist.checkpoint.plain_types import plain, to_plain
 from d2dist.checkpoint.rank_state import RankState
 from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
@@ -55,6 +55,8 @@ class Checkpointer(DetectionCheckpointer):
     """
 
     config: Values | None = None
+    recipe: Recipe | None = None
+    classes: Any = None
     apply_new_lr = True
     files: Mapping[str, bytes] = {}  # written into the folder when training begins, by name
 
@@ -233,6 +235,8 @@ class Checkpointer(DetectionCheckpointer):
             annotations=self._loader.annotations if self._loader else None,
             scores=self.scores,
             optimizer_settings=self._as_built,
+            recipe=self.recipe,
+            classes=self.classes,
             types={key: types for key, (_, types) in others.items()},
         )
         states = {key: values for key, (values, _) in others.items()}

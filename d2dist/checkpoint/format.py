@@ -25,6 +25,15 @@ class SavedRank(TypedDict):
     hook_types: Types
 
 
+class Recipe(TypedDict):
+    """What rebuilds the config."""
+
+    config_file: str
+    files: dict[str, str]  # the texts of that file and of those that it loads, by path
+    overrides: list[str]
+    directory: str  # the working directory
+
+
 @dataclass(frozen=True)
 class RunState:
     """What an exact resume needs beside the model's and the trainer's `state_dict`."""
@@ -43,6 +52,8 @@ class RunState:
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
     # The settings of the optimizer and of torch's schedulers, as they were built.
     optimizer_settings: list[dict[str, Any]] | None = None
+    recipe: Recipe | None = None
+    classes: dict[str, list] | None = None  # the training set's, in the model's order
     # The types of the checkpoint's other entries, such as the trainer's, by key.
     types: dict[str, Types] = field(default_factory=dict)
 

@@ -1,7 +1,6 @@
 """What each rank has of its own, which the main rank's `state_dict` leaves out."""
 
 import numbers
-import zlib
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from d2dist.checkpoint.format import SavedRank
 from d2dist.checkpoint.plain_types import from_plain, to_plain
 from d2dist.checkpoint.snapshot import on_the_cpu
 from d2dist.distributed import world
+from d2dist.model_state import checksum
 
 
 class RankState:
@@ -80,11 +80,6 @@ def _as_on_main(tensors: Mapping[str, list[torch.Tensor]]) -> set[str]:
     """The names whose tensors equal the main rank's. Every rank must call this."""
     if comm.get_world_size() == 1:
         return set(tensors)
-    sums = {name: [_checksum(t) for t in own if t.numel()] for name, own in tensors.items()}
+    sums = {name: [checksum(t) for t in own if t.numel()] for name, own in tensors.items()}
     main = comm.all_gather(sums if comm.is_main_process() else None, world.own_group())[0]
     return {name for name in sums if sums[name] == main.get(name)}
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-    return zlib.crc32(flat.view(torch.uint8).numpy().data)

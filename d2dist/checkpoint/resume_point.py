@@ -110,6 +110,14 @@ def _newest_complete(folder: RunFolder, resume: bool) -> ResumePoint | None:
     return None
 
 
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        return retrying(path, lambda: _read(path))
+    except (_Corrupt, OSError) as error:
+        why = os_error_behind(error) or "it is corrupt, or no checkpoint"
+        raise CheckpointError(f"Cannot read {path}: {why}. Give another file.") from None
+
+
 def _point_at(path: Path) -> ResumePoint:
     contents = _read(path)
     state = RunState.take_from(contents, path)

@@ -12,6 +12,9 @@ from d2dist.errors import D2DistError, explain_missing_detectron2, show_error, w
 _SUMMARY = "SLURM launch, planned batches and exact resume for detectron2."
 COMMANDS = {
     "train": "train or evaluate a LazyConfig, under srun or on this machine",
+    "eval": "score checkpoints, from a run's folder alone",
+    "predict": "detect objects in image files, and draw them",
+    "export": "write a run's scored weights alone, for stock detectron2",
     "plan": "show what planned batches would save on a config",
     "doctor": "check a config before the queue, or the nodes and network of a launch",
     "status": "show how a run is doing, from its output folder",

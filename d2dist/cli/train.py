@@ -8,8 +8,9 @@ from d2dist.cli import launching
 from d2dist.config.loading import find_config
 from d2dist.config.preview import Preview, peek
 from d2dist.distributed.identity import get_rank
+from d2dist.run.evaluate import evaluate_only
 from d2dist.run.requeued_command import identify
-from d2dist.run.train import evaluate_only, train
+from d2dist.run.train import train
 
 
 def main(argv: Sequence[str]) -> None:

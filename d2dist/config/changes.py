@@ -26,7 +26,7 @@ _AFFECTS_TRAINING = [
     (True, "dataloader.train.* train.ddp.fp16_compression"),
     (False, "dataloader.* test.* *.test *.test.* *.test_* *_test"),
     (False, "train.checkpointer* train.best_checkpoint* train.wandb* train.writers* train.ddp.*"),
-    (False, "d2dist.launch.* d2dist.preemption.* d2dist.resume.* d2dist.split_guard"),
+    (False, "d2dist.launch.* d2dist.preemption.* d2dist.resume.* d2dist.eval.* d2dist.split_guard"),
 ]
 _INITIAL_WEIGHTS = "train.init_checkpoint", "MODEL.WEIGHTS"
 _KEYS_OF_CREDENTIALS = (

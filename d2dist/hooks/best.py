@@ -30,7 +30,7 @@ class BestCheckpoint(HookBase):
     """`train.best_checkpoint`, on every rank. Checkpoints hold its state by this class's name."""
 
     def __init__(
-        self, saver: PeriodicCheckpointer, keys: BestSettings, has_test_sets: bool
+        self, saver: PeriodicCheckpointer, keys: BestSettings, has_test_sets: bool = False
     ) -> None:
         self.metric, self.mode = keys.metric, keys.mode or usual_mode(keys.metric)
         self.path = saver.checkpointer.folder.path / "model_best.pth"

@@ -21,6 +21,7 @@ from d2dist.hooks.evaluation import EvalHook
 from d2dist.hooks.order import HookGroups, owed_hooks, spans_the_step
 from d2dist.hooks.stalls import StallWatch
 from d2dist.hooks.writers import Writers
+from d2dist.output_dir.scores import add_scores
 from d2dist.preemption.stopper import reason
 
 logger = logging.getLogger(__name__)
@@ -168,6 +169,8 @@ class StepBoundary(HookBase):
                     self._saver.write_held()
             raise
         self._checkpointer.scores[self.trainer.iter] = scores
+        if scores and comm.is_main_process():
+            add_scores(self._checkpointer.folder.path, scores, self.trainer.iter)
         self._checkpointer.evaluated_at = self.trainer.iter
         self._hooks.evaluations[0].mark_step_finished()
         for best in self._hooks.best:

@@ -12,6 +12,7 @@ from xml.etree.ElementTree import ParseError
 from detectron2.data import DatasetCatalog
 
 from d2dist.errors import ConfigError, DataError, did_you_mean
+from d2dist.loader import coco_files
 
 
 def require_registered(names: Any) -> None:
@@ -29,8 +30,10 @@ def require_registered(names: Any) -> None:
 
 @contextlib.contextmanager
 def dataset_errors_explained() -> Iterator[None]:
+    """Datasets are loaded in this block, where a COCO file may be as a tool exported it."""
     try:
-        yield
+        with coco_files.tidied():
+            yield
     except FileNotFoundError as error:
         raise DataError(
             f"The dataset needs {error.filename or error}, which is missing. For a built-in "

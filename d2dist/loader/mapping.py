@@ -1,5 +1,6 @@
 """What a loader worker does: it maps the draws of one rank's step, each under its own seed."""
 
+import contextlib
 import itertools
 import logging
 import pickle
@@ -14,6 +15,7 @@ from torch.utils.data import Dataset
 from d2dist import rng
 from d2dist.batching.planner import Draw, Planner
 from d2dist.errors import DataError
+from d2dist.loader.annotations import problem_with_annotations
 from d2dist.loader.bad_samples import BadSample, name_of, problem_behind
 from d2dist.loader.libraries import OwnGenerators
 from d2dist.loader.shapes import image_shape
@@ -46,19 +48,24 @@ class SeededMapper:
             return self._map(record, seed)
         except Exception as error:
             name = name_of(None, index) if record is None else name
-            if problem := problem_behind(error, name):
+            if problem := problem_behind(error, name) or self._problem_with_record(index):
                 raise Unreadable(name, problem) from error
             logger.error(f"Loading {name} raised {type(error).__name__}.")
             raise
 
+    def _problem_with_record(self, index: int) -> str | None:
+        with contextlib.suppress(Exception):  # the first error is the one to report
+            return problem_with_annotations(self._dataset[index], self._map.mapper)
+        return None
+
 
 class _Seeding:
     def __init__(self, mapper: Callable | None) -> None:
-        self._mapper, self._generators = mapper, OwnGenerators(mapper)
+        self.mapper, self._generators = mapper, OwnGenerators(mapper)
 
     def __call__(self, record: Any, seed: int) -> Any:
         self._generators.seed(seed)
-        return record if self._mapper is None else self._mapper(record)
+        return record if self.mapper is None else self.mapper(record)
 
 
 @dataclass

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from d2dist import d2compat
 from d2dist.errors import DataError
+from d2dist.loader.annotations import problem_with_annotations
 from d2dist.loader.bad_samples import BadSample, name_of, problem_behind
 from d2dist.loader.sampling import length_of, steps_in_a_pass
 from d2dist.streams.loader import StreamLoader
@@ -35,7 +36,8 @@ class NamingMapper:
         try:
             return self._mapper(record)
         except Exception as error:
-            if (problem := problem_behind(error, name)) is None:
+            problem = problem_behind(error, name) or problem_with_annotations(record, self._mapper)
+            if problem is None:
                 raise
             sample = BadSample(name, problem, self._rank)
             raise DataError(f"{sample} Repair it, or remove it from the dataset.") from None

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 # What detectron2 and d2dist write beside the checkpoints. The logs stay, and are appended to.
 _BESIDE_CHECKPOINTS = (
     *("last_checkpoint", "metrics.json", "events.out.tfevents.*", "bad_samples.jsonl"),
+    *("scores.jsonl", "lvis_instances_results.json"),
     *("d2dist_attempts.jsonl", "d2dist_wandb.json", "d2dist_config.json"),
     *("inference", "coco_instances_results.json", "instances_predictions.pth"),
 )

@@ -112,6 +112,11 @@ class RunFolder:
             return own[::-1]
         return self._back_from_the_pointer(own) if resume else []
 
+    def newest_first(self) -> list[str]:
+        """The run's checkpoints, for a command that only reads them."""
+        own = self.record().checkpoints
+        return self._back_from_the_pointer(own) if own or self._pointed() else []
+
     def _back_from_the_pointer(self, own: list[str]) -> list[str]:
         """The file that last_checkpoint names, and then the earlier ones of the same run."""
         pointed = self._pointed()

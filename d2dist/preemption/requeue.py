@@ -7,7 +7,7 @@ import time
 from d2dist.cluster import scontrol
 from d2dist.cluster.job import Job, Status
 from d2dist.errors import LaunchError
-from d2dist.output_dir import job_notes
+from d2dist.output_dir import job_notes, journals
 from d2dist.output_dir.run_folder import RunFolder
 from d2dist.settings import PreemptionSettings
 
@@ -33,7 +33,7 @@ def settle(
         _not_requeued("it is not a SLURM job")
         return
     has_saved = output_dir and RunFolder(output_dir).has_saved_in_this_attempt()
-    stalled = 0 if has_saved else job_notes.count_stalled_attempt(job)
+    stalled = 0 if has_saved or journals.has_grown else job_notes.count_stalled_attempt(job)
     try:
         status = job.status()
         if job.is_requeued(status):

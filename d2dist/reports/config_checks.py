@@ -6,17 +6,21 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.utils import comm
+from detectron2.utils.events import EventStorage
 from torch import nn
 
 from d2dist import d2compat
 from d2dist.config.loading import load_config
 from d2dist.config.train_settings import ModelSettings, warn_of_a_projects_own_rates
 from d2dist.errors import ConfigError, D2DistError, DataError, first_few
+from d2dist.evaluation.rehearsal import rehearse
+from d2dist.loader.annotations import odd_records
 from d2dist.loader.catalog import dataset_errors_explained, require_registered
 from d2dist.loader.paths import problem_with_paths
 from d2dist.loader.planned import PlannedLoader
@@ -25,6 +29,7 @@ from d2dist.run.build import Run, build_run
 from d2dist.settings import Settings, read_settings
 
 _BATCHES = 3
+_STEPS = 2
 
 
 def check_config(path: str, overrides: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -54,6 +59,7 @@ class _Checks:
     def __init__(self) -> None:
         self.findings: list[str] = []
         self.problems: list[str] = []
+        self._records: dict[str, list] = {}
 
     def check_all(self, run: Run) -> None:
         self._run, attempt = run, self.attempt
@@ -81,8 +87,10 @@ class _Checks:
             run.optimizer = torch.optim.SGD([torch.zeros(())], 0)
         if not (has_model and self._has("config", "ddp_model")):
             run.ddp_model = run.model
+        for name in usable & {*trained, *names["val_loss"]}:
+            attempt("dataset", self._check_records, name)
         has_data = has_data and attempt("train loader", self._map_batches)
-        self._check_evaluation(usable)
+        self._check_evaluation(usable, has_model)
         if can_train:
             self._has("lr_multiplier", "scheduler")
         if can_train and has_data:
@@ -90,6 +98,8 @@ class _Checks:
             attempt("train.writers", run.check_writers)
             if any(each.is_cuda for each in run.model.parameters()):
                 self.findings += filter(None, [attempt("memory", peak_memory, run)])
+            if not self.problems:  # a step would only fail again, in a less clear way
+                attempt("training", self._take_steps)
 
     def attempt(self, subject: str, work: Callable, *arguments: Any) -> Any:
         """The result of `work`, or None if it failed on any rank. Every rank must call this."""
@@ -141,6 +151,7 @@ class _Checks:
             return ()
         if not records:
             raise DataError(f"{name} is empty. Check its annotation file.")
+        self._records[name] = records
         if problem := problem_with_paths(records):
             self.findings.append(f"warning: {name}: {problem}")
         metadata = MetadataCatalog.get(name)
@@ -166,14 +177,47 @@ class _Checks:
         self.findings.append(line)
         return True
 
-    def _check_evaluation(self, usable: set[str]) -> None:
+    def _take_steps(self) -> None:
+        trainer, loader = self._run.trainer, self._run.train_loader
+        trainer.max_iter = self._run.loop.max_iter
+        with loader if isinstance(loader, PlannedLoader) else contextlib.nullcontext():
+            d2compat.replace_batches(trainer, iter(loader))
+            with EventStorage() as trainer.storage:
+                for trainer.iter in range(_STEPS):
+                    trainer.storage.iter = trainer.iter
+                    trainer.run_step()
+        if comm.is_main_process():
+            loss = trainer.storage.latest()["total_loss"][0]
+            self.findings.append(
+                f"training: {_STEPS} steps taken, the last with a loss of {loss:.4g}"
+            )
+
+    def _check_records(self, name: str) -> None:
+        limit, mapper = self._run.settings.data.max_bad_samples, self._run.train_mapper()
+        if not (odd := odd_records(self._records.get(name, []), mapper)):
+            return
+        count = f"{len(odd)} odd record{'s' * (len(odd) > 1)}"
+        if len(odd) > limit:
+            raise DataError(
+                f"{name} has {count}: {first_few(odd, 5, '; ')}. Repair that, or set "
+                f"d2dist.data.max_bad_samples={len(odd)} to have others take their place."
+            )
+        self.findings.append(f"warning: {name} has {count}: {first_few(odd, 5, '; ')}")
+
+    def _check_evaluation(self, usable: set[str], has_model: bool) -> None:
         if not self._has("config", "evaluation"):
             return
         evaluation, attempt = self._run.evaluation, self.attempt
         for each in (each for each in evaluation.test_sets if usable >= set(each.datasets)):
-            attempt(f"test loader {each.name}".strip(), _count_first, each.build_loader)
+            loads = attempt(
+                f"test loader {each.name}".strip(), _count_first, lambda s=each: s.load().loader()
+            )
             subject = f"evaluator {each.name}".strip()
-            if (made := attempt(subject, each.build_evaluator, "")) is not None:
+            if has_model and loads is not None:
+                made = attempt(subject, partial(rehearse, self._run.model, each, in_full=True))
+            else:
+                made = attempt(subject, each.build_evaluator, "")
+            if made is not None:
                 self.findings.append(f"{subject}: {type(made).__name__}")
         if evaluation.build_val_loss_loader and usable >= set(self._run.datasets("val_loss")):
             attempt("val_loss", _count_first, evaluation.build_val_loss_loader)

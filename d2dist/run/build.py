@@ -23,7 +23,8 @@ from d2dist.config.changes import differences
 from d2dist.config.loading import typed_keys
 from d2dist.config.values import config_values
 from d2dist.distributed.shared_errors import on_main_rank
-from d2dist.errors import ConfigError, require_int
+from d2dist.errors import ConfigError, D2DistError, require_int
+from d2dist.evaluation.classes import Classes, classes_of
 from d2dist.evaluation.scoring import Evaluation
 from d2dist.hooks.best import BestCheckpoint
 from d2dist.hooks.bundle import training_hooks
@@ -36,6 +37,7 @@ from d2dist.loader.build import build_train_loader
 from d2dist.loader.catalog import dataset_errors_explained, require_registered
 from d2dist.loader.shapes import padding_of
 from d2dist.loader.unplanned import steps_per_epoch_of
+from d2dist.output_dir import journals
 from d2dist.output_dir.previous import relocated
 from d2dist.preemption.stopper import Stopper
 from d2dist.run import config_hooks, test_sets, train_loader
@@ -77,9 +79,11 @@ class Run:
     So every command gets the parts that `train` would, and builds only those that it needs.
     """
 
-    def __init__(self, cfg: DictConfig, folder: Path, weightless: bool) -> None:
+    def __init__(self, cfg: DictConfig, folder: Path = Path(), weightless: bool = False) -> None:
         self._cfg, self._folder, self._weightless = cfg, folder, weightless
         self.steps_per_epoch: int | None = None  # set by `count_epochs`
+        # A command that evaluates beside the training sets these, to keep its files apart.
+        self.inference_folder, self.journal_owner = "inference", "training"
 
     # Settings, and the checks that need nothing to be built.
 
@@ -169,7 +173,32 @@ class Run:
 
     @cached_property
     def evaluation(self) -> Evaluation:
-        return test_sets.build_evaluation(self._cfg, self.model_settings.device)
+        places = self.model_settings.device, self.inference_folder, self.journals
+        options = test_sets.Options(self.settings.eval, *places, lambda: self.trained_classes)
+        return test_sets.build_evaluation(self._cfg, options)
+
+    @cached_property
+    def journals(self) -> Path | None:
+        folder = OmegaConf.select(self._cfg, "train.output_dir")
+        is_local = folder and "://" not in folder
+        return journals.folder_for(folder, self.journal_owner).absolute() if is_local else None
+
+    @cached_property
+    def trained_classes(self) -> Classes | None:
+        """The training set's. None if it is not at hand, as when stock's weights are scored."""
+        with contextlib.suppress(D2DistError):
+            for name in self.datasets("train")[:1]:
+                require_registered(name)
+                return classes_of(name)
+        return None
+
+    def train_mapper(self) -> Any:
+        with contextlib.suppress(Exception):  # the loader's check reports it
+            return instantiate(self._cfg.dataloader.train.mapper)
+        return None
+
+    def test_mapper(self) -> tuple[Any, int]:
+        return test_sets.build_test_mapper(self._cfg)
 
     @cached_property
     def why_not_planned(self) -> str | None:

@@ -1,30 +1,27 @@
-"""What each rank does under `d2dist train`: it trains the run, or evaluates it."""
+"""What each rank does under `d2dist train`."""
 
 import argparse
 import contextlib
-import itertools
 import logging
 import os
 import secrets
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any
 
-from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.utils import comm
 from omegaconf import DictConfig
 
 from d2dist import d2compat, rng
-from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point, newest_checkpoint
-from d2dist.cluster.job import Job
+from d2dist.checkpoint.format import Recipe
+from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
 from d2dist.config import nodes, train_settings
 from d2dist.config.changes import differences, require_steps
 from d2dist.config.loading import load_config
 from d2dist.config.preview import Preview
 from d2dist.config.values import config_values
 from d2dist.distributed import world
-from d2dist.errors import CheckpointError, ConfigError, DataError, StoppedEarly
-from d2dist.output_dir.filesystem import reading, write_atomically
+from d2dist.errors import CheckpointError, DataError, StoppedEarly
+from d2dist.evaluation.rehearsal import rehearse
 from d2dist.output_dir.record import Command
 from d2dist.output_dir.run_folder import RunFolder
 from d2dist.preemption.stopper import Stopper
@@ -46,7 +43,8 @@ def train(args: argparse.Namespace, launched_with: Preview, command: Command) ->
             texts = dict(command.config_files or {})
             cfg = _load(args, texts)
             command = keep_as_started(cfg, texts, command)
-            run = _checked_run(cfg, args, launched_with, stopper, training=True)
+            run, stopper.output_dir = build_run(cfg), cfg.train.output_dir
+            check_run(run, args.opts, launched_with, stopper, training=True)
             train_settings.warn_of_a_projects_own_rates(cfg, args.config_file)
             _prepare(run, cfg, args, stopper, RunFolder(cfg.train.output_dir, command), texts)
             comm.synchronize()
@@ -71,49 +69,12 @@ def _pass_over(command: Command) -> None:
             RunFolder(str(command.folder), command).note_finish()
 
 
-def evaluate_only(args: argparse.Namespace, launched_with: Preview) -> Any:
-    """The scores under `--eval-only`. This takes no lock, so it can run beside the training."""
-    stopper = Stopper(launched_with.output_dir, launched_with.settings.preemption)
-    with stopper, stopper.at_any_moment():
-        texts: dict[str, str] = {}
-        cfg = _load(args, texts)
-        run = _checked_run(cfg, args, launched_with, stopper, training=False)
-        if not run.has_seed:
-            cfg.train.seed = -1  # detectron2 takes no None
-        folder = cfg.train.output_dir
-        weights = _weights_to_evaluate(run, folder, args)
-        if (files := d2compat.default_setup(cfg, args, texts)) and "://" not in folder:
-            _save_the_evaluations_config(Path(folder), files)
-        keys = run.model_settings.average
-        average = run.average if keys and keys.use_for_eval_only else None
-        saved = {"ema_state": average} if average else {}
-        reading(weights, lambda: DetectionCheckpointer(run.model, **saved).load(weights))
-        model = average.model if average and average.was_loaded else run.model
-        with world.evaluating():
-            return run.evaluation.score(model)
-
-
-def _save_the_evaluations_config(folder: Path, files: dict[str, bytes]) -> None:
-    """Under the first name that no other config has."""
-    for prefix in itertools.chain(["", "eval_"], map("eval_{}_".format, itertools.count(2))):
-        path = folder / f"{prefix}config.yaml"
-        if not path.exists() or (prefix and path.read_bytes() == files.get("config.yaml")):
-            for name, contents in files.items():
-                write_atomically(folder / f"{prefix}{name}", contents)
-            return
-
-
-def _checked_run(
-    cfg: DictConfig,
-    args: argparse.Namespace,
-    launched_with: Preview,
-    stopper: Stopper,
-    training: bool,
-) -> Run:
-    run = build_run(cfg)
-    for check in run.override_checks(args.opts):
+def check_run(
+    run: Run, typed: Sequence[str], launched_with: Preview, stopper: Stopper, *, training: bool
+) -> None:
+    for check in run.override_checks(typed):
         check()
-    stopper.output_dir, stopper.settings = cfg.train.output_dir, run.settings.preemption
+    stopper.settings = run.settings.preemption
     if run.settings.launch != launched_with.settings.launch:
         logger.warning(
             "The d2dist.launch keys in this config could not be read before the ranks started, so "
@@ -122,7 +83,6 @@ def _checked_run(
     run.require_datasets(*["train", "val_loss"] * training, "test")
     for check in run.checks(training=training):
         check()
-    return run
 
 
 def _load(args: argparse.Namespace, texts: dict[str, str]) -> DictConfig:
@@ -159,9 +119,17 @@ def _prepare(
         with rng.preserved():
             build_loader()  # or a mistake in it would show only hours from now
     checkpointer.folder, checkpointer.config = folder, values
-    checkpointer.files = files
+    checkpointer.files, checkpointer.classes = files, run.trained_classes
+    path = args.config_file if "://" in args.config_file else os.path.abspath(args.config_file)
+    checkpointer.recipe = Recipe(
+        config_file=path, files=texts, overrides=args.opts, directory=os.getcwd()
+    )
     trainer.register_hooks(run.hooks(stopper))
     checkpointer.continue_from(point, "" if point else run.initial_weights())
+    if not (point and point.config) or checkpointer.has_other_test_settings:
+        with world.evaluating():
+            for each in run.evaluation.test_sets:
+                rehearse(run.model, each)
 
 
 def _require_steps(run: Run, cfg: DictConfig, point: ResumePoint) -> None:
@@ -173,25 +141,3 @@ def _require_steps(run: Run, cfg: DictConfig, point: ResumePoint) -> None:
         if not run.has_seed:  # the seed will be the checkpoint's
             changes = [each for each in changes if "seed" not in each.key]
     require_steps(point.path, point.steps_done, run.loop.max_iter, changes)
-
-
-def _weights_to_evaluate(run: Run, folder: str, args: argparse.Namespace) -> str:
-    initial = run.model_settings.init_checkpoint
-    is_named = initial and any(each.startswith("train.init_checkpoint=") for each in args.opts)
-    if args.resume and not is_named:
-        if point := newest_checkpoint(folder):
-            logger.info(f"Evaluating the newest checkpoint, {point.path}.")
-            return str(point.path)
-        job = Job.from_env(os.environ)  # once requeued, it may have trained in another folder
-        if not initial or (job and job.restarts_in_env):
-            raise ConfigError(
-                f"{folder} holds no checkpoint to evaluate. Correct train.output_dir, or give "
-                f"train.init_checkpoint=FILE."
-            )
-        logger.warning(f"{folder} holds no checkpoint. Evaluating {initial}.")
-    elif not initial:
-        logger.warning(
-            "No weights are loaded. Add --resume to evaluate the newest checkpoint, or give "
-            "train.init_checkpoint=FILE."
-        )
-    return run.initial_weights(may_have_moved=False)

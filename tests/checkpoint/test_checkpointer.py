@@ -77,6 +77,8 @@ def test_the_stored_keys_are_those_of_version_1_and_those_added_since(tmp_path):
         "annotations",
         "scores",
         "optimizer_settings",
+        "recipe",
+        "classes",
         "types",
     }
     added = {"split", "oriented", "step", "drawn_seeds", "bad_samples"}
@@ -244,7 +246,9 @@ def test_a_node_that_cannot_see_the_file_is_named(tmp_path, monkeypatch):
     on_ranks(2, check)
 
 
-def test_a_full_disk_spares_the_earlier_checkpoints(tmp_path):
+def test_a_full_disk_spares_the_earlier_checkpoints(tmp_path, monkeypatch):
+    monkeypatch.setattr("d2dist.output_dir.source_code._imported", dict)  # for a short record
+
     def check(_):
         save(tmp_path, 4)
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

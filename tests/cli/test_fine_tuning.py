@@ -55,8 +55,11 @@ def test_its_commands(cluster, tmp_path, datasets):
     assert f"finished (job {job}): 60 of 60 steps, epoch 6.0" in user.types(STATUS)
     assert (tmp_path / "progress.png").read_bytes().startswith(b"\x89PNG")
     best = user.status(cluster)["scores"]["bbox/AP"]["best"]
-    assert f"'AP': {best}" in user.types(PREDICT).replace("np.float64(", "")
-    assert json.loads((tmp_path / "predictions" / "coco_instances_results.json").read_text())
+    assert f"{best:.4g}" in user.types(PREDICT.replace("\n", " && "))
+    assert json_lines(user.output / "scores.jsonl")[-1]["scores"]["bbox/AP"] == best
+    assert (tmp_path / "predictions" / "predictions.json").exists()
+    assert len(list((tmp_path / "predictions" / "drawn").iterdir())) == 40
+    assert list(torch.load(tmp_path / "detector.pth")) == ["model"]
 
 
 @pytest.mark.slow

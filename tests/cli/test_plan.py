@@ -54,7 +54,7 @@ def test_it_compares_stock_each_size_and_the_window(report, tmp_path):
         (["d2dist.sampler.group_by=stock"], "stock"),
         (["dataloader.train._target_=builtins.dict"], "stock"),
         (["dataloader.train.window_steps=4", "dataloader.train.rank=3"], "window of 4 steps"),
-        (["dataloader.train.square_size=64", "--ranks=4"], "unsplit"),
+        (["dataloader.train.square_size=64", "--ranks=2"], "unsplit, by orientation"),
         (["--ranks=4", "train.ddp.static_graph=true", "d2dist.sampler.window_steps=1"], "unsplit"),
     ],
 )

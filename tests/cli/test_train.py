@@ -128,7 +128,7 @@ def assert_refused(command, *phrases):
             ["--num-gpus=2", "d2dist.sampler.group_by=stock", "d2dist.step.micro_batch_size=2"],
             ["work: 3, 1."],
         ),
-        (["train.amp.dtype=bf16"], ["Did you mean 'bfloat16'"]),
+        (["train.amp={enabled:true,dtype:bf16}"], ["Did you mean 'bfloat16'"]),
         (["train.device=cuda"], ["train.device=cpu"]),
         (["train.init_checkpoint=absent.pth"], ["absent.pth does not exist"]),
     ],

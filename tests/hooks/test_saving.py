@@ -88,7 +88,7 @@ def test_a_failed_write_ends_the_next_step_on_every_rank(tmp_path):
         steps = []
         pause = CallbackHook(before_step=lambda t: (steps.append(t.iter), time.sleep(0.3)))
         with pytest.raises(d2dist.D2DistError, match=r"Cannot write .*model_0000001"):
-            train(tmp_path, lambda name: (tmp_path / f".{name}.pth.partial").mkdir(), pause)
+            train(tmp_path, lambda name: (tmp_path / f".d2dist.{name}.pth.partial").mkdir(), pause)
         return steps
 
     assert on_ranks(2, check) == [[0, 1, 2]] * 2

@@ -1,17 +1,16 @@
 import json
 
-import pytest
 import torch
 
 from tests.support import PROGRAMS, PYTHON, TRAIN_NET, Script, json_lines
 
 
 class Lab:
-    """A user's working directory, with a copy of programs/scalar_config.py that they can edit."""
+    """A user's working directory, with a copy of a config in programs/ that they can edit."""
 
-    def __init__(self, path):
+    def __init__(self, path, config="scalar_config.py"):
         self.path, self.out, self.config = path, path / "out", path / "config.py"
-        self.config.write_text((PROGRAMS / "scalar_config.py").read_text())
+        self.config.write_text((PROGRAMS / config).read_text())
 
     def edit(self, lines):
         self.config.write_text(f"{self.config.read_text()}\n{lines}\n")
@@ -40,8 +39,3 @@ class Lab:
     def files(self, pattern="**/*"):
         found = (each for each in self.out.glob(pattern) if each.is_file())
         return {str(each.relative_to(self.out)): each.read_bytes() for each in found}
-
-
-@pytest.fixture
-def lab(tmp_path):
-    return Lab(tmp_path)

@@ -1,0 +1,117 @@
+"""The time from an evaluation's last image to its score, beside stock's evaluator, on 2 ranks.
+
+The labels are those of ANNOTATIONS, repeated. Each image gets 100 detections near its objects.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import logging
+import resource
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.data import DatasetCatalog
+from detectron2.data.datasets import register_coco_instances
+from detectron2.evaluation import COCOEvaluator
+from detectron2.structures import Boxes, Instances
+from detectron2.utils import comm
+from pycocotools import mask as masks
+
+import d2dist
+from d2dist.compat import patched
+
+DETECTIONS = 100
+
+
+def write_labels(annotations: str, count: int, path: Path) -> None:
+    coco = json.loads(Path(annotations).read_text())
+    objects: dict[int, list] = {each["id"]: [] for each in coco["images"]}
+    for each in coco["annotations"]:
+        objects[each["image_id"]].append(each)
+    images = list(zip(range(1, count + 1), itertools.cycle(coco["images"])))
+    repeated = [{**each, "image_id": n} for n, image in images for each in objects[image["id"]]]
+    coco["images"] = [{**image, "id": n} for n, image in images]
+    coco["annotations"] = [{**each, "id": n} for n, each in enumerate(repeated, 1)]
+    path.write_text(json.dumps(coco))
+
+
+def detections(record: dict, with_masks: bool) -> tuple[Instances, Iterator[dict]]:
+    """With the masks' encodings, which stand in for bitmaps that would take hours to encode."""
+    rng, size = np.random.default_rng(record["image_id"]), (record["height"], record["width"])
+    objects = record["annotations"] or [{"bbox": [0, 0, 50, 50], "category_id": 0}]
+    aims = [objects[n] for n in rng.integers(len(objects), size=DETECTIONS)]
+    boxes = np.array([each["bbox"] for each in aims])
+    boxes += rng.normal(0, 0.12, boxes.shape) * np.tile(boxes[:, 2:], 2)
+    boxes = np.abs(boxes)
+    encoded = masks.frPyObjects(boxes, *size) if with_masks else []
+    boxes[:, 2:] += boxes[:, :2]
+    right = [each["category_id"] for each in aims]
+    classes = np.where(rng.random(DETECTIONS) < 0.5, right, rng.integers(80, size=DETECTIONS))
+    found = Instances(
+        size, pred_boxes=Boxes(torch.tensor(boxes)), pred_classes=torch.tensor(classes)
+    )
+    found.scores = torch.tensor(rng.random(DETECTIONS)).float()
+    if with_masks:
+        found.pred_masks = np.zeros((DETECTIONS, 1, 1), bool)
+    return found, iter(encoded)
+
+
+def measure(is_stock: bool, labels: Path, with_masks: bool) -> None:
+    logging.disable(logging.WARNING)
+    register_coco_instances("labels", {}, str(labels), "")
+    records = DatasetCatalog.get("labels")[comm.get_rank() :: comm.get_world_size()]
+    kind: Any = COCOEvaluator if is_stock else d2dist.COCOEvaluator
+    evaluator, per_image_s = kind("labels", output_dir=str(labels.parent)), 0.0
+    evaluator.reset()
+    for record in records:
+        found, encoded = detections(record, with_masks)
+        with patched(masks, encode=lambda _: [next(encoded)]):  # noqa: B023
+            start = time.perf_counter()
+            evaluator.process([record], [{"instances": found}])
+            per_image_s += (time.perf_counter() - start) / len(records)
+    comm.synchronize()
+    start = time.perf_counter()
+    with contextlib.redirect_stdout(None):
+        results = evaluator.evaluate()
+    if comm.is_main_process():
+        figures = {"seconds": time.perf_counter() - start, "ms an image": 1000 * per_image_s}
+        figures["peak MB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        figures["AP"] = results["segm" if with_masks else "bbox"]["AP"]
+        labels.with_name("figures.json").write_text(json.dumps(figures))
+
+
+def in_new_processes(
+    is_stock: bool, labels: Path, with_masks: bool, label: str
+) -> dict[str, float]:
+    d2dist.launch(measure, 2, args=(is_stock, labels, with_masks), device="cpu")
+    figures = json.loads(labels.with_name("figures.json").read_text())
+    print(f"{label}: {', '.join(f'{v:.5g} {k}' for k, v in figures.items())}", flush=True)
+    return figures
+
+
+def main(args: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write_labels(args.annotations, args.images, labels := Path(folder, "labels.json"))
+        ours = {}
+        for task in ("boxes", "masks"):
+            stock = in_new_processes(True, labels, task == "masks", f"{task}, stock")
+            own = ours[task] = in_new_processes(False, labels, task == "masks", f"{task}, d2dist")
+            speed, memory = stock["seconds"] / own["seconds"], own["peak MB"] / stock["peak MB"]
+            print(f"{task}: {speed:.1f}x as fast, in {memory:.2f}x the memory")
+        write_labels(args.annotations, 10 * args.images, labels)
+        large = in_new_processes(False, labels, False, "boxes, d2dist, ten times the images")
+        print(", ".join(f"{k}: {large[k] / ours['boxes'][k]:.1f}x" for k in ("seconds", "peak MB")))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("annotations", help="a COCO annotation file")
+    parser.add_argument("--images", type=int, default=5000)
+    main(parser.parse_args())

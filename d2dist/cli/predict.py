@@ -1,0 +1,61 @@
+"""Detect objects in image files and folders, and write them to predictions.json."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from d2dist.checkpoint.trained import Trained, checkpoint_at
+from d2dist.cli import launching
+from d2dist.config.preview import Preview
+from d2dist.distributed.identity import get_rank
+from d2dist.errors import ConfigError, DataError
+from d2dist.evaluation.prediction import DRAWN, Picture, find_images
+from d2dist.run.evaluate import predict, preview_for
+
+
+def main(argv: Sequence[str]) -> None:
+    example = "d2dist predict output/run photos/ --output predictions --draw"
+    parser = launching.parser_for_a_checkpoint("d2dist predict", __doc__, example)
+    parser.add_argument("path", metavar="PATH", help=launching.PATH_HELP)
+    parser.add_argument(
+        "words", nargs="+", metavar="IMAGES", help="files and folders. KEY=VALUE is an override"
+    )
+    parser.add_argument("--output", required=True, metavar="DIR")
+    parser.add_argument(
+        "--draw", action="store_true", help=f"also draw each image into DIR/{DRAWN}"
+    )
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        metavar="T",
+        help="the lowest score. Unset keeps all, and draws from 0.5",
+    )
+    args = launching.parse_with_overrides(parser, argv)
+    if not 0 <= (args.threshold or 0) <= 1:
+        raise ConfigError(f"--threshold is a score from 0 to 1, but it is {args.threshold:g}.")
+    args.output = Path(os.path.abspath(args.output))
+    trained, pictures = (
+        Trained.read(str(checkpoint_at(args.path))),
+        find_images(args.words, args.output),
+    )
+    try:
+        args.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot write to --output: {error}. Give another folder.") from None
+    seen = preview_for(trained, args.config_file, args.opts)
+    launching.launch_by_config(partial(_run_rank, trained, pictures), args, seen)
+
+
+def _run_rank(
+    trained: Trained, pictures: list[Picture], args: argparse.Namespace, seen: Preview
+) -> None:
+    count, problems = predict(trained, args, pictures, seen)
+    if get_rank() == 0:
+        for each in problems:
+            print(f"Cannot read {each}.")
+        if not (read := len(pictures) - len(problems)):
+            raise DataError("None of the images can be read.")
+        file = args.output / "predictions.json"
+        print(f"{count} detections in {read} of {len(pictures)} images are in {file}.")

@@ -1,0 +1,109 @@
+"""Tries an evaluation on a few images before the first step, and not hours into the run."""
+
+import contextlib
+import itertools
+import logging
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from detectron2.data import DatasetMapper
+from detectron2.data.detection_utils import check_image_size, read_image
+from detectron2.evaluation import (
+    COCOEvaluator,
+    COCOPanopticEvaluator,
+    PascalVOCDetectionEvaluator,
+    SemSegEvaluator,
+    inference_context,
+)
+from detectron2.utils import comm
+from detectron2.utils.file_io import PathManager
+from torch import nn
+
+from d2dist import d2compat, rng
+from d2dist.distributed.shared_errors import on_all_ranks
+from d2dist.errors import DataError, first_few
+from d2dist.evaluation.scoring import Scorer, TestData, TestSet
+from d2dist.loader.bad_samples import problem_behind
+from d2dist.model_state import left_as_it_was
+
+_IMAGES_A_RANK = 2
+_DECODING_S = 15
+
+
+def rehearse(model: nn.Module, test_set: TestSet, *, in_full: bool = False) -> Any:
+    """Every rank must call this. It leaves the model and the random state as they were.
+
+    Args:
+        in_full: call every `evaluate`. A user's may upload its result, or need all the images.
+    """
+    with contextlib.ExitStack() as stack:
+        for each in (rng.preserved(), left_as_it_was(model, parameters=False), _quietly()):
+            stack.enter_context(each)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        data = test_set.load()
+        on_all_ranks(lambda: _require_images(data, test_set))
+        evaluator = test_set.build_evaluator(scratch)
+        scorer = Scorer(evaluator, test_set.match_classes())
+        few = data.records and data.records[: _IMAGES_A_RANK * comm.get_world_size()]
+        with d2compat.what_evaluators_need(), inference_context(model), torch.no_grad():
+            for inputs in itertools.islice(data.loader_of(few), _IMAGES_A_RANK):
+                scorer.process(inputs, model(inputs))
+            for each in scorer.evaluators:
+                if _takes_a_few_images(each) or (in_full and not _is_detectron2s(each)):
+                    each.evaluate()
+                elif type(each) is COCOPanopticEvaluator:
+                    _require_files(d2compat.panoptic_labels_of(each))
+        comm.synchronize()  # the main rank's folder goes with this block
+        return evaluator
+
+
+def _takes_a_few_images(evaluator: Any) -> bool:
+    kinds = COCOEvaluator, SemSegEvaluator, PascalVOCDetectionEvaluator
+    return type(evaluator) in kinds or hasattr(evaluator, "keep_journal")
+
+
+def _is_detectron2s(evaluator: Any) -> bool:
+    return type(evaluator).__module__.startswith("detectron2.")
+
+
+def _require_files(paths: list[str]) -> None:
+    if missing := [each for each in paths if not PathManager.exists(each)]:
+        raise DataError(f"The panoptic evaluator needs {missing[0]}, which is missing.")
+
+
+def _require_images(data: TestData, test_set: TestSet) -> None:
+    """Read this rank's share of the images, or for lack of time at least find their files."""
+    if type(data.mapper) is not DatasetMapper:  # another may not read `file_name`
+        return
+    deadline, problems = time.monotonic() + _DECODING_S, []
+    for record in (data.records or [])[comm.get_rank() :: comm.get_world_size()]:
+        name = str(record["file_name"])
+        try:
+            if time.monotonic() < deadline:
+                check_image_size(dict(record), read_image(name, data.mapper.image_format))
+            elif "://" not in name and not PathManager.exists(name):
+                problems.append(f"{name}: it is missing")
+        except Exception as error:
+            if (problem := problem_behind(error, name)) is None:
+                raise
+            problems.append(f"{name}: {problem}")
+    if problems:
+        raise DataError(
+            f"The evaluation of {', '.join(test_set.datasets) or 'the test set'} cannot use "
+            f"{first_few(problems, 4, '; ')}. Repair that, or remove it from the dataset."
+        )
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The scores of a few images from an untrained model would only mislead."""
+    former = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with contextlib.redirect_stdout(None):
+            yield
+    finally:
+        logging.disable(former)

@@ -1,0 +1,148 @@
+"""`d2dist eval`, `predict` and `export`, and `--eval-only`."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import torch
+from detectron2.checkpoint import DetectionCheckpointer
+from PIL import Image
+
+from d2dist.checkpoint.trained import checkpoint_at, export
+from d2dist.errors import D2DistError
+from tests.support import PYTHON, json_lines
+
+long = pytest.mark.long
+
+
+def test_eval_needs_only_the_folder(oracle):
+    oracle.train("model.anchor=40").succeeds()
+    oracle.config.unlink()
+    before = oracle.files()
+    output = oracle.types("eval", "out", "out/model_0000000.pth").succeeds().output
+    rows = [each.split() for each in output.splitlines()[-2:]]
+    assert [row[:3] for row in rows] == [
+        ["out/model_final.pth", "1", "100"],
+        ["out/model_0000000.pth", "0", "100"],
+    ]
+    lines = json_lines(oracle.out / "scores.jsonl")
+    assert [(each["version"], each["iteration"]) for each in lines] == [(1, 2), (1, 1), (1, 0)]
+    assert {name for name, data in before.items() if oracle.files()[name] != data} == {
+        "scores.jsonl"
+    }
+    oracle.types("eval", "out", "model.anchor=20").succeeds()
+    assert not oracle.is_perfect("bbox/AP")
+
+
+@long
+def test_json_is_all_that_eval_prints_from_anywhere_on_two_ranks(oracle):
+    oracle.train().succeeds()
+    words = [PYTHON, "-m", "d2dist", "eval", "../out", "--json", "--num-gpus=2"]
+    done = subprocess.run(words, cwd=oracle.path / "tiny", capture_output=True, check=True)
+    (row,) = json.loads(done.stdout, parse_constant=pytest.fail)
+    assert (row["iteration"], row["scores"]["bbox/AP"]) == (1, pytest.approx(100))
+
+
+@long
+def test_eval_and_predict_under_srun(oracle, cluster):
+    oracle.train().succeeds()
+    srun = ["srun", "-N2", "-n3", PYTHON, "-m", "d2dist"]
+    output = cluster.run(*srun, "eval", "out", cwd=oracle.path).succeeds().output
+    assert (output.count("bbox/AP "), oracle.is_perfect()) == (1, True)
+    cluster.run(*srun, "predict", "out", "tiny", "--output=found", cwd=oracle.path).succeeds()
+    found = json.loads((oracle.path / "found/predictions.json").read_text())
+    assert len(found) == len(oracle.clean()["annotations"])
+
+
+@long
+@pytest.mark.parametrize("how", ["--resume", "train.init_checkpoint=out/model_final.pth"])
+def test_eval_only_has_the_trained_settings(oracle, how):
+    oracle.train("model.anchor=40").succeeds()
+    if how != "--resume":
+        oracle.edit("model.anchor = 16")
+    oracle.train("--eval-only", how).succeeds()
+    assert len(json_lines(oracle.out / "scores.jsonl")) == 2
+    assert oracle.is_perfect()
+
+
+@long
+def test_stocks_checkpoint_needs_a_config_and_an_unlabelled_set_gives_a_file(oracle):
+    state = {"weight": torch.ones(()), "anchor_in_training": torch.tensor(32.0)}
+    torch.save({"model": state}, oracle.path / "stock.pth")
+    oracle.types("eval", "stock.pth").fails("Add --config-file")
+    oracle.types("eval", "stock.pth", "--config-file=config.py").succeeds()
+    assert oracle.is_perfect(folder=".")
+    oracle.save("val", {k: v for k, v in oracle.clean().items() if k != "annotations"})
+    oracle.train("--eval-only", "train.init_checkpoint=stock.pth").succeeds()
+    assert json.loads((oracle.out / "inference/coco_instances_results.json").read_text())
+    torch.save({"model": {"other": torch.ones(1)}}, oracle.path / "stock.pth")
+    oracle.types("eval", "stock.pth", "--config-file=config.py").fails("no weights that fit weight")
+
+
+@long
+def test_the_moving_average_is_what_eval_scores_and_export_writes(lab):
+    lab.train("train.model_ema={enabled:true,decay:0.5}").succeeds()
+    logged = {each["iteration"]: each["scores"] for each in json_lines(lab.out / "scores.jsonl")}
+    best = torch.load(lab.out / "model_best.pth")
+    lab.train("--eval-only", "train.init_checkpoint=out/model_best.pth").succeeds()
+    again = json_lines(lab.out / "scores.jsonl")[-1]["scores"]["toy/score"]
+    assert (
+        again
+        == logged[best["iteration"]]["toy/score"]
+        != logged[best["iteration"]]["no_ema/toy/score"]
+    )
+    assert export(checkpoint_at(str(lab.out)), lab.path / "alone.pth")
+    assert torch.load(lab.path / "alone.pth")["model"]["weight"] == best["ema_state"]["weight"]
+
+
+def test_predict(oracle):
+    train = oracle.clean()
+    for part in (train, truth := oracle.clean()):
+        part["categories"][0]["name"] = "$a^^$"
+    oracle.save("train", train), oracle.save("val", train), oracle.save("tiny/annotations", truth)
+    oracle.train().succeeds()
+    for folder in ("photos/a", "photos/b"):
+        (oracle.path / folder).mkdir(parents=True)
+        for name in ("000001.jpg", "000002.jpg", "000003.jpg"):
+            shutil.copy(oracle.path / "tiny" / name, oracle.path / folder)
+    Image.new("L", (20, 9)).save(oracle.path / "photos/EMPTY.BMP")
+    for name in ("notes.txt", "broken.jpg"):
+        (oracle.path / "photos" / name).write_text("no image")
+    words = "predict", "out", "photos", "photos/a/000001.jpg", "--output=photos", "--draw"
+    for threshold in (0, 0.8):
+        output = oracle.types(*words, f"--threshold={threshold}").succeeds().output
+        assert "Cannot read photos/broken.jpg: it is not an image." in output
+        assert "in 7 of 8 images" in output
+    found = json.loads((oracle.path / "photos/predictions.json").read_text())
+    names = [f"{folder}/00000{n}.jpg" for folder in "ab" for n in (1, 2, 3)]
+    assert [each["file_name"] for each in found] == [f"photos/{each}" for each in names]
+    first = truth["annotations"][0]
+    assert (found[0]["category_id"], found[0]["bbox"]) == (
+        first["category_id"],
+        pytest.approx(first["bbox"]),
+    )
+    assert found[0]["category"] == truth["categories"][first["category_id"] - 1]["name"]
+    drawn = oracle.path / "photos/drawn"
+    assert sorted(str(each.relative_to(drawn)) for each in drawn.rglob("*.*")) == [
+        "EMPTY.BMP.png",
+        *names,
+    ]
+
+
+def tied():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+    model[1].weight = model[0].weight
+    return model
+
+
+def test_export_keeps_tied_weights_and_never_overwrites_a_checkpoint(tmp_path):
+    average = {name: torch.full_like(each, 7) for name, each in tied().named_parameters()}
+    contents = {"model": tied().state_dict(), "ema_state": average, "trainer": {}, "d2dist": {}}
+    torch.save(contents, source := tmp_path / "model_final.pth")
+    export(checkpoint_at(str(tmp_path)), tmp_path / "alone.pth")
+    assert not DetectionCheckpointer(model := tied()).load(str(tmp_path / "alone.pth"))
+    assert {each.item() for each in model.parameters()} == {7}
+    for name in (source.name, "alone.pkl"):
+        with pytest.raises(D2DistError):
+            export(source, tmp_path / name)
