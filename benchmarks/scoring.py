@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import json
 import logging
-import resource
 import tempfile
 import time
 from collections.abc import Iterator
@@ -25,6 +24,7 @@ from detectron2.utils import comm
 from pycocotools import mask as masks
 
 import d2dist
+from d2dist import d2compat
 from d2dist.compat import patched
 
 DETECTIONS = 100
@@ -47,7 +47,7 @@ def detections(record: dict, with_masks: bool) -> tuple[Instances, Iterator[dict
     rng, size = np.random.default_rng(record["image_id"]), (record["height"], record["width"])
     objects = record["annotations"] or [{"bbox": [0, 0, 50, 50], "category_id": 0}]
     aims = [objects[n] for n in rng.integers(len(objects), size=DETECTIONS)]
-    boxes = np.array([each["bbox"] for each in aims])
+    boxes = np.array([each["bbox"] for each in aims], np.float64)
     boxes += rng.normal(0, 0.12, boxes.shape) * np.tile(boxes[:, 2:], 2)
     boxes = np.abs(boxes)
     encoded = masks.frPyObjects(boxes, *size) if with_masks else []
@@ -64,6 +64,7 @@ def detections(record: dict, with_masks: bool) -> tuple[Instances, Iterator[dict
 
 
 def measure(is_stock: bool, labels: Path, with_masks: bool) -> None:
+    d2compat.silence_iopath()
     logging.disable(logging.WARNING)
     register_coco_instances("labels", {}, str(labels), "")
     records = DatasetCatalog.get("labels")[comm.get_rank() :: comm.get_world_size()]
@@ -82,7 +83,8 @@ def measure(is_stock: bool, labels: Path, with_masks: bool) -> None:
         results = evaluator.evaluate()
     if comm.is_main_process():
         figures = {"seconds": time.perf_counter() - start, "ms an image": 1000 * per_image_s}
-        figures["peak MB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        peak_kb = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+        figures["peak MB"] = int(peak_kb) / 1024
         figures["AP"] = results["segm" if with_masks else "bbox"]["AP"]
         labels.with_name("figures.json").write_text(json.dumps(figures))
 

@@ -370,6 +370,15 @@ def _colours_of(ids: np.ndarray) -> np.ndarray:
     return np.stack([ids >> shift & 255 for shift in (0, 8, 16)], axis=-1).astype(np.uint8)
 
 
+def evaluators_in(evaluator: Any) -> list:
+    """Those that a `DatasetEvaluators` holds, at any depth, or else `evaluator` itself."""
+    from detectron2.evaluation import DatasetEvaluators
+
+    if type(evaluator) is not DatasetEvaluators:
+        return [evaluator]
+    return [each for inner in evaluator._evaluators for each in evaluators_in(inner)]
+
+
 def panoptic_labels_of(evaluator: Any) -> list[str]:
     """The paths that a `COCOPanopticEvaluator` reads only once it has all its predictions."""
     return [evaluator._metadata.panoptic_json, evaluator._metadata.panoptic_root]

@@ -90,7 +90,7 @@ def _is_within(key: str, node: str) -> bool:
     return f"{key}.".startswith(f"{node}.")
 
 
-def _is_read_directly(key: str) -> bool:
+def is_read_directly(key: str) -> bool:
     return any(_is_within(key, each) or _is_within(each, key) for each in _read_keys())
 
 
@@ -99,13 +99,13 @@ def _is_read(cfg: DictConfig, key: str) -> bool:
 
     That is how it reaches a user's own code: through an interpolation, of itself or of a parent.
     """
-    if _is_read_directly(key):
+    if is_read_directly(key):
         return True
     old, other = unhidden_values(cfg), copy.deepcopy(cfg)
     for value in ("another value", False):  # a resolver may only ask whether it is true
         OmegaConf.update(other, key, value, merge=False)
         new = unhidden_values(other)
-        if any(str(old.get(k)) != str(new.get(k)) for k in old | new if _is_read_directly(k)):
+        if any(str(old.get(k)) != str(new.get(k)) for k in old | new if is_read_directly(k)):
             return True
     return False
 
@@ -157,7 +157,7 @@ def _suggestion(cfg: DictConfig, key: str) -> str:
     """The nearest real key, as a sentence. One of the same name comes first."""
     if key in LAZY_KEY_OF:
         return f" Did you mean {LAZY_KEY_OF[key]}?"
-    present = [each for each, _ in walk(cfg, "") if each != key and _is_read_directly(each)]
+    present = [each for each, _ in walk(cfg, "") if each != key and is_read_directly(each)]
     real = list(dict.fromkeys([*present, *_read_keys(), *dict(all_keys())]))
     same_name = [each for each in real if each.rpartition(".")[2] == key.rpartition(".")[2]]
     if nearest := difflib.get_close_matches(key, same_name, 1, cutoff=0):

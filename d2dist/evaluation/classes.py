@@ -20,9 +20,14 @@ class Classes(TypedDict):
     ids: list[Any]  # the things' ids in the dataset's own file, if it has any
 
 
-def classes_of(dataset: str) -> Classes:
+def classes_of(dataset: str, *, with_ids: bool = False) -> Classes:
     metadata = MetadataCatalog.get(dataset)
-    if metadata.get("json_file") and not metadata.get("thing_classes"):
+    wanted = ["thing_classes", *["thing_dataset_id_to_contiguous_id"] * with_ids]
+    if (
+        metadata.get("json_file")
+        and dataset in DatasetCatalog
+        and not all(map(metadata.get, wanted))
+    ):
         with dataset_errors_explained():
             DatasetCatalog.get(dataset)  # which reads them
     ids = metadata.get("thing_dataset_id_to_contiguous_id") or {}

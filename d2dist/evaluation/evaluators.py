@@ -28,7 +28,7 @@ _MOST_CLASSES = 100_000  # of a dataset that does not list them
 _THRESHOLD_OF = {"AP50": 0, "AP75": 5}  # the place among the ten thresholds of overlap
 
 
-class _Evaluator(stock.DatasetEvaluator):
+class FastEvaluator(stock.DatasetEvaluator):
     """What COCO and LVIS share. Proposals are left to stock's evaluator."""
 
     stocks: ClassVar[type]
@@ -41,14 +41,14 @@ class _Evaluator(stock.DatasetEvaluator):
         self._tasks = [
             require_choice("tasks", each, _FIELD_OF) for each in arguments["tasks"] or ()
         ]
-        classes = classes_of(self._dataset)
+        classes = classes_of(self._dataset, with_ids=not self._IS_LVIS)
         self._names = classes["things"]
         # Without ids in the metadata, stock takes LVIS's to start at 1, and COCO's at 0.
         numbers = range(self._IS_LVIS, self._IS_LVIS + (len(self._names) or _MOST_CLASSES))
         self._ids = dict(enumerate(classes["ids"] or numbers))
         self._truth = None
         if comm.is_main_process() or not self._distributed:
-            self._truth = GroundTruth(self._dataset, is_lvis=self._IS_LVIS)
+            self._truth = GroundTruth(self._dataset, arguments["output_dir"], is_lvis=self._IS_LVIS)
         self.reset()
 
     def reset(self) -> None:
@@ -82,7 +82,9 @@ class _Evaluator(stock.DatasetEvaluator):
         has_proposals = self._of_proposals is not None
         if any(comm.all_gather(has_proposals)) if self._distributed else has_proposals:
             return self._stock_evaluator().evaluate()
-        images = list({k: v for each in gather(self._images) for k, v in each.items()}.values())
+        others = gather(self._images if self._truth is None else {})  # the main rank's need no copy
+        parts = self._images, *others
+        images = list({k: v for each in parts for k, v in each.items()}.values())
         if self._truth is None:
             return {}
         if not images:
@@ -163,7 +165,7 @@ class _Evaluator(stock.DatasetEvaluator):
         return self._of_proposals
 
 
-class COCOEvaluator(_Evaluator):
+class COCOEvaluator(FastEvaluator):
     """detectron2's `COCOEvaluator`. It has no use for `use_fast_impl`, and caches no labels."""
 
     stocks, _RESULTS, _IS_LVIS = stock.COCOEvaluator, "coco_instances_results.json", False
@@ -202,7 +204,7 @@ class COCOEvaluator(_Evaluator):
         return {f"AP-{name}": score for name, score in zip(self._names, scores, strict=True)}
 
 
-class LVISEvaluator(_Evaluator):
+class LVISEvaluator(FastEvaluator):
     """detectron2's `LVISEvaluator`. It does not need the `lvis` package."""
 
     stocks, _RESULTS, _IS_LVIS = stock.LVISEvaluator, "lvis_instances_results.json", True

@@ -1,44 +1,60 @@
 """A dataset's labels in COCO's format, and the precision of detections on them, by hotcoco."""
 
-import functools
+import contextlib
+import copy
 import io
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from detectron2.data import DatasetCatalog, MetadataCatalog
-from detectron2.data.datasets.coco import convert_to_coco_dict
+from detectron2.data.datasets import coco as coco_module
 from detectron2.utils.file_io import PathManager
 
+from d2dist.compat import patched
 from d2dist.errors import DataError
 from d2dist.evaluation.detections import Detections
 from d2dist.loader import coco_files
 from d2dist.loader.catalog import dataset_errors_explained
 
+_CONVERTED = "_coco_format.json"
 _OF_LVIS_IMAGES = "neg_category_ids", "not_exhaustive_category_ids"
 _OF_ANNOTATIONS = "bbox", "area", "iscrowd", "segmentation", "keypoints", "num_keypoints"
 
 
-def write_conversion(dataset: str, folder: str) -> None:
-    """Write the file that stock would take as its cache, from the labels as they are now."""
-    PathManager.mkdirs(folder)
-    with PathManager.open(f"{folder}/{dataset}_coco_format.json", "wb") as file:
-        file.write(_converted(dataset, DatasetCatalog[dataset]))
+def convert(dataset: str, folder: str | None) -> bytes:
+    """The labels as they are now, as a COCO file. In `folder`, it replaces stock's cache."""
+    # The conversion shifts the keypoints of the records that it gets.
+    copies = SimpleNamespace(get=lambda name: copy.deepcopy(DatasetCatalog.get(name)))
+    with dataset_errors_explained(), patched(coco_module, DatasetCatalog=copies):
+        text = json.dumps(coco_module.convert_to_coco_dict(dataset)).encode()
+    if folder:
+        PathManager.mkdirs(folder)
+        with PathManager.open(f"{folder}/{dataset}{_CONVERTED}", "wb") as file:
+            file.write(text)
+    return text
 
 
-@functools.cache  # the conversion shifts the dataset's own keypoints, so it must run only once
-def _converted(dataset: str, _loader: Callable) -> bytes:
-    with dataset_errors_explained():
-        return json.dumps(convert_to_coco_dict(dataset)).encode()
+@contextlib.contextmanager
+def forgetting_conversions() -> Iterator[None]:
+    """Stock's evaluator makes its conversion the dataset's `json_file`, for good."""
+    known = {name for name, each in MetadataCatalog.items() if each.get("json_file")}
+    try:
+        yield
+    finally:
+        for name in MetadataCatalog.keys() - known:
+            if str(MetadataCatalog.get(name).get("json_file")).endswith(_CONVERTED):
+                del vars(MetadataCatalog.get(name))["json_file"]
 
 
-def _read(dataset: str) -> dict[str, Any]:
+def _read(dataset: str, folder: str | None) -> dict[str, Any]:
     with dataset_errors_explained():
         if path := MetadataCatalog.get(dataset).get("json_file"):
             with PathManager.open(str(path), "rb") as file:
                 return coco_files.read(file, for_scoring=True)
-        converted = io.BytesIO(_converted(dataset, DatasetCatalog[dataset]))
+        converted = io.BytesIO(convert(dataset, folder))
         converted.name = dataset
         return coco_files.read(converted, for_scoring=True)
 
@@ -46,10 +62,10 @@ def _read(dataset: str) -> dict[str, Any]:
 class GroundTruth:
     """hotcoco gets images and classes numbered from 1 in the order of their ids, of any type."""
 
-    def __init__(self, dataset: str, *, is_lvis: bool) -> None:
+    def __init__(self, dataset: str, folder: str | None, *, is_lvis: bool) -> None:
         import hotcoco
 
-        coco, self._dataset, self._is_lvis = _read(dataset), dataset, is_lvis
+        coco, self._dataset, self._is_lvis = _read(dataset, folder), dataset, is_lvis
         self.is_labelled = bool(coco.get("annotations")) if is_lvis else "annotations" in coco
         self.categories = sorted(coco.get("categories", ()), key=lambda each: each["id"])
         self._images = _numbered(each["id"] for each in coco["images"])

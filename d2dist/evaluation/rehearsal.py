@@ -5,32 +5,34 @@ import itertools
 import logging
 import tempfile
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from detectron2 import evaluation as stock
 from detectron2.data import DatasetMapper
 from detectron2.data.detection_utils import check_image_size, read_image
-from detectron2.evaluation import (
-    COCOEvaluator,
-    COCOPanopticEvaluator,
-    PascalVOCDetectionEvaluator,
-    SemSegEvaluator,
-    inference_context,
-)
+from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
 from torch import nn
 
 from d2dist import d2compat, rng
 from d2dist.distributed.shared_errors import on_all_ranks
-from d2dist.errors import DataError, first_few
+from d2dist.errors import ConfigError, D2DistError, DataError, first_few
+from d2dist.evaluation.evaluators import COCOEvaluator, LVISEvaluator
+from d2dist.evaluation.ground_truth import forgetting_conversions
 from d2dist.evaluation.scoring import Scorer, TestData, TestSet
 from d2dist.loader.bad_samples import problem_behind
 from d2dist.model_state import left_as_it_was
 
 _IMAGES_A_RANK = 2
 _DECODING_S = 15
+_TAKE_A_FEW_IMAGES = (
+    *(COCOEvaluator, LVISEvaluator, stock.COCOEvaluator, stock.LVISEvaluator),
+    *(stock.SemSegEvaluator, stock.PascalVOCDetectionEvaluator),
+)
 
 
 def rehearse(model: nn.Module, test_set: TestSet, *, in_full: bool = False) -> Any:
@@ -42,27 +44,41 @@ def rehearse(model: nn.Module, test_set: TestSet, *, in_full: bool = False) -> A
     with contextlib.ExitStack() as stack:
         for each in (rng.preserved(), left_as_it_was(model, parameters=False), _quietly()):
             stack.enter_context(each)
+        stack.enter_context(forgetting_conversions())
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         data = test_set.load()
         on_all_ranks(lambda: _require_images(data, test_set))
         evaluator = test_set.build_evaluator(scratch)
         scorer = Scorer(evaluator, test_set.match_classes())
         few = data.records and data.records[: _IMAGES_A_RANK * comm.get_world_size()]
-        with d2compat.what_evaluators_need(), inference_context(model), torch.no_grad():
+
+        def predict() -> None:
             for inputs in itertools.islice(data.loader_of(few), _IMAGES_A_RANK):
                 scorer.process(inputs, model(inputs))
+
+        with d2compat.what_evaluators_need(), inference_context(model), torch.no_grad():
+            _together(predict)
             for each in scorer.evaluators:
-                if _takes_a_few_images(each) or (in_full and not _is_detectron2s(each)):
-                    each.evaluate()
-                elif type(each) is COCOPanopticEvaluator:
+                if type(each) in _TAKE_A_FEW_IMAGES or (in_full and not _is_detectron2s(each)):
+                    _together(each.evaluate)
+                elif type(each) is stock.COCOPanopticEvaluator:
                     _require_files(d2compat.panoptic_labels_of(each))
-        comm.synchronize()  # the main rank's folder goes with this block
         return evaluator
 
 
-def _takes_a_few_images(evaluator: Any) -> bool:
-    kinds = COCOEvaluator, SemSegEvaluator, PascalVOCDetectionEvaluator
-    return type(evaluator) in kinds or hasattr(evaluator, "keep_journal")
+def _together(work: Callable[[], object]) -> None:
+    """Have all ranks fail if one does, as only the main rank would in `evaluate`."""
+
+    def explained() -> None:
+        try:
+            work()
+        except D2DistError:
+            raise
+        except Exception as error:
+            trace = "".join(traceback.format_exception(error)).strip()
+            raise ConfigError(f"The evaluation fails on its first few images:\n{trace}") from None
+
+    on_all_ranks(explained)
 
 
 def _is_detectron2s(evaluator: Any) -> bool:

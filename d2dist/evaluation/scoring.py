@@ -19,6 +19,8 @@ from torch import nn
 from d2dist import d2compat, rng
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.evaluation.classes import ClassMatch
+from d2dist.evaluation.evaluators import FastEvaluator
+from d2dist.evaluation.ground_truth import forgetting_conversions
 from d2dist.evaluation.same_weights import as_on_the_main_rank
 from d2dist.evaluation.val_loss import mean_losses
 from d2dist.output_dir import journals
@@ -62,7 +64,7 @@ class Evaluation(NamedTuple):
         if not self.test_sets:
             return None
         results, home = {}, next(model.parameters()).device  # a moving average may live on the CPU
-        with as_on_the_main_rank(model) as weights:
+        with as_on_the_main_rank(model) as weights, forgetting_conversions():
             for each in self.test_sets:
                 results[each.name] = self._score(model.to(self.device), each, subfolder, weights)
                 if each.name or subfolder:
@@ -111,16 +113,16 @@ class Scorer(DatasetEvaluator):
     """A test set's evaluators, which get the model's classes in the set's own numbers."""
 
     def __init__(self, evaluator: Any, match: ClassMatch | None) -> None:
-        is_a_list = isinstance(evaluator, MutableSequence)
-        self.evaluators = list(evaluator) if is_a_list else [evaluator]
-        self._all, self._match = (
-            DatasetEvaluators(self.evaluators) if is_a_list else evaluator,
-            match,
+        self._all = (
+            DatasetEvaluators(list(evaluator))
+            if isinstance(evaluator, MutableSequence)
+            else evaluator
         )
+        self.evaluators, self._match = d2compat.evaluators_in(self._all), match
         self._all.reset()
 
     def can_go_on(self) -> bool:
-        return all(hasattr(each, "keep_journal") for each in self.evaluators)
+        return all(isinstance(each, FastEvaluator) for each in self.evaluators)
 
     def keep_journals(self, folder: Path, stack: contextlib.ExitStack) -> set:
         """The ids of the images that all evaluators have from an earlier attempt."""

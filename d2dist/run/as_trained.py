@@ -14,6 +14,7 @@ from d2dist.checkpoint.trained import Trained
 from d2dist.config import overrides
 from d2dist.config.changes import UNSET, Change, differences
 from d2dist.config.loading import apply_overrides, load_config, typed_keys
+from d2dist.config.unread import is_read_directly
 from d2dist.config.values import config_values
 from d2dist.errors import ConfigError, first_few
 
@@ -52,20 +53,29 @@ def config_of(
                 f"The config of {trained.path} cannot be rebuilt here ({error!r}). Run this where "
                 f"its imports and files are found, or add --config-file."
             ) from None
-        apply(cfg, files, trained, typed)
+        apply(cfg, files, trained, typed, is_trusted=not config_file)
         yield cfg
 
 
 def apply(
-    cfg: DictConfig, files: Mapping[str, str], trained: Trained, typed: Sequence[str]
+    cfg: DictConfig,
+    files: Mapping[str, str],
+    trained: Trained,
+    typed: Sequence[str],
+    *,
+    is_trusted: bool = False,
 ) -> None:
-    """`cfg` has just been loaded from `files`, with no overrides."""
+    """`cfg` has just been loaded from `files`, with no overrides.
+
+    Unless the checkpoint `is_trusted`, it gives only values, and nothing to call or to look up.
+    """
     if "d2dist.resume.allow_changes=true" not in map(str.lower, typed):
         recipe = trained.recipe
         if recipe and sorted(recipe["files"].values()) == sorted(files.values()):
             for each in filter(_bears_on_a_score, recipe["overrides"]):
-                apply_overrides(cfg, [each])
-                logger.info(f"Config: {each} ({_WHY})")
+                if is_trusted or _is_only_a_value(each):
+                    apply_overrides(cfg, [each])
+                    logger.info(f"Config: {each} ({_WHY})")
         if trained.config:
             _restore_the_model(cfg, trained, typed_keys(typed))
         if trained.has_average:  # its score is the one that the run logged
@@ -76,7 +86,7 @@ def apply(
 
 def _bears_on_a_score(override: str) -> bool:
     key = override.partition("=")[0]
-    is_of_the_run = key.startswith(("train.", "d2dist.", "optimizer.", "lr_multiplier."))
+    is_of_the_run = is_read_directly(key) and not key.startswith(("model", "dataloader"))
     return key.startswith("d2dist.eval.") or not (is_of_the_run or key.endswith("output_dir"))
 
 
@@ -101,7 +111,13 @@ def _restore_the_model(cfg: DictConfig, trained: Trained, typed: list[str]) -> N
             overrides.change(cfg, each.key, each.old, _WHY)
 
 
+def _is_only_a_value(text: str) -> bool:
+    return "_target_" not in text and "$" not in text
+
+
 def _can_be_restored(change: Change) -> bool:
+    if not _is_only_a_value(f"{change.key}={change.old}"):
+        return False
     return not isinstance(change.old, dict) or (
         change.old == UNSET and not isinstance(change.new, dict)
     )

@@ -9,7 +9,6 @@ import itertools
 import json
 import logging
 import os
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,6 +33,7 @@ from d2dist.config.preview import Preview, peek
 from d2dist.distributed import world
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, first_few
+from d2dist.evaluation.classes import Classes
 from d2dist.evaluation.prediction import DRAWN, Picture, Predictor
 from d2dist.output_dir import journals
 from d2dist.output_dir.commands import digest
@@ -69,7 +69,7 @@ def evaluate_only(args: argparse.Namespace, launched_with: Preview) -> Any:
         as_trained.apply(cfg, texts, trained, args.opts)
         run, folder = build_run(cfg), cfg.train.output_dir
         is_local = "://" not in folder
-        _keep_apart(run, trained, is_in_a_run=is_local and Path(folder, RECORD).exists())
+        _keep_apart(run, trained, args.opts, is_in_a_run=is_local and Path(folder, RECORD).exists())
         check_run(run, args.opts, launched_with, stopper, training=False)
         if not run.has_seed:
             cfg.train.seed = -1  # detectron2 takes no None
@@ -94,7 +94,7 @@ def evaluate_checkpoints(
                 if not is_typed:
                     _write_beside(cfg, Path(trained.path), scratch)
                 run = _run_of(cfg, trained, typed, seen)
-                _keep_apart(run, trained, is_in_a_run=True)
+                _keep_apart(run, trained, typed, is_in_a_run=True)
                 run.require_datasets("test")
                 if not run.evaluation.test_sets:
                     raise ConfigError(
@@ -143,18 +143,14 @@ def _run_of(cfg: DictConfig, trained: Trained, typed: Sequence[str], seen: Previ
     run = build_run(cfg)
     for check in run.override_checks(typed):
         check()
-    if trained.classes:
-        run.trained_classes = trained.classes
     return run
 
 
-def _keep_apart(run: Run, trained: Trained, *, is_in_a_run: bool) -> None:
+def _keep_apart(run: Run, trained: Trained, typed: Sequence[str], *, is_in_a_run: bool) -> None:
     """Keep this command's files apart from the training's."""
-    run.journal_owner = digest(sys.argv)
+    run.journal_owner = digest([trained.path, *typed])
     if is_in_a_run:
         run.inference_folder = f"inference/{Path(trained.path).stem}"
-    if trained.classes:
-        run.trained_classes = trained.classes
 
 
 def _write_beside(cfg: DictConfig, checkpoint: Path, scratch: str) -> None:
@@ -168,6 +164,7 @@ def _write_beside(cfg: DictConfig, checkpoint: Path, scratch: str) -> None:
 def _load(run: Run, trained: Trained, *, strictly: bool = False) -> nn.Module:
     """The model with the weights to score, on its device."""
     path, keys = trained.path, run.model_settings.average
+    run.trained_classes = trained.classes or _classes_that_fit(run)
     if strictly:
         missing, misshapen, _ = reading(
             path, lambda: d2compat.keys_that_do_not_fit(run.model, path)
@@ -184,6 +181,16 @@ def _load(run: Run, trained: Trained, *, strictly: bool = False) -> nn.Module:
     return (average.model if average and average.was_loaded else run.model).to(
         run.model_settings.device
     )
+
+
+def _classes_that_fit(run: Run) -> Classes | None:
+    """The config's training set may be a recipe's default, and not what the weights have learnt."""
+    classes, sizes = (
+        run.trained_classes,
+        {getattr(m, "num_classes", None) for m in run.model.modules()},
+    )
+    sizes = {each for each in sizes if type(each) is int}
+    return classes if classes and (not sizes or len(classes["things"]) in sizes) else None
 
 
 def _score(

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -23,11 +23,11 @@ from omegaconf import DictConfig, OmegaConf
 from d2dist import d2compat
 from d2dist.config import nodes
 from d2dist.config.values import config_values
-from d2dist.distributed.shared_errors import on_main_rank
+from d2dist.distributed.shared_errors import on_all_ranks, on_main_rank
 from d2dist.errors import ConfigError
 from d2dist.evaluation.classes import Classes, ClassMatch
 from d2dist.evaluation.evaluators import COCOEvaluator, LVISEvaluator
-from d2dist.evaluation.ground_truth import write_conversion
+from d2dist.evaluation.ground_truth import convert
 from d2dist.evaluation.scoring import Evaluation, TestData, TestSet
 from d2dist.loader import coco_files
 from d2dist.loader.build import build_train_loader
@@ -176,35 +176,30 @@ def _build_evaluator(cfg: DictConfig, name: str, options: Options, subfolder: st
                 folder = os.path.join(folder, name)
             if folder:
                 call.output_dir = os.path.join(folder, subfolder) if subfolder else folder
-            stack.enter_context(_with_a_fresh_conversion(call))
             if faster := _faster_for(call, options):
                 call._target_ = faster
+            _renew_stocks_conversion(call)
         for each in (
             dataset_errors_explained(),
             coco_files.tidied(for_scoring=True),
             d2compat.what_evaluators_need(),
         ):
             stack.enter_context(each)
-        return instantiate(node)
+        built = []
+        on_all_ranks(lambda: built.append(instantiate(node)))  # only the main rank reads the labels
+        return built[0]
 
 
-@contextlib.contextmanager
-def _with_a_fresh_conversion(call: DictConfig) -> Iterator[None]:
-    """Stock converts a dataset without a COCO file once, and trusts the result ever after."""
+def _renew_stocks_conversion(call: DictConfig) -> None:
+    """Stock converts a dataset without a COCO file once, and trusts that file ever after."""
     target, dataset, folder = (
         nodes.target_of(call),
         call.get("dataset_name"),
         call.get("output_dir"),
     )
-    converts = isinstance(target, type) and issubclass(target, stock.COCOEvaluator | COCOEvaluator)
-    if not (converts and dataset and folder) or MetadataCatalog.get(dataset).get("json_file"):
-        yield
-        return
-    on_main_rank(lambda: write_conversion(dataset, folder))
-    try:
-        yield
-    finally:
-        vars(MetadataCatalog.get(dataset)).pop("json_file", None)
+    converts = isinstance(target, type) and issubclass(target, stock.COCOEvaluator)
+    if converts and dataset and folder and not MetadataCatalog.get(dataset).get("json_file"):
+        on_main_rank(lambda: bool(convert(dataset, folder)))
 
 
 def _calls_with_a_folder(node: Any) -> list[DictConfig]:

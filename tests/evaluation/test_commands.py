@@ -81,6 +81,16 @@ def test_stocks_checkpoint_needs_a_config_and_an_unlabelled_set_gives_a_file(ora
 
 
 @long
+def test_a_checkpoint_chooses_no_code_under_a_config_file(oracle):
+    oracle.train().succeeds()
+    contents = torch.load(oracle.out / "model_final.pth")
+    contents["d2dist"]["config"]["model._target_"] = "builtins.dict"
+    contents["d2dist"]["recipe"]["overrides"] = ["model._target_=builtins.dict"]
+    torch.save(contents, oracle.path / "foreign.pth")
+    oracle.types("eval", "foreign.pth", "--config-file=config.py").fails("with another model")
+
+
+@long
 def test_the_moving_average_is_what_eval_scores_and_export_writes(lab):
     lab.train("train.model_ema={enabled:true,decay:0.5}").succeeds()
     logged = {each["iteration"]: each["scores"] for each in json_lines(lab.out / "scores.jsonl")}

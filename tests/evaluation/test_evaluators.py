@@ -189,6 +189,17 @@ def test_what_cannot_be_scored_is_named(tmp_path):
         score(d2dist.COCOEvaluator(registered(tmp_path, coco)[0]), records, coco, 0)
 
 
+def test_it_may_be_built_before_its_dataset_is_loaded(tmp_path):
+    coco, late = draw_labels(np.random.default_rng(1), crowds=False), uuid.uuid4().hex
+    name, records = registered(tmp_path, coco)
+    metadata = MetadataCatalog.get(name)
+    register_coco_instances(late, {"thing_classes": metadata.thing_classes}, metadata.json_file, "")
+    early, usual = (
+        score(d2dist.COCOEvaluator(n, ["bbox"]), records, coco, 0) for n in (late, name)
+    )
+    assert early["bbox/AP"] == usual["bbox/AP"] > 0
+
+
 def test_proposals_are_left_to_stock(tmp_path):
     name, records = registered(tmp_path, draw_labels(np.random.default_rng(1), crowds=False))
     boxes = Boxes(torch.tensor([[5.0, 5, 55, 55]]))

@@ -74,7 +74,7 @@ def test_what_would_break_the_evaluation_stops_the_run_and_doctor(oracle, spoil,
     spoil(oracle)
     oracle.train().fails(phrase)
     assert not oracle.traced("labels")
-    oracle.types("doctor", "--config-file", "config.py").fails(phrase)
+    oracle.types("doctor", "--config-file", "config.py", "--num-gpus=2").fails(phrase, "1 problem")
 
 
 @long
@@ -192,6 +192,9 @@ def test_every_evaluator_of_detectron2s_on_two_ranks(oracle, evaluator):
 
 @long
 def test_a_stopped_evaluation_goes_on_on_other_ranks(oracle):
+    oracle.edit("from detectron2.evaluation import DatasetEvaluators")
+    oracle.edit("inner = [L(COCOEvaluator)(dataset_name='val')]")
+    oracle.edit("dataloader['evaluator'] = L(DatasetEvaluators)(evaluators=inner)")
     seen = []
     for ranks, stop in [(1, "000011.jpg"), (2, "000038.jpg"), (1, "none")]:
         ended = oracle.train("--resume", f"--num-gpus={ranks}", STOP_AT=stop)
