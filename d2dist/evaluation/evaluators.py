@@ -1,5 +1,6 @@
 """detectron2's COCO and LVIS evaluators, with the same arguments, scores and files, but faster."""
 
+import itertools
 import logging
 import math
 from collections import OrderedDict
@@ -24,6 +25,7 @@ from d2dist.output_dir.journals import Journal
 logger = logging.getLogger(__name__)
 
 _FIELD_OF = {"bbox": "pred_boxes", "segm": "pred_masks", "keypoints": "pred_keypoints"}
+_IMAGES_A_PART = 200
 _MOST_CLASSES = 100_000  # of a dataset that does not list them
 _THRESHOLD_OF = {"AP50": 0, "AP75": 5}  # the place among the ten thresholds of overlap
 
@@ -78,13 +80,10 @@ class FastEvaluator(stock.DatasetEvaluator):
                     self._journal.append(image.as_line())
 
     def evaluate(self) -> dict[str, dict[str, float]]:
-        gather = comm.gather if self._distributed else lambda own: [own]
         has_proposals = self._of_proposals is not None
         if any(comm.all_gather(has_proposals)) if self._distributed else has_proposals:
             return self._stock_evaluator().evaluate()
-        others = gather(self._images if self._truth is None else {})  # the main rank's need no copy
-        parts = self._images, *others
-        images = list({k: v for each in parts for k, v in each.items()}.values())
+        images = list((self._gathered() if self._distributed else self._images).values())
         if self._truth is None:
             return {}
         if not images:
@@ -105,6 +104,18 @@ class FastEvaluator(stock.DatasetEvaluator):
         return OrderedDict(
             (task, self._scores(self._truth, images, task, has_found)) for task in sorted(tasks)
         )
+
+    def _gathered(self) -> dict[Any, Detections]:
+        """All ranks' images, on the main rank. They come in parts, as `gather` makes many copies."""
+        own = [] if comm.is_main_process() else list(self._images.items())
+        images = dict(self._images)
+        parts = [
+            comm.gather(own[start : start + _IMAGES_A_PART])
+            for start in range(0, max(comm.all_gather(len(own))), _IMAGES_A_PART)
+        ]
+        for of_one_rank in zip(*parts, strict=True):  # in the ranks' order, as stock has them
+            images.update(itertools.chain(*of_one_rank))
+        return images
 
     def _detections(self, record: dict, instances: Any) -> Detections:
         if "image_id" not in record:

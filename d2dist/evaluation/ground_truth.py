@@ -151,7 +151,7 @@ class GroundTruth:
         table[:, -1] = classes[table[:, -1].astype(int)]
         if task == "bbox":
             return self._coco.load_res(table)
-        masks = [mask for each in images for mask in each.masks]
+        masks: list[Any] = [mask for each in images for mask in each.masks]
         found = self._coco.load_res(table, segmentation=masks)
         # Whether a mask is small or large goes by its own area, and not by its box's.
         areas = np.asarray(hotcoco.mask.area(masks), np.float64)

@@ -22,7 +22,7 @@ Hook = TypeVar("Hook")
 
 
 class Hooks(contextlib.ExitStack, list):
-    """A list of hooks. Leaving its `with` block removes their signal handlers and threads."""
+    """A list of hooks. Leaving its `with` block ends their signal handlers, threads and lock."""
 
     def find(self, kind: type[Hook]) -> Hook:
         return next(hook for hook in self if isinstance(hook, kind))
@@ -49,6 +49,7 @@ def training_hooks(
         saving: for `PeriodicCheckpointer`: `period`, and optionally `max_to_keep`.
     """
     hooks, saver = Hooks(), PeriodicCheckpointer(checkpointer, **saving)
+    hooks.callback(checkpointer.folder.release)
     preemption = hooks.enter_context(Preemption(saver, stopper))
     hooks += [saver, preemption, UsefulShare(log_period), Epochs()]
     if not optimize_jit:

@@ -10,9 +10,11 @@ import json
 import multiprocessing.util
 import os
 import socket
+import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from d2dist import processes
 from d2dist.cluster import scontrol
@@ -28,7 +30,14 @@ _LONG_AGO_S = 600  # more than two nodes' clocks differ by
 
 Owner = dict[str, Any]
 
-_held: dict[Path, tuple[Path, Owner]] = {}  # by folder, until this process ends
+
+class _Lock(NamedTuple):
+    path: Path
+    owner: Owner
+    release: Callable[[], object]
+
+
+_held: dict[Path, _Lock] = {}  # by folder
 
 
 def hold(folder: Path, job: Job | None) -> None:
@@ -39,7 +48,7 @@ def hold(folder: Path, job: Job | None) -> None:
         while True:
             path = retrying(folder, lambda: _newest(key))
             owner = _owner_in(path) if path else {}
-            if _held.get(key) == (path, owner):
+            if key in _held and _held[key][:2] == (path, owner):
                 return
             if path and _is_alive(path, owner, job):
                 raise CheckpointError(
@@ -51,9 +60,16 @@ def hold(folder: Path, job: Job | None) -> None:
                     f"Another run ({_described(owner)}) took {folder} over while this one was "
                     f"silent. Give each run its own train.output_dir."
                 )
+            release(key)
             _take(key, path, job)
     except OSError as error:
         raise ConfigError(f"Cannot write to train.output_dir: {error}. Set another.") from None
+
+
+def release(folder: Path) -> None:
+    """The process's end does this too."""
+    if own := _held.pop(folder.resolve(), None):
+        own.release()
 
 
 def is_held(folder: Path) -> bool:
@@ -81,26 +97,26 @@ def _take(folder: Path, former: Path | None, job: Job | None) -> None:
         path.write_text(json.dumps(owner))
     if former:
         former.unlink(missing_ok=True)
-    if not _held:
-        # Unlike `atexit`, this also runs in a process that multiprocessing has started.
-        multiprocessing.util.Finalize(None, _release_all, exitpriority=0)
-        processes.in_background(_keep_touching)
-    _held[folder] = path, _owner_in(path)
+    owner, released = _owner_in(path), threading.Event()
+    processes.in_background(lambda: _keep_touching(path, released))
+    # Unlike `atexit`, this also runs in a process that multiprocessing has started, and in no fork.
+    finalizer = multiprocessing.util.Finalize(
+        None, _remove, (path, owner, released), exitpriority=0
+    )
+    _held[folder] = _Lock(path, owner, finalizer)
 
 
-def _keep_touching() -> None:
-    while True:
-        time.sleep(_TOUCH_EVERY_S)
-        for path, _ in list(_held.values()):
-            with contextlib.suppress(OSError):
-                os.utime(path)
-
-
-def _release_all() -> None:
-    for path, owner in _held.values():
+def _keep_touching(path: Path, released: threading.Event) -> None:
+    while not released.wait(_TOUCH_EVERY_S):
         with contextlib.suppress(OSError):
-            if _owner_in(path) == owner:
-                path.unlink()
+            os.utime(path)
+
+
+def _remove(path: Path, owner: Owner, released: threading.Event) -> None:
+    released.set()
+    with contextlib.suppress(OSError):
+        if _owner_in(path) == owner:
+            path.unlink()
 
 
 def _is_alive(path: Path, owner: Owner, job: Job | None) -> bool:

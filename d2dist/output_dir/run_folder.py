@@ -146,6 +146,10 @@ class RunFolder:
             remove_drafts(self.path)
             self._finish_the_move()
 
+    def release(self) -> None:
+        """Let other runs in. A later change takes the lock again."""
+        lock.release(self.path)
+
     def begin(
         self,
         resumed_from: Path | None,
