@@ -53,13 +53,9 @@ def _run_rank(
 def table(rows: list[dict[str, Any]]) -> str:
     names = headline_scores({"scores": {k: v for each in rows for k, v in each["scores"].items()}})
     cells = [
-        [_shortest(each["checkpoint"]), each["iteration"], *map(each["scores"].get, names)]
+        [launching.shown(each["checkpoint"]), each["iteration"], *map(each["scores"].get, names)]
         for each in rows
     ]
     return tabulate(
         cells, ["checkpoint", "iteration", *names], floatfmt=".4g", disable_numparse=[0]
     )
-
-
-def _shortest(path: str) -> str:
-    return min(path, os.path.relpath(path), key=len)

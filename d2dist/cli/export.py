@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from d2dist.checkpoint.trained import checkpoint_at, export
-from d2dist.cli.launching import PATH_HELP
+from d2dist.cli.launching import PATH_HELP, shown
 
 
 def main(argv: Sequence[str]) -> None:
@@ -18,4 +18,4 @@ def main(argv: Sequence[str]) -> None:
     source = checkpoint_at(args.path)
     if int(os.environ.get("SLURM_PROCID", 0)) == 0:  # under srun, one task is enough
         what = "moving average" if export(source, args.output) else "weights"
-        print(f"{args.output} holds the {what} of {source}.")
+        print(f"{args.output} holds the {what} of {shown(source)}.")

@@ -1,6 +1,7 @@
 """What the commands have in common: their flags, and a launch by a config's keys."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -46,6 +47,10 @@ def parse_with_overrides(
         parser.error(f"it needs a path. {args.opts[0]} is none, so it counts as an override")
     args.config_file = args.config_file and find_config(args.config_file)
     return args
+
+
+def shown(path: str | Path) -> str:
+    return min(str(path), os.path.relpath(path), key=len)
 
 
 def launch_by_config(main: Callable, args: argparse.Namespace, seen: Preview) -> None:

@@ -57,5 +57,5 @@ def _run_rank(
             print(f"Cannot read {each}.")
         if not (read := len(pictures) - len(problems)):
             raise DataError("None of the images can be read.")
-        file = args.output / "predictions.json"
+        file = launching.shown(args.output / "predictions.json")
         print(f"{count} detections in {read} of {len(pictures)} images are in {file}.")

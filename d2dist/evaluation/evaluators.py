@@ -106,7 +106,7 @@ class FastEvaluator(stock.DatasetEvaluator):
         )
 
     def _gathered(self) -> dict[Any, Detections]:
-        """All ranks' images, on the main rank. They come in parts, as `gather` makes many copies."""
+        """All ranks' images, on the main rank. They come in parts, as `gather` copies a lot."""
         own = [] if comm.is_main_process() else list(self._images.items())
         images = dict(self._images)
         parts = [
