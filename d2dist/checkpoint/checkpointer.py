@@ -32,8 +32,9 @@ from d2dist.loader.lookahead import PlannedBatches
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.unplanned import batches_after
 from d2dist.output_dir.filesystem import reading, retrying
+from d2dist.output_dir.last_checkpoint import is_a_checkpoint_to_resume_from
 from d2dist.output_dir.previous import relocated
-from d2dist.output_dir.run_folder import RunFolder, is_a_checkpoint_to_resume_from
+from d2dist.output_dir.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

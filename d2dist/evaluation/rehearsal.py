@@ -30,7 +30,7 @@ from d2dist.model_state import left_as_it_was
 _IMAGES_A_RANK = 2
 _DECODING_S = 15
 _TAKE_A_FEW_IMAGES = (
-    *(COCOEvaluator, LVISEvaluator, stock.COCOEvaluator, stock.LVISEvaluator),
+    *(COCOEvaluator, LVISEvaluator, stock.COCOEvaluator),
     *(stock.SemSegEvaluator, stock.PascalVOCDetectionEvaluator),
 )
 

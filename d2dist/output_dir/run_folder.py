@@ -15,16 +15,15 @@ from typing import IO, Any
 
 from d2dist.cluster.job import Job
 from d2dist.errors import CheckpointError, ConfigError
-from d2dist.output_dir import commands, job_notes, lock, previous, source_code
+from d2dist.output_dir import commands, job_notes, last_checkpoint, lock, previous, source_code
 from d2dist.output_dir.filesystem import remove_drafts, retrying, write_atomically, writing
+from d2dist.output_dir.last_checkpoint import is_a_checkpoint_to_resume_from
 from d2dist.output_dir.record import FILES_OF_VERSION_1, NAME, Command, Record
 
 logger = logging.getLogger(__name__)
 
 Contents = bytes | Callable[[IO[bytes]], Any]
 
-_POINTER = "last_checkpoint"
-_NUMBERED_OR_FINAL = re.compile(r"(.*)_(\d{7,}|final)\.pth")
 _RESULTS = "model_best.pth", "config.yaml", "config.yaml.pkl"
 
 _MOST_FORMER_COMMANDS = 100
@@ -105,29 +104,21 @@ class RunFolder:
         own = [*filter(None, [record.resumed_from]), *record.checkpoints]
         if record.is_damaged:
             logger.warning(f"{self.path / NAME} cannot be read, so files are judged by age.")
-            own = self._by_age()
+            own = last_checkpoint.by_age(self.path)
         if self.command.restart:
             self._refuse_if_displaced(record)
         if self.is_requeued_here() or record.moving:
             return own[::-1]
-        return self._back_from_the_pointer(own) if resume else []
+        return last_checkpoint.back_from_it(self.path, own) if resume else []
 
     def newest_first(self) -> list[str]:
         """The run's checkpoints, for a command that only reads them."""
         own = self.record().checkpoints
-        return self._back_from_the_pointer(own) if own or self._pointed() else []
-
-    def _back_from_the_pointer(self, own: list[str]) -> list[str]:
-        """The file that last_checkpoint names, and then the earlier ones of the same run."""
-        pointed = self._pointed()
-        if pointed and pointed not in own and (self.path / NAME).exists():
-            logger.warning(f"{_POINTER} names {pointed}, which the latest run here did not write.")
-        history = own if pointed in own or (own and not pointed) else self._by_age()
-        if pointed in history:  # the user may have pointed it back
-            history = history[: history.index(pointed)]
-        elif not pointed and history:
-            logger.warning(f"{self.path / _POINTER} is missing or empty. Trying the newest file.")
-        return [*filter(None, [pointed]), *reversed(history)]
+        return (
+            last_checkpoint.back_from_it(self.path, own)
+            if own or last_checkpoint.read(self.path)
+            else []
+        )
 
     def is_used(self) -> bool:
         """Whether a fresh start would have to move another experiment's results away."""
@@ -226,7 +217,7 @@ class RunFolder:
                     own.saved_at, own.is_finished = own.restart, False
                 record.checkpoints.append(name)
                 source_code.add_late_imports(record)
-            write_atomically(self.path / _POINTER, name.encode())
+            write_atomically(self.path / last_checkpoint.NAME, name.encode())
 
     def prune(self, prefix: str, keep: int) -> None:
         """Remove all but this run's newest `keep` numbered checkpoints."""
@@ -258,7 +249,7 @@ class RunFolder:
     def _aside(self) -> Path:
         return previous.next_folder(self.path)
 
-    # A fresh start.
+    # A start.
 
     def _following(self, earlier: Record) -> Record:
         """The record of a run that starts where `earlier` was."""
@@ -282,12 +273,9 @@ class RunFolder:
     def _results(self, record: Record) -> list[str]:
         """The checkpoints and the config of the folder's run."""
         own = [n for n in record.files if n in _RESULTS or is_a_checkpoint_to_resume_from(n)]
-        pointed = self._pointed()
+        pointed = last_checkpoint.read(self.path)
         if record.resumed_from or (pointed and pointed not in record.files):
-            # detectron2 keeps no record, so its files go by their names.
-            prefixes = {"model", *(m[1] for m in [_NUMBERED_OR_FINAL.fullmatch(pointed)] if m)}
-            found = map(_NUMBERED_OR_FINAL.fullmatch, self._by_age())
-            own += [*_RESULTS, *(each[0] for each in found if each and each[1] in prefixes)]
+            own += [*_RESULTS, *last_checkpoint.stocks_checkpoints(self.path)]
         return own
 
     def _refuse_if_displaced(self, record: Record) -> None:
@@ -313,8 +301,6 @@ class RunFolder:
                 f"{left[-1].folder}. Give a train.output_dir that is the same in every attempt."
             )
 
-    # Checkpoints that are not on record.
-
     def _go_back_to(self, record: Record, checkpoint: Path | None) -> None:
         """Make `checkpoint` the newest. Later ones stay until a save needs their names."""
         name = os.path.relpath(checkpoint, self.path) if checkpoint else None
@@ -322,23 +308,6 @@ class RunFolder:
             del record.checkpoints[record.checkpoints.index(name) + 1 :]
         else:
             record.checkpoints, record.resumed_from = [], name
-
-    def _pointed(self) -> str:
-        path = self.path / _POINTER
-        with contextlib.suppress(OSError, ValueError):
-            return retrying(path, lambda: path.read_text("utf-8-sig")).strip("\0 \r\n")
-        return ""
-
-    def _by_age(self) -> list[str]:
-        files = previous.matching(self.path, ["*.pth"])
-        files = [each for each in files if _NUMBERED_OR_FINAL.fullmatch(each.name)]
-        ages = retrying(self.path, lambda: {each.name: each.lstat().st_mtime_ns for each in files})
-        return sorted(ages, key=ages.__getitem__)
-
-
-def is_a_checkpoint_to_resume_from(name: str) -> bool:
-    """False for a side file, such as that of the best weights."""
-    return bool(re.search(r"_(\d+|final)\.pth$", name))
 
 
 def _parent_without_times(folder: str) -> str:

@@ -20,6 +20,7 @@ from d2dist.config.loading import load_config
 from d2dist.config.preview import Preview
 from d2dist.config.values import config_values
 from d2dist.distributed import world
+from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import CheckpointError, DataError, StoppedEarly
 from d2dist.evaluation.rehearsal import rehearse
 from d2dist.output_dir.record import Command
@@ -105,8 +106,9 @@ def _prepare(
     if point is not None and point.train_seed is not None:
         run.default_seed(point.train_seed, "from the checkpoint")
     elif not run.has_seed:
-        drawn = comm.all_gather(secrets.randbelow(2**31))[0]
-        run.default_seed(drawn, "drawn, and the same on all ranks")
+        run.default_seed(
+            on_main_rank(lambda: _draw_seed(folder)), "drawn, and the same on all ranks"
+        )
     values, files = config_values(cfg), d2compat.default_setup(cfg, args, texts)
     run.count_epochs()
     if run.steps_per_epoch:  # max_iter has changed, and so has all that refers to it
@@ -130,6 +132,12 @@ def _prepare(
         with world.evaluating():
             for each in run.evaluation.test_sets:
                 rehearse(run.model, each)
+
+
+def _draw_seed(folder: RunFolder) -> int:
+    """A command that is requeued before its first checkpoint keeps the seed that it drew."""
+    earlier = (folder.is_requeued_here() and folder.config_before_the_requeue()) or {}
+    return seed if type(seed := earlier.get("train.seed")) is int else secrets.randbelow(2**31)
 
 
 def _require_steps(run: Run, cfg: DictConfig, point: ResumePoint) -> None:

@@ -200,6 +200,24 @@ def test_it_may_be_built_before_its_dataset_is_loaded(tmp_path):
     assert early["bbox/AP"] == usual["bbox/AP"] > 0
 
 
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -50])
+@pytest.mark.parametrize("is_labelled", [True, False])
+def test_a_diverged_model_is_scored_as_stock_does(tmp_path, odd, is_labelled):
+    coco = draw_labels(np.random.default_rng(1), crowds=False)
+    name, records = registered(tmp_path, coco | {"annotations": coco["annotations"] * is_labelled})
+    results = []
+    for evaluator in (d2dist.COCOEvaluator(name), stock.COCOEvaluator(name)):
+        evaluator.reset()
+        for record in records:
+            found = draw_detections(np.random.default_rng(0), coco, record["image_id"])
+            found.remove("pred_keypoints"), found.remove("pred_masks")
+            found.pred_boxes.tensor[::2, 2] = odd
+            found.scores[-1:] = -np.inf
+            evaluator.process([record], [{"instances": found}])
+        results.append(evaluator.evaluate()["bbox"]["AP"])
+    assert results[0] == pytest.approx(results[1], nan_ok=True, abs=1e-6)
+
+
 def test_proposals_are_left_to_stock(tmp_path):
     name, records = registered(tmp_path, draw_labels(np.random.default_rng(1), crowds=False))
     boxes = Boxes(torch.tensor([[5.0, 5, 55, 55]]))

@@ -1,0 +1,55 @@
+"""What detectron2's own conventions say of a folder: `last_checkpoint`, and the files' names."""
+
+import contextlib
+import logging
+import re
+from pathlib import Path
+
+from d2dist.output_dir import previous, record
+from d2dist.output_dir.filesystem import retrying
+
+logger = logging.getLogger(__name__)
+
+NAME = "last_checkpoint"
+_NUMBERED_OR_FINAL = re.compile(r"(.*)_(\d{7,}|final)\.pth")
+
+
+def is_a_checkpoint_to_resume_from(name: str) -> bool:
+    """False for a side file, such as that of the best weights."""
+    return bool(re.search(r"_(\d+|final)\.pth$", name))
+
+
+def read(folder: Path) -> str:
+    with contextlib.suppress(OSError, ValueError):
+        return retrying(folder / NAME, lambda: (folder / NAME).read_text("utf-8-sig")).strip(
+            "\0 \r\n"
+        )
+    return ""
+
+
+def by_age(folder: Path) -> list[str]:
+    """The numbered and final checkpoints, whoever wrote them, oldest first."""
+    files = [
+        f for f in previous.matching(folder, ["*.pth"]) if _NUMBERED_OR_FINAL.fullmatch(f.name)
+    ]
+    ages = retrying(folder, lambda: {each.name: each.lstat().st_mtime_ns for each in files})
+    return sorted(ages, key=ages.__getitem__)
+
+
+def stocks_checkpoints(folder: Path) -> list[str]:
+    """Those with the usual prefix, or with that of the last one. Stock keeps no record."""
+    prefixes = {"model", *(m[1] for m in [_NUMBERED_OR_FINAL.fullmatch(read(folder))] if m)}
+    return [name for name in by_age(folder) if name.rpartition("_")[0] in prefixes]
+
+
+def back_from_it(folder: Path, own: list[str]) -> list[str]:
+    """The file that it names, and then the earlier ones. `own` are those on record."""
+    pointed = read(folder)
+    if pointed and pointed not in own and (folder / record.NAME).exists():
+        logger.warning(f"{NAME} names {pointed}, which the latest run here did not write.")
+    history = own if pointed in own or (own and not pointed) else by_age(folder)
+    if pointed in history:  # the user may have pointed it back
+        history = history[: history.index(pointed)]
+    elif not pointed and history:
+        logger.warning(f"{folder / NAME} is missing or empty. Trying the newest file.")
+    return [*filter(None, [pointed]), *reversed(history)]
