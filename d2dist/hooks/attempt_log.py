@@ -53,6 +53,7 @@ class AttemptLog:
                 if self._line:
                     with contextlib.suppress(CheckpointError):  # a requeue then evaluates again
                         self._saver.checkpointer.folder.note_finish()
+                    self._saver.checkpointer.folder.release()
             else:
                 self.end("failed", f"{type(error).__name__}: {error}")
             if self._line and self._attempt.state != "failed":  # a diagnosis may follow a failure

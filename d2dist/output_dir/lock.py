@@ -98,10 +98,10 @@ def _take(folder: Path, former: Path | None, job: Job | None) -> None:
     if former:
         former.unlink(missing_ok=True)
     owner, released = _owner_in(path), threading.Event()
-    processes.in_background(lambda: _keep_touching(path, released))
+    thread = processes.in_background(lambda: _keep_touching(path, released))
     # Unlike `atexit`, this also runs in a process that multiprocessing has started, and in no fork.
     finalizer = multiprocessing.util.Finalize(
-        None, _remove, (path, owner, released), exitpriority=0
+        None, _remove, (path, owner, released, thread), exitpriority=0
     )
     _held[folder] = _Lock(path, owner, finalizer)
 
@@ -112,8 +112,9 @@ def _keep_touching(path: Path, released: threading.Event) -> None:
             os.utime(path)
 
 
-def _remove(path: Path, owner: Owner, released: threading.Event) -> None:
+def _remove(path: Path, owner: Owner, released: threading.Event, thread: threading.Thread) -> None:
     released.set()
+    thread.join(_TOUCH_EVERY_S)
     with contextlib.suppress(OSError):
         if _owner_in(path) == owner:
             path.unlink()
