@@ -15,6 +15,7 @@ from detectron2.data import DatasetMapper
 from detectron2.data.detection_utils import check_image_size, read_image
 from detectron2.evaluation import inference_context
 from detectron2.utils import comm
+from detectron2.utils.events import EventStorage
 from detectron2.utils.file_io import PathManager
 from torch import nn
 
@@ -45,6 +46,7 @@ def rehearse(model: nn.Module, test_set: TestSet, *, in_full: bool = False) -> A
         for each in (rng.preserved(), left_as_it_was(model, parameters=False), _quietly()):
             stack.enter_context(each)
         stack.enter_context(forgetting_conversions())
+        stack.enter_context(EventStorage())  # which an evaluation in training may use
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         data = test_set.load()
         on_all_ranks(lambda: _require_images(data, test_set))

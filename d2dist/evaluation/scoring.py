@@ -122,7 +122,7 @@ class Scorer(DatasetEvaluator):
         self._all.reset()
 
     def can_go_on(self) -> bool:
-        return all(isinstance(each, FastEvaluator) for each in self.evaluators)
+        return {isinstance(each, FastEvaluator) for each in self.evaluators} == {True}
 
     def keep_journals(self, folder: Path, stack: contextlib.ExitStack) -> set:
         """The ids of the images that all evaluators have from an earlier attempt."""

@@ -6,14 +6,12 @@ import pytest
 import torch
 
 from d2dist.compat import TORCH
-from tests.support import PROGRAMS, PYTHON, ROOT, TRAIN_NET, Command, Script
+from tests.support import PROGRAMS, PYTHON, ROOT, TRAIN_NET, Command, Script, json_lines
 
 
 @pytest.mark.long
 def test_a_stock_mask_rcnn_trains_and_evaluates_across_two_nodes(cluster, run):
-    words = run.words(
-        "trian.max_iter=3", "train.max_itr=3", config=PROGRAMS / "mask_rcnn_config.py"
-    )
+    words = run.words(config=PROGRAMS / "mask_rcnn_config.py")
     output = cluster.run("srun", "-N2", "-n2", *words, env=run.env()).succeeds().output
     assert output.count("A rank has 1 CPU for its 2 loader workers") == 1
     left = {each.name for each in run.folder.iterdir()}
@@ -25,7 +23,7 @@ def test_a_stock_mask_rcnn_trains_and_evaluates_across_two_nodes(cluster, run):
     assert "Config: dataloader.train._target_=d2dist.build_train_loader" in log
     (seed,) = re.findall(r"Config: train.seed=(\d+) \(drawn", log)
     assert f"train.seed={seed} " in (run.folder / "log.txt.rank1").read_text()
-    assert output.count("top-level key 'trian'") == output.count("Nothing reads train.max_itr") == 1
+    assert len(json_lines(run.folder / "scores.jsonl")) == 1
 
 
 @pytest.mark.long

@@ -75,14 +75,16 @@ def test_the_count_is_shared_by_the_ranks_and_survives_a_resume(
     for name in names:
         (run.datasets / "tiny" / name).unlink()
 
-    def start(limit, **acts):
+    def start(limit, evaluates=False, **acts):
         words = f"--num-gpus={ranks}", "--resume", f"d2dist.data.max_bad_samples={limit}"
+        words += () if evaluates else ("dataloader.evaluator=None",)
         return run.start(*words, "d2dist.sampler.window_steps=1", "train.max_iter=9", **acts)
 
     start(3, **{"step 2": [0, "SIGUSR1"]}).fails(names[0], "Stopping after iteration 2")
     assert "Traceback" not in start(3).fails("are used up").output
     assert run.checkpoints()[-1] == "model_0000003"
-    start(4).fails("Repair it, or remove it")  # an evaluation replaces none
+    start(4, evaluates=True).fails("Repair that, or remove it")  # an evaluation replaces none
+    start(4).succeeds()
     assert run.steps() == list(range(9))
     lines = json_lines(run.folder / "bad_samples.jsonl")
     assert sorted(Path(each["name"]).name for each in lines) == sorted(names)

@@ -96,7 +96,7 @@ class Life:
     [
         0,
         *(
-            pytest.param(n, marks=pytest.mark.long if n < 4 else pytest.mark.slow)
+            pytest.param(n, marks=pytest.mark.long if n < 2 else pytest.mark.slow)
             for n in range(1, 30)
         ),
     ],
