@@ -19,6 +19,9 @@ PYTHON := $(VENV)/bin/python
 ENVIRONMENT := $(VENV)/.ready
 endif
 
+# pip must leave NumPy alone, which an older torch is built for.
+SAME_NUMPY = "numpy==$$("$(PYTHON)" -c "import numpy; print(numpy.__version__)")"
+
 setup: $(ENVIRONMENT)
 
 ifdef ENVIRONMENT
@@ -30,16 +33,15 @@ $(ENVIRONMENT): environment.yml pyproject.toml setup.py tools/bootstrap.py
 	PYTHONPATH=.bootstrap python3 tools/bootstrap.py $(VENV) \
 		--torch="$(TORCH)" --python="$(PY)" --cuda="$(CUDA)"
 	rm -rf .bootstrap
-	$(PYTHON) -m pip install --quiet --editable ".[test]"
+	$(PYTHON) -m pip install --quiet --editable ".[test,draw]" $(SAME_NUMPY)
 	@# conda would compile these, and rattler does not. A few files are not meant to compile.
 	-$(PYTHON) -W ignore -m compileall -qq -j0 $(VENV)/lib/python3.??/site-packages
 	touch $@
 endif
 
-# The libraries that some tests need. They must leave NumPy alone, which an older torch is built for.
+# The libraries that some tests need.
 interop: $(ENVIRONMENT)
-	"$(PYTHON)" -m pip install --quiet --editable ".[interop]" \
-		"numpy==$$("$(PYTHON)" -c "import numpy; print(numpy.__version__)")"
+	"$(PYTHON)" -m pip install --quiet --editable ".[interop]" $(SAME_NUMPY)
 	@# lvis asks for an OpenCV that needs a screen's libraries, and works with the headless one.
 	"$(PYTHON)" -m pip install --quiet --no-deps lvis
 

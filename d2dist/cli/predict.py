@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Sequence
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from d2dist.checkpoint.trained import Trained, checkpoint_at
@@ -35,6 +36,8 @@ def main(argv: Sequence[str]) -> None:
     args = launching.parse_with_overrides(parser, argv)
     if not 0 <= (args.threshold or 0) <= 1:
         raise ConfigError(f"--threshold is a score from 0 to 1, but it is {args.threshold:g}.")
+    if args.draw and not find_spec("cv2"):
+        raise ConfigError("--draw needs OpenCV. Run `pip install opencv-python-headless`.")
     args.output = Path(os.path.abspath(args.output))
     trained, pictures = (
         Trained.read(str(checkpoint_at(args.path))),

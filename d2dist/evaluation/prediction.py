@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import matplotlib
 import torch
 from detectron2.data import Metadata
 from detectron2.data.detection_utils import read_image
 from detectron2.evaluation import inference_context
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.utils import comm
-from detectron2.utils.visualizer import Visualizer
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -96,6 +94,9 @@ class Predictor(NamedTuple):
             yield {**each, **own, "file_name": picture.name}
 
     def _draw(self, picture: Picture, output: dict, path: Path) -> None:
+        import matplotlib
+        from detectron2.utils.visualizer import Visualizer  # only this needs OpenCV
+
         instances = _above(output, _DRAWN_FROM_SCORE if self.threshold is None else self.threshold)
         labels = instances.pred_classes.tolist() if instances else []
         things = self.classes["things"]

@@ -11,6 +11,7 @@ from PIL import Image
 
 from d2dist.checkpoint.trained import checkpoint_at, export
 from d2dist.errors import D2DistError
+from tests.conftest import needs_module
 from tests.support import PYTHON, json_lines
 
 long = pytest.mark.long
@@ -106,7 +107,9 @@ def test_the_moving_average_is_what_eval_scores_and_export_writes(lab):
     assert torch.load(lab.path / "alone.pth")["model"]["weight"] == best["ema_state"]["weight"]
 
 
+@pytest.mark.smoke
 def test_predict(oracle):
+    needs_module("cv2")
     train = oracle.clean()
     for part in (train, truth := oracle.clean()):
         part["categories"][0]["name"] = "$a^^$"
