@@ -86,6 +86,7 @@ def test_a_stop_signal_at_start_up_is_prompt_and_a_second_run_is_refused(run):
     assert run.checkpoints() == []
 
 
+@pytest.mark.long
 def test_term_that_follows_another_ranks_death_is_no_stop(run):
     """torchrun, mpirun and `srun -K` send one. A stop would have requeued the job."""
     command = run.start("--num-gpus=2", "train.eval_period=1", evaluation=[0, 200])
@@ -115,6 +116,7 @@ def test_a_corrupt_file_falls_back_and_changes_are_refused(run, uninterrupted):
     run.assert_ends_like(uninterrupted)
 
 
+@pytest.mark.long
 def test_a_requeued_job_resumes_only_its_own_checkpoints(run, uninterrupted):
     shutil.copytree(uninterrupted.folder, run.folder)  # an earlier experiment's
 
@@ -136,6 +138,7 @@ def test_a_requeued_job_resumes_only_its_own_checkpoints(run, uninterrupted):
     run.assert_ends_like(uninterrupted)
 
 
+@pytest.mark.long
 def test_a_kill_between_the_last_two_saves_still_leaves_a_final_file(run):
     run.start("train.max_iter=8").succeeds()
     final = run.checkpoint()

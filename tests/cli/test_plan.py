@@ -82,6 +82,7 @@ def test_it_forecasts_the_configs_own_sampler(report):
         (["model=${own_model}"], "unsplit, by orientation", "may change what it computes."),
     ],
 )
+@pytest.mark.long
 def test_measure_runs_the_trial_on_every_size(report, monkeypatch, words, marked, ending):
     clock = [0.0]
 

@@ -173,6 +173,7 @@ def test_launch_keys_in_the_file_count(run, tmp_path):
     assert_refused(run.start(config=config), "Start the command with srun")
 
 
+@pytest.mark.long
 def test_the_guard_at_two_ranks_and_two_workers(run):
     words, config = ("--num-gpus=2", "train.max_iter=6"), PROGRAMS / "stream_config.py"
     assert_refused(

@@ -38,6 +38,7 @@ def assert_no_step_is_lost(run, reference):
 
 
 @pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.long), 2])
+@pytest.mark.long
 def test_a_mappers_error_on_one_rank(run, on_two_ranks, workers):
     command = run.start(
         *TWO, f"dataloader.train.num_workers={workers}", **{"sample 20": [1, "raise"]}

@@ -185,6 +185,7 @@ print(executor.submit(d2dist.launch, where, device="cpu").job_id)
     assert results == [(0, 0, ["n1", "n2"]), (1, 0, ["n1", "n2"])]
 
 
+@pytest.mark.long
 def test_spawns_outside_slurm_and_quiets_other_ranks(tmp_path):
     output = Command(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--quiet").succeeds().output
     assert_right(tmp_path, [socket.gethostname()] * 2)

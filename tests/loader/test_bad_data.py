@@ -90,6 +90,7 @@ def test_the_count_is_shared_by_the_ranks_and_survives_a_resume(
     assert sorted(Path(each["name"]).name for each in lines) == sorted(names)
 
 
+@pytest.mark.long
 def test_ranks_whose_plans_drift_apart_stop_before_they_save(run):
     words = "--num-gpus=2", "train.checkpointer.period=1", "d2dist.sampler.window_steps=1"
     command = run.start(*words, config=PROGRAMS / "drifting_config.py")

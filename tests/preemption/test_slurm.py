@@ -108,6 +108,7 @@ def test_a_job_from_a_requeued_array_task_does_not_take_its_state(cluster, run):
     assert [cluster.field(each, "Restarts") for each in (job.id, parent)] == ["1", "0"]
 
 
+@pytest.mark.long
 def test_a_requeue_that_kills_its_own_scontrol_is_reported_as_one(cluster, run, tmp_path):
     real = shutil.which("scontrol")
     (slow := tmp_path / "scontrol").write_text(

@@ -92,15 +92,9 @@ class Life:
 
 
 @pytest.mark.parametrize(
-    "seed",
-    [
-        0,
-        *(
-            pytest.param(n, marks=pytest.mark.long if n < 2 else pytest.mark.slow)
-            for n in range(1, 30)
-        ),
-    ],
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 30))]
 )
+@pytest.mark.long
 def test_nothing_is_lost_or_mixed_and_the_best_weights_stay_the_best(lab, seed):
     life = Life(lab, seed)
     life.two_stages()

@@ -125,6 +125,7 @@ def test_a_resume_with_a_new_rate_can_be_requeued_before_it_has_saved(lab):
     assert json.loads(lab.files()["metrics.json"].splitlines()[-2])["lr"] == 0.02
 
 
+@pytest.mark.long
 def test_a_drawn_seed_outlasts_a_kill_before_the_first_checkpoint(lab):
     lab.train("train.seed=None", job=9, FATE="SIGKILL 1")
     seed = lab.record()["config"]["train.seed"]

@@ -206,7 +206,9 @@ def test_the_rpns_gradient_may_be_anywhere(share, amp, monkeypatch):
     assert_close(*found, 2e-2 if amp else 1e-5)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.long) for n in range(2, 20))]
+)
 def test_mask_targets_are_bit_equal(seed):
     rng = np.random.default_rng(seed)
     polygons = [

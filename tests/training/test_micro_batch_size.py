@@ -137,6 +137,7 @@ def steps(ranks, total=12, *, size="auto", norm=False, state=None, count=6, kind
     return list(map(sorted, found)), json.loads(json.dumps(data.state_dict()))
 
 
+@pytest.mark.long
 def test_a_step_is_the_plain_draw_unless_it_is_unsplit_and_would_pad_more():
     plain = steps(1, norm=True, window_steps=1)[0]
     for ranks, options in [(1, {}), (2, {}), (5, {}), (2, {"size": 3}), (12, {})]:
@@ -156,6 +157,7 @@ def test_a_sampler_that_does_not_shuffle_keeps_its_steps():
 
 @pytest.mark.parametrize("norm", [False, True], ids=["plain", "oriented"])
 @pytest.mark.parametrize(("ranks", "size"), [(1, "auto"), (2, "auto"), (3, "auto"), (5, 1)])
+@pytest.mark.long
 def test_a_resume_on_any_ranks_has_the_same_steps(norm, ranks, size):
     _, state = steps(2, norm=norm, count=2)
     assert steps(ranks, norm=norm, size=size, state=state, count=4)[0] == steps(2, norm=norm)[0][2:]
