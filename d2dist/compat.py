@@ -43,6 +43,9 @@ _COLLECTIVE = re.compile(r"all_|broadcast|gather|scatter|reduce(?!_op)|(monitore
 # A module's own parameters and buffers, as the dicts that hold them.
 parameters_in, buffers_in = attrgetter("_parameters"), attrgetter("_buffers")
 
+# Whether `torch.compile` is tracing the caller. The public name came with torch 2.3.
+is_compiling = torch.compiler.is_compiling if TORCH >= (2, 3) else torch._utils.is_compiling
+
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
 
@@ -53,6 +56,12 @@ def patched(owner: Any, **attributes: Any) -> Iterator[None]:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         yield
+
+
+def collectives_wrapped(wrapper: Callable, *also: str) -> contextlib.AbstractContextManager:
+    """Have torch's collectives, and the functions in `also`, call `wrapper(that function, ...)`."""
+    names = [*filter(_COLLECTIVE.match, dir(dist)), *also]
+    return patched(dist, **{n: functools.partial(wrapper, getattr(dist, n)) for n in names})
 
 
 def collectives_raising(
@@ -67,7 +76,7 @@ def collectives_raising(
     def refuse(*_: Any, **__: Any) -> None:
         raise error
 
-    return patched(dist, **dict.fromkeys([*filter(_COLLECTIVE.match, dir(dist)), *also], refuse))
+    return collectives_wrapped(refuse, *also)
 
 
 @contextlib.contextmanager
@@ -83,9 +92,7 @@ def acting_alone(group: Any) -> Iterator[None]:
             raise RuntimeError("it calls a collective on a process group of its own")
         return collective(*args, **kwargs)
 
-    names = filter(_COLLECTIVE.match, dir(dist))
-    guarded = {name: functools.partial(on_no_other, getattr(dist, name)) for name in names}
-    with patched(dist.group, WORLD=group), patched(dist, **guarded):
+    with patched(dist.group, WORLD=group), collectives_wrapped(on_no_other):
         yield
 
 

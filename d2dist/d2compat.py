@@ -120,11 +120,11 @@ def wrapping(owner: Any, name: str, wrapper: Callable) -> Iterator[None]:
         delattr(owner, name) if own is None else setattr(owner, name, own)
 
 
-def adding_to_data_time(stepper: Any, seconds: Callable[[], float]) -> AbstractContextManager:
-    """Have the trainer log `seconds()` more as its wait for each batch."""
+def correcting_data_time(stepper: Any, correct: Callable[[float], float]) -> AbstractContextManager:
+    """Have the trainer log `correct(the seconds that it measured)` as its wait for each batch."""
 
     def write(method: Callable, loss_dict: Any, data_time: float, *args: Any, **kwargs: Any) -> Any:
-        return method(loss_dict, data_time + seconds(), *args, **kwargs)
+        return method(loss_dict, correct(data_time), *args, **kwargs)
 
     return wrapping(stepper, "_write_metrics", write)
 

@@ -82,7 +82,7 @@ class Checkpointer(DetectionCheckpointer):
         models = {k: v for k, v in checkpointables.items() if isinstance(v, torch.nn.Module)}
         self._rank_state = RankState({"model": self.model, **models}, trainer)
         self._allow_changes = allow_changes
-        self._train_seed = train_seed
+        self.train_seed = train_seed
         self.writer = BackgroundWriter()
         self._point: ResumePoint | None = None
         self._will_begin = False  # as a run, and not as a script that converts a file
@@ -232,7 +232,7 @@ class Checkpointer(DetectionCheckpointer):
         if config and point and point.config and self._trainer.iter < self.start_iter:
             config = hidden_as_in(config, point.config)  # the new one has trained no step
         state = RunState(
-            *(self._train_seed, loader, ranks, schedulers, self.evaluated_at, config),
+            *(self.train_seed, loader, ranks, schedulers, self.evaluated_at, config),
             annotations=self._loader.annotations if self._loader else None,
             scores=self.scores,
             optimizer_settings=self._as_built,

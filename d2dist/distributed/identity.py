@@ -25,7 +25,7 @@ class LocalPlace:
     nnodes: int = 1
     device: torch.device | None = None
     fewest_cpus: int | None = None
-    node_names: Sequence[str] = ()
+    node_of_each_rank: Sequence[str] = ()
 
 
 launched: LocalPlace | None = None  # what the rendezvous found, inside a launch
@@ -84,9 +84,9 @@ def fewest_cpus() -> int | None:
     return _place().fewest_cpus
 
 
-def node_names() -> list[str]:
-    """The names of the run's nodes, or an empty list outside a launch."""
-    return list(_place().node_names)
+def node_of_each_rank() -> list[str]:
+    """The nodes' names in rank order, or an empty list outside a launch."""
+    return list(_place().node_of_each_rank)
 
 
 def _place() -> LocalPlace:

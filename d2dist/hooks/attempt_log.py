@@ -9,6 +9,7 @@ from typing import Any
 
 from detectron2.utils import comm
 
+from d2dist.cluster.stragglers import Stragglers
 from d2dist.distributed import identity
 from d2dist.errors import CheckpointError, StoppedEarly
 from d2dist.hooks.order import HookGroups
@@ -22,22 +23,27 @@ _SYNC_EVERY_S = 30  # for other nodes to see
 class AttemptLog:
     """Keeps this attempt's line in d2dist_attempts.jsonl. Only the main rank's writes anything."""
 
-    def __init__(self, trainer: Any, saver: PeriodicCheckpointer, hooks: HookGroups) -> None:
+    def __init__(
+        self, trainer: Any, saver: PeriodicCheckpointer, hooks: HookGroups, found: Stragglers
+    ) -> None:
+        self._found = found
         self._trainer, self._saver, self._evaluations = trainer, saver, hooks.evaluations
         folder, step = saver.checkpointer.folder, trainer.start_iter
         self._attempt = attempt = Attempt(step, step, step, trainer.max_iter, started=time.time())
         self._start, self._data_s, self._synced = time.perf_counter(), 0.0, 0.0
         self._line = AttemptLine(folder.path) if comm.is_main_process() else None
-        attempt.nodes = identity.node_names() or [socket.gethostname()]
-        attempt.ranks = comm.get_world_size()
+        attempt.nodes = list(dict.fromkeys(identity.node_of_each_rank())) or [socket.gethostname()]
+        attempt.ranks, attempt.seed = comm.get_world_size(), saver.checkpointer.train_seed
         attempt.best = next(({"metric": h.metric, "mode": h.mode} for h in hooks.best), None)
         if self._line and folder.job:
             attempt.job, attempt.restart = folder.job.listed_id(), folder.job.restarts
         self._write()
         lifecycle.on_failure = lambda text: self.end("failed", text)
 
-    def step_done(self) -> None:
-        self._attempt.end_step = self._trainer.iter + 1
+    def step_done(self, images_in_a_pass: int | None) -> None:
+        attempt, found = self._attempt, self._found
+        attempt.end_step, attempt.micro_batch_size = self._trainer.iter + 1, images_in_a_pass
+        attempt.slow_ranks, attempt.data_wait = found.slow_ranks, found.data_wait
         self._data_s += self._trainer.storage.latest().get("data_time", [0])[0]
         self._write()
 

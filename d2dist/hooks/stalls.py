@@ -48,6 +48,7 @@ class StallWatch(contextlib.ExitStack):
         self._is_stepping = self._loading = self._watches_workers = False
         self._waited = 0.0  # for the step or the batch, in ticks, so a suspended job counts none
         self._ahead_s: float | None = None  # the wait for the next batch, until a step logs it
+        self.data_s = 0.0  # this rank's whole wait for the latest step's batch
         self._worker_error: Exception | None = None
         self._interruption: _Interrupted | None = None
 
@@ -58,7 +59,7 @@ class StallWatch(contextlib.ExitStack):
         self._handle(processes.SHOW_STACK, self._interrupt)
         self.enter_context(d2compat.wrapping(self._trainer, "run_step", self._run_step))
         if isinstance(self._stepper, SimpleTrainer):
-            self.enter_context(d2compat.adding_to_data_time(self._stepper, self._take_wait))
+            self.enter_context(d2compat.correcting_data_time(self._stepper, self._whole_wait))
         done = threading.Event()
         self.callback(processes.in_background(lambda: self._watch(done)).join)
         self.callback(done.set)
@@ -82,9 +83,9 @@ class StallWatch(contextlib.ExitStack):
                 self._load_ahead(cast(Lookahead, batches))
                 self._ahead_s = time.perf_counter() - start
 
-    def _take_wait(self) -> float:
-        seconds, self._ahead_s = self._ahead_s or 0.0, None
-        return seconds
+    def _whole_wait(self, within_the_step_s: float) -> float:
+        self.data_s, self._ahead_s = within_the_step_s + (self._ahead_s or 0.0), None
+        return self.data_s
 
     def _can_look_ahead(self) -> bool:
         """A loader of another kind may call a collective, which a failed rank would not join."""

@@ -21,6 +21,7 @@ class UsefulShare(HookBase):
 
     def __init__(self, period: int = 20) -> None:
         self.pixels = 0, 0  # this rank's real and padded pixels in the current step
+        self.images_in_a_pass: int | None = None  # the most so far
         self.messages: Messages | None = None  # all ranks' pixels, if a step boundary has sent them
         self._period = period
         self._all_real = self._all_paid = 0
@@ -51,5 +52,6 @@ class UsefulShare(HookBase):
         # A trial and the validation loss run their passes under a storage of their own.
         is_step = model.training and get_event_storage() is self.trainer.storage
         if is_step and inputs and (shapes := image_shapes(inputs[0])) is not None:
+            self.images_in_a_pass = max(len(shapes), self.images_in_a_pass or 0)
             real = 0 if isinstance(inputs[0], DummyPass) else int(real_pixels(shapes))
             self.pixels = self.pixels[0] + real, self.pixels[1] + int(self._padding.pixels(shapes))

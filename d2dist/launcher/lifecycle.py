@@ -117,7 +117,7 @@ def _take_device(place: Placement, topology: Topology, backend: str) -> Abstract
             logger.warning(warning)
     local = nodes[node].index(place.rank), len(nodes[node]), list(nodes).index(node), len(nodes)
     return compat.patched(
-        identity, launched=LocalPlace(*local, device, topology.fewest_cpus, [*nodes])
+        identity, launched=LocalPlace(*local, device, topology.fewest_cpus, topology.nodes)
     )
 
 

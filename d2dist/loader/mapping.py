@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import pickle
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,11 +78,13 @@ class Report:
     # tried and refused: how many samples the mapper got, and for how many it gave None.
     tried: int = 0
     refused: int = 0
+    seconds: float = 0.0  # that the loading took
     generators: bytes = b""  # as the last sample left them, for a `collate_fn` to go on from
 
     def add(self, later: "Report") -> None:
         self.mismatch, self.generators = later.mismatch or self.mismatch, later.generators
         self.bad += later.bad
+        self.seconds += later.seconds
         self.tried, self.refused = self.tried + later.tried, self.refused + later.refused
 
 
@@ -97,7 +100,7 @@ class Steps(Dataset):
     reports_generators: bool = False
 
     def __getitem__(self, passes: list[list[Draw]]) -> tuple[list[Any], Report]:
-        batches, report = [], Report()
+        batches, report, start = [], Report(), time.perf_counter()
         with rng.preserved():
             for draws in passes:
                 samples = [self._first_accepted(each, report) for each in draws]
@@ -106,6 +109,7 @@ class Steps(Dataset):
                 batches.append(self.collate_fn(samples) if self.collate_fn else samples)
             if self.reports_generators:
                 report.generators = pickle.dumps(rng.capture())
+        report.seconds = time.perf_counter() - start
         return batches, report
 
     def has_failed(self, report: Report) -> bool:

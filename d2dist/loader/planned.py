@@ -64,6 +64,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
         self._is_settled = False  # true once a trainer has set that size, or loading has begun
         self._next_step: int | None = None  # None until a batch has been taken
         self._reports = _Reports()
+        self.mapping_seconds = 0.0  # what the latest batch cost the workers
         self._open: weakref.WeakSet[PlannedBatches] = weakref.WeakSet()
 
     @property
@@ -257,6 +258,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
     def _as_step(self, step: int, batches: list[Any], report: Report) -> Any:
         self.bad_samples.add(each._replace(step=step) for each in report.bad)
         self._reports.add(report, check_shapes=self.knows_shapes)
+        self.mapping_seconds = report.seconds
         if self._micro_batch_size is None:
             return batches[0]
         in_all, ranks = self.sampling.batch_size // self._micro_batch_size, self.sampling.ranks

@@ -69,6 +69,11 @@ def steps_per_epoch_of(loader: Any) -> int | None:
     return samples and max(1, samples // (size * ranks))
 
 
+def workers_of(loader: Any) -> int | None:
+    inner, _ = _data_loader_in(loader)
+    return None if inner is None else inner.num_workers
+
+
 def _data_loader_in(loader: Any) -> tuple[DataLoader | None, int]:
     """The DataLoader inside `loader`, if any, and how many of its items make one batch."""
     loader, size = loader.loader if isinstance(loader, StreamLoader) else loader, 1

@@ -5,6 +5,7 @@ import json
 import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 from d2dist.errors import CheckpointError
 
@@ -35,6 +36,11 @@ class Attempt:
     # The names of the scores that the latest evaluation gave.
     metrics: list[str] = field(default_factory=list)
     best: dict[str, str] | None = None  # the `metric` and `mode` of `train.best_checkpoint`
+    # Lines that release 0.2 wrote lack the rest.
+    seed: int | None = None  # the config on record hides one that comes from the environment
+    micro_batch_size: int | None = None  # the images in a pass, split or not
+    slow_ranks: list[dict[str, Any]] | None = None  # as last judged. None if it never was
+    data_wait: dict[str, Any] | None = None  # the `share` of the time, and `advice`, if it is long
 
 
 class AttemptLine:
@@ -68,9 +74,12 @@ class AttemptLine:
 def read_attempts(folder: Path) -> list[Attempt]:
     path, attempts = folder / NAME, []
     for line in path.read_bytes().splitlines() if path.exists() else []:
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # cut short by a kill
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # cut short, or damaged
             record = json.loads(line)
             if record["version"] > VERSION:
                 raise CheckpointError(f"{path} is from a later d2dist. Upgrade this one.")
-            attempts.append(Attempt(**{each.name: record[each.name] for each in fields(Attempt)}))
+            known = record.keys() & {each.name for each in fields(Attempt)}
+            attempt = Attempt(**{name: record[name] for name in known})
+            if 0 <= attempt.start_step <= attempt.end_step:
+                attempts.append(attempt)
     return attempts

@@ -1,0 +1,135 @@
+"""Finds the ranks that hold the others up, and a wait for data that they all share. No torch."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from d2dist.cluster.topology import spans
+from d2dist.errors import first_few
+
+# A finding must hold in each of this many periods in a row. It then stands while it holds in most.
+_PERIODS = 5
+_FEWEST_STEPS, _PERIOD_S = 6, 6  # of a period, unless the run is too short for that many seconds
+_SLOW = 1.2  # healthy GPUs of one model differ by several percent
+_SLOW_MAPPER = 1.5
+_DATA_SHARE = 0.2
+_NEGLIGIBLE_S = 0.005  # in a step. The scheduler alone can cost a rank that much
+
+
+class StepTimes(NamedTuple):
+    """What each rank measured in a step, in rank order. Zero is unknown."""
+
+    wall: np.ndarray  # seconds until it had ended the step, and loaded the next batch
+    computing: np.ndarray  # seconds in the passes, without the waits for other ranks
+    waiting: np.ndarray  # seconds that it waited for its batch
+    mapping: np.ndarray  # seconds that its workers spent on a batch
+    pixels: np.ndarray  # with their padding
+
+
+class Stragglers:
+    """Judges the latest periods of steps, and keeps its findings.
+
+    Args:
+        nodes: each rank's node, or None where that is not known.
+        steps: how many the attempt has to train.
+    """
+
+    def __init__(self, nodes: Sequence[str | None], steps: int) -> None:
+        self.slow_ranks: list[dict[str, Any]] | None = None  # None until enough steps have passed
+        self.data_wait: dict[str, Any] | None = None  # its `share` of the time
+        self._nodes, self._most_steps = nodes, steps // _PERIODS**2
+        self._periods: deque[StepTimes] = deque(maxlen=_PERIODS)  # each as its mean step
+        # Each period's mean step, by the maximum over the ranks. The last rank sets the pace.
+        self._maxima: deque[StepTimes] = deque(maxlen=_PERIODS)
+        self._steps: list[StepTimes] = []
+        self._seconds = 0.0
+
+    def add(self, step: StepTimes) -> bool:
+        """Returns whether the findings were made anew."""
+        self._steps.append(step)
+        self._seconds += step.wall.max()
+        is_long = self._seconds >= _PERIOD_S or len(self._steps) >= self._most_steps
+        if len(self._steps) < _FEWEST_STEPS or not is_long:
+            return False
+        steps = StepTimes(*np.array(self._steps).swapaxes(0, 1))
+        self._periods.append(StepTimes(*np.mean(steps, axis=1)))
+        self._maxima.append(StepTimes(*np.max(steps, axis=2).mean(axis=1)))
+        self._steps, self._seconds = [], 0.0
+        if len(self._periods) < _PERIODS:
+            return False
+        periods = StepTimes(*np.array(self._periods).swapaxes(0, 1))
+        self.slow_ranks = self._slow_ranks(periods)
+        self.data_wait = self._data_wait(periods)
+        return True
+
+    def _slow_ranks(self, periods: StepTimes) -> list[dict[str, Any]]:
+        if not periods.computing.all():
+            return []
+        usual = StepTimes(*map(_usual, periods))
+        # Larger images excuse a rank. Smaller ones do not accuse it, since a pass has a fixed cost.
+        size = np.maximum(1, periods.pixels / np.maximum(1, usual.pixels))
+        computing = np.maximum(0, periods.computing / size - usual.computing)
+        # Among equal loaders that cannot keep up, the barely slowest one does all the waiting,
+        # since the others load ahead meanwhile. So a wait counts only if the mapper is slow too.
+        maps_slowly = periods.mapping / size > _SLOW_MAPPER * usual.mapping
+        loading = np.maximum(0, periods.waiting / size - usual.waiting) * maps_slowly
+        ratios = 1 + (computing + loading) / (usual.computing + usual.waiting)
+        is_slow = (ratios > _SLOW) & (computing + loading > _NEGLIGIBLE_S)
+        named = {each["rank"] for each in self.slow_ranks or ()}
+        return [
+            {
+                "rank": rank,
+                "node": self._nodes[rank],
+                "ratio": round(float(np.median(ratios[:, rank])), 2),
+                "cause": "loading" if (loading - computing)[:, rank].sum() > 0 else "computing",
+            }
+            for rank in is_slow.any(axis=0).nonzero()[0].tolist()
+            if _holds(is_slow[:, rank], held=rank in named)
+        ]
+
+    def _data_wait(self, periods: StepTimes) -> dict[str, Any] | None:
+        """The wait of a rank that is slow in loading is left out, as a finding of its own."""
+        maxima = StepTimes(*np.transpose(self._maxima))
+        waits, wall = maxima.waiting, maxima.wall
+        if loading := [
+            each["rank"] for each in self.slow_ranks or () if each["cause"] == "loading"
+        ]:
+            waits = np.delete(periods.waiting, loading, axis=1).max(axis=1)
+        is_long = (waits > _DATA_SHARE * wall) & (waits > _NEGLIGIBLE_S)
+        if not _holds(is_long, held=self.data_wait is not None):
+            return None
+        return {"share": round(min(1.0, float(waits.sum() / wall.sum())), 2)}
+
+
+def describe_slow_ranks(slow_ranks: list[dict[str, Any]]) -> str:
+    by_place: dict[tuple[str | None, str], list[dict[str, Any]]] = {}
+    for each in slow_ranks:
+        by_place.setdefault((each["node"], each["cause"]), []).append(each)
+    sentences = []
+    for (node, cause), found in by_place.items():
+        ranks, ratio = spans(each["rank"] for each in found), max(each["ratio"] for each in found)
+        who = f"Ranks {ranks}" if found[1:] else f"Rank {ranks}"
+        takes = "are slow in {}: they take up to" if found[1:] else "is slow in {}: it takes"
+        sentences.append(
+            f"{who}{f' ({node})' if node else ''} {takes.format(cause)} {ratio:.1f}x as long as "
+            f"the others for a step."
+        )
+    nodes = ",".join(dict.fromkeys(node for node, _ in by_place if node))
+    advice = f" All ranks wait for that. Submit with --exclude={nodes}" if nodes else ""
+    return first_few(sentences, 8, " ") + advice
+
+
+def describe_data_wait(wait: dict[str, Any]) -> str:
+    return f"Training waits for data {wait['share']:.0%} of the time. {wait['advice']}"
+
+
+def _usual(values: np.ndarray) -> np.ndarray:
+    """The lower median over the ranks, which is a healthy rank's if half of them are."""
+    middle = (values.shape[1] - 1) // 2
+    return np.sort(values, axis=1)[:, middle : middle + 1]
+
+
+def _holds(in_each_period: np.ndarray, *, held: bool) -> bool:
+    return bool(in_each_period.mean() > 0.5 if held else in_each_period.all())

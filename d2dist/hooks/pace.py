@@ -1,0 +1,90 @@
+"""What the ranks tell each other of their speed in each step, and the log's lines about it."""
+
+import contextlib
+import logging
+import socket
+import time
+from typing import Any
+
+from detectron2.utils import comm
+from torch import nn
+
+from d2dist import d2compat
+from d2dist.cluster.stragglers import StepTimes, Stragglers, describe_data_wait, describe_slow_ranks
+from d2dist.distributed import identity
+from d2dist.distributed.step_message import Messages
+from d2dist.loader.planned import PlannedLoader
+from d2dist.loader.unplanned import workers_of
+from d2dist.training.pass_timer import PassTimer
+
+logger = logging.getLogger(__name__)
+
+_TIMES = "wall_us", "computing_us", "waiting_us", "mapping_us"
+
+
+class PaceWatch(contextlib.ExitStack):
+    """Times this rank's steps until it is closed. The main rank judges all ranks' times."""
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__()
+        self._trainer, self._began = trainer, time.perf_counter()
+        ranks, model = comm.get_world_size(), getattr(trainer, "model", None)
+        is_timed = ranks > 1 and isinstance(model, nn.Module)
+        self._timer = self.enter_context(PassTimer(trainer.model)) if is_timed else None
+        here = socket.gethostname() if identity.get_nnodes() == 1 else None
+        nodes: Any = identity.node_of_each_rank() or [here] * ranks
+        self.findings = Stragglers(nodes, trainer.max_iter - trainer.start_iter)
+
+    def begin_step(self) -> None:
+        self._began = time.perf_counter()
+        if self._timer:
+            self._timer.take()  # a hook's own passes are no part of a step
+
+    def report(self, waited_s: float) -> dict[str, int]:
+        """This rank's fields for the step's message."""
+        if isinstance(loader := self._loader, PlannedLoader):
+            mapping_s = loader.mapping_seconds
+        else:  # the time in another loader's workers cannot be seen
+            mapping_s = waited_s * (workers_of(loader) == 0)
+        computing_s = self._timer.take() if self._timer else 0
+        seconds = time.perf_counter() - self._began, computing_s, waited_s, mapping_s
+        return {name: int(1e6 * each) for name, each in zip(_TIMES, seconds, strict=True)}
+
+    def judge(self, ranks: Messages) -> None:
+        if not comm.is_main_process():
+            return
+        found = self.findings
+        slow, waited = _names(found.slow_ranks), found.data_wait
+        if not found.add(
+            StepTimes._make([*(ranks[k] / 1e6 for k in _TIMES), ranks["padded_pixels"]])
+        ):
+            return
+        if _names(found.slow_ranks) - slow:
+            logger.warning(describe_slow_ranks(found.slow_ranks or []))
+        elif slow and not found.slow_ranks:
+            logger.info("All ranks keep pace again.")
+        if found.data_wait:
+            found.data_wait["advice"] = self._advice()
+            if not waited:
+                logger.warning(describe_data_wait(found.data_wait))
+
+    @property
+    def _loader(self) -> Any:
+        return getattr(self._trainer, "data_loader", None)
+
+    def _advice(self) -> str:
+        loader, cpus = self._loader, identity.fewest_cpus()
+        is_planned = isinstance(loader, PlannedLoader)
+        workers = loader.loader_options["num_workers"] if is_planned else workers_of(loader)
+        is_yacs = d2compat.stepper_of(self._trainer) is not self._trainer
+        key = "DATALOADER.NUM_WORKERS" if is_yacs else "dataloader.train.num_workers"
+        advice = f"Raise {key}" if workers is None else f"Raise {key}, which is {workers}"
+        if cpus is not None and cpus <= (workers or 0) + 1:
+            return (
+                f"{advice}, and --cpus-per-task with it: a rank has {cpus} CPU{'s' * (cpus > 1)}."
+            )
+        return f"{advice}."
+
+
+def _names(slow_ranks: list[dict[str, Any]] | None) -> set[tuple[int, str]]:
+    return {(each["rank"], each["cause"]) for each in slow_ranks or ()}

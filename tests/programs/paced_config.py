@@ -1,0 +1,79 @@
+"""A config whose model and mapper only sleep, for as long as overrides tell each rank to."""
+
+import time
+
+import torch
+import torch.distributed as dist
+from detectron2.config import LazyCall as L
+from detectron2.data import build_detection_train_loader
+from detectron2.engine import HookBase
+from detectron2.solver import get_default_optimizer_params
+from detectron2.utils import comm
+from fvcore.common.param_scheduler import LinearParamScheduler
+
+
+def own(by_rank):
+    return by_rank[comm.get_rank() % len(by_rank)]
+
+
+class Sleeping(torch.nn.Module):
+    """`forward_s` is for an image of 32 x 32."""
+
+    def __init__(self, forward_s, backward_s, has_collective):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.register_buffer("for_ddp_to_broadcast", torch.zeros(1))
+        self.forward_s, self.backward_s = own(forward_s), own(backward_s)
+        self.has_collective = has_collective
+
+    def forward(self, batch):
+        time.sleep(self.forward_s * sum(each["image"].numel() for each in batch) / 32**2)
+        if self.has_collective:
+            dist.all_reduce(torch.zeros(1))
+        (loss := self.weight.square()).register_hook(lambda _: time.sleep(self.backward_s))
+        return {"loss": loss}
+
+
+class Mapper:
+    def __init__(self, seconds, width):
+        self.seconds, self.width = own(seconds), own(width)
+
+    def __call__(self, record):
+        time.sleep(self.seconds)
+        return {**record, "image": torch.zeros(1, 32, self.width)}
+
+
+class Pause(HookBase):
+    def __init__(self, seconds):
+        self.seconds = own(seconds)
+
+    def after_step(self):
+        time.sleep(self.seconds)
+
+
+def records():
+    return [{"height": 32, "width": 32}] * 40
+
+
+model = L(Sleeping)(forward_s=[0.015], backward_s=[0], has_collective=False)
+optimizer = L(torch.optim.SGD)(params=L(get_default_optimizer_params)(), lr=0.01)
+lr_multiplier = L(LinearParamScheduler)(start_value=1, end_value=1)
+dataloader = dict(
+    train=L(build_detection_train_loader)(
+        dataset=L(records)(),
+        mapper=L(Mapper)(seconds=[0], width=[32]),
+        total_batch_size=2,
+        num_workers=1,
+    )
+)
+train = dict(
+    output_dir="out",
+    max_iter=36,
+    eval_period=0,
+    log_period=20,
+    checkpointer=dict(period=100),
+    device="cpu",
+    seed=0,
+    hooks=[L(Pause)(seconds=[0])],
+    ddp=dict(broadcast_buffers=True),
+)
