@@ -109,6 +109,11 @@ def first_few(items: Sequence, most: int = 4, separator: str = ", ") -> str:
     return separator.join(map(str, items[:most])) + more
 
 
+def printable(text: object) -> str:
+    """`text` on one line, with escapes for what would move a terminal's cursor or fail to print."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
 def is_int(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 

@@ -66,7 +66,7 @@ def find_resume_point(
             check(point)
         elif folder.is_used():
             logger.warning(
-                f"This run starts from step 0, but {folder.path} holds an earlier one's results. "
+                f"This run starts at iteration 0, but {folder.path} holds an earlier run's files. "
                 f"They will move to previous-N/ there when training begins."
                 + (" To continue that run, end this one now and add --resume." * (not resume))
             )

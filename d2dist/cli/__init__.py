@@ -10,6 +10,7 @@ from d2dist import __version__, signals
 from d2dist.errors import D2DistError, explain_missing_detectron2, show_error, was_announced
 
 _SUMMARY = "SLURM launch, planned batches and exact resume for detectron2."
+_MORE = "`d2dist COMMAND --help` shows a command's arguments, and an example."
 COMMANDS = {
     "train": "train or evaluate a LazyConfig, under srun or on this machine",
     "eval": "score checkpoints, from a run's folder alone",
@@ -17,14 +18,14 @@ COMMANDS = {
     "export": "write a run's scored weights alone, for stock detectron2",
     "plan": "show what planned batches would save on a config",
     "doctor": "check a config before the queue, or the nodes and network of a launch",
-    "status": "show how a run is doing, from its output folder",
+    "status": "show how a run is doing, or compare the runs of a sweep",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand, and return the exit status."""
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser("d2dist", description=_SUMMARY)
+    parser = argparse.ArgumentParser("d2dist", description=_SUMMARY, epilog=_MORE)
     parser.add_argument("--version", action="version", version=f"d2dist {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from tabulate import tabulate
 
-from d2dist.cli import launching
+from d2dist.cli import arguments, launching
 from d2dist.cluster.topology import spans
 from d2dist.config.loading import find_config
 from d2dist.config.preview import Preview, peek
@@ -19,13 +19,21 @@ from d2dist.errors import ConfigError, LaunchError
 from d2dist.reports.cluster_checks import check_cluster
 from d2dist.reports.config_checks import check_config
 
+_EXAMPLES = (
+    "d2dist doctor --config-file their_config.py",
+    "srun --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 d2dist doctor --network-only",
+)
 _COLUMNS = ["group", "backend", "ranks", "latency, ms", "MB/s"]
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = launching.parser("d2dist doctor", __doc__)
+    parser = arguments.parser_for("doctor", __doc__, *_EXAMPLES)
+    arguments.add_config(parser)
     parser.add_argument("--network-only", action="store_true", help="do not try the config")
-    args = parser.parse_args(argv)
+    for flag in ("--resume", "--eval-only"):  # so that a training's command line can be pasted
+        parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
+    arguments.add_launch_flags(parser)
+    args = parser.parse_intermixed_args(argv)
     if args.config_file:
         args.config_file = find_config(args.config_file)
     try:

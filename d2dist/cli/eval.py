@@ -13,7 +13,7 @@ from typing import Any
 from tabulate import tabulate
 
 from d2dist.checkpoint.trained import Trained, checkpoint_at
-from d2dist.cli import launching
+from d2dist.cli import arguments, launching
 from d2dist.config.preview import Preview
 from d2dist.distributed.identity import get_rank
 from d2dist.reports.status import headline_scores
@@ -22,9 +22,10 @@ from d2dist.run.evaluate import evaluate_checkpoints, preview_for
 
 def main(argv: Sequence[str]) -> None:
     example = "d2dist eval output/run output/run/model_00*.pth dataloader.test.num_workers=2"
-    parser = launching.parser_for_a_checkpoint("d2dist eval", __doc__, example)
+    parser = arguments.parser_for("eval", __doc__, example)
+    arguments.add_flags_for_a_checkpoint(parser)
     parser.add_argument(
-        "words", nargs="+", metavar="PATH", help=f"{launching.PATH_HELP}. KEY=VALUE is an override"
+        "words", nargs="+", metavar="PATH", help=f"{arguments.PATH_HELP}. KEY=VALUE is an override"
     )
     parser.add_argument("--json", action="store_true", help="print all scores, and nothing else")
     parser.add_argument("--resume", action="store_true", help="a stopped evaluation always goes on")
@@ -51,7 +52,7 @@ def _run_rank(
 
 
 def table(rows: list[dict[str, Any]]) -> str:
-    names = headline_scores({"scores": {k: v for each in rows for k, v in each["scores"].items()}})
+    names = headline_scores(name for each in rows for name in each["scores"])
     cells = [
         [launching.shown(each["checkpoint"]), each["iteration"], *map(each["scores"].get, names)]
         for each in rows

@@ -1,19 +1,18 @@
 """Write the weights that were scored, alone, in a file that detectron2's own checkpointer loads."""
 
-import argparse
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from d2dist.checkpoint.trained import checkpoint_at, export
-from d2dist.cli.launching import PATH_HELP, shown
+from d2dist.cli.arguments import PATH_HELP, parser_for
+from d2dist.cli.launching import shown
 
 
 def main(argv: Sequence[str]) -> None:
-    example = "Example: d2dist export output/run --output detector.pth"
-    parser = argparse.ArgumentParser("d2dist export", description=__doc__, epilog=example)
+    parser = parser_for("export", __doc__, "d2dist export output/run --output detector.pth")
     parser.add_argument("path", metavar="PATH", help=PATH_HELP)
-    parser.add_argument("--output", required=True, type=Path, metavar="FILE")
+    parser.add_argument("--output", required=True, type=Path, metavar="FILE", help="a .pth file")
     args = parser.parse_args(argv)
     source = checkpoint_at(args.path)
     if int(os.environ.get("SLURM_PROCID", 0)) == 0:  # under srun, one task is enough

@@ -1,4 +1,4 @@
-"""What the commands have in common: their flags, and a launch by a config's keys."""
+"""What the commands that start ranks have in common: their paths, and a launch by a config."""
 
 import argparse
 import os
@@ -7,33 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from detectron2.engine import default_argument_parser
-
 from d2dist.cluster.flags import Flags
 from d2dist.config.loading import find_config
 from d2dist.config.preview import Preview
 from d2dist.launcher.launch import launch_with
-
-PATH_HELP = "a checkpoint, or a run's folder for its best, else final, else newest one"
-
-
-def parser(prog: str, description: str | None) -> argparse.ArgumentParser:
-    made = default_argument_parser(
-        epilog=f"Examples:\n  srun {prog} --config-file their_config.py\n"
-        f"  {prog} --config-file demo --num-gpus 2 train.max_iter=100"
-    )
-    made.prog, made.description = prog, description
-    return made
-
-
-def parser_for_a_checkpoint(
-    prog: str, description: str | None, example: str
-) -> argparse.ArgumentParser:
-    made = argparse.ArgumentParser(prog, description=description, epilog=f"Example: {example}")
-    made.add_argument("--config-file", metavar="FILE", help="for a checkpoint that holds no config")
-    made.add_argument("--num-gpus", type=int, default=1, metavar="N", help="ranks, outside srun")
-    made.set_defaults(num_machines=1, machine_rank=0, dist_url=None)
-    return made
 
 
 def parse_with_overrides(

@@ -1,6 +1,5 @@
 """Compare stock's steps with each micro-batch size and the window. It needs no GPU or cluster."""
 
-import argparse
 import contextlib
 import dataclasses
 import sys
@@ -10,22 +9,23 @@ from collections.abc import Sequence
 import numpy as np
 from tabulate import tabulate
 
+from d2dist.cli import arguments
 from d2dist.config.loading import find_config, load_config
 from d2dist.reports.forecast import Forecast, Schedule, forecast
 from d2dist.reports.measurement import measure
-from d2dist.reports.plots import draw_steps
+from d2dist.reports.steps_plot import draw_steps
 from d2dist.run.build import build_run
 from d2dist.speedups.trial import Result
 from d2dist.training.tuning import describe
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser("d2dist plan", description=__doc__)
-    parser.add_argument("--config-file", default="", metavar="FILE")
+    example = "d2dist plan --config-file their_config.py --ranks 8 --plot steps.png"
+    parser = arguments.parser_for("plan", __doc__, example)
+    arguments.add_config(parser)
     parser.add_argument("--ranks", type=int, default=1, help="how many GPUs the run would have")
     parser.add_argument("--plot", metavar="FILE", help="draw a few steps into a .png, .svg or .pdf")
     parser.add_argument("--measure", action="store_true", help="run the trial on train.device")
-    parser.add_argument("opts", nargs="*", metavar="key=value", help="config overrides")
     args = parser.parse_intermixed_args(argv)
     with contextlib.redirect_stdout(sys.stderr):  # datasets talk while they load
         cfg = load_config(find_config(args.config_file), args.opts)

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from d2dist.checkpoint.trained import Trained, checkpoint_at
-from d2dist.cli import launching
+from d2dist.cli import arguments, launching
 from d2dist.config.preview import Preview
 from d2dist.distributed.identity import get_rank
 from d2dist.errors import ConfigError, DataError
@@ -18,12 +18,13 @@ from d2dist.run.evaluate import predict, preview_for
 
 def main(argv: Sequence[str]) -> None:
     example = "d2dist predict output/run photos/ --output predictions --draw"
-    parser = launching.parser_for_a_checkpoint("d2dist predict", __doc__, example)
-    parser.add_argument("path", metavar="PATH", help=launching.PATH_HELP)
+    parser = arguments.parser_for("predict", __doc__, example)
+    arguments.add_flags_for_a_checkpoint(parser)
+    parser.add_argument("path", metavar="PATH", help=arguments.PATH_HELP)
     parser.add_argument(
         "words", nargs="+", metavar="IMAGES", help="files and folders. KEY=VALUE is an override"
     )
-    parser.add_argument("--output", required=True, metavar="DIR")
+    parser.add_argument("--output", required=True, metavar="DIR", help="the folder for the results")
     parser.add_argument(
         "--draw", action="store_true", help=f"also draw each image into DIR/{DRAWN}"
     )

@@ -1,72 +1,41 @@
-"""Show how a run is doing, from its output folder. It changes nothing there."""
+"""Show how a run is doing, or compare several. It changes nothing in their folders."""
 
-import argparse
 import contextlib
 import json
 from collections.abc import Sequence
-from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
 
-from tabulate import tabulate
-
-from d2dist.errors import first_few
-from d2dist.output_dir.metrics import read_curves
-from d2dist.reports.plots import draw_progress
-from d2dist.reports.status import headline_scores, summarise
-
-_ACTIVITIES = {"data": "waiting for data"}
+from d2dist.cli import run_report, sweep_report
+from d2dist.cli.arguments import parser_for
+from d2dist.reports.comparison import compare
+from d2dist.reports.curve_plots import draw_groups, draw_progress
+from d2dist.reports.queue import Queue
+from d2dist.reports.status import RunFiles, summarise
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser("d2dist status", description=__doc__)
-    parser.add_argument("folder", type=Path, metavar="FOLDER", help="the run's train.output_dir")
+    examples = "d2dist status output/run", "d2dist status sweep/* --plot sweep.png"
+    parser = parser_for("status", __doc__, *examples)
+    parser.add_argument(
+        "folders", nargs="+", type=Path, metavar="FOLDER", help="a run's train.output_dir"
+    )
     parser.add_argument("--json", action="store_true", help="print all of it, for scripts")
-    parser.add_argument("--plot", metavar="FILE", help="draw the loss and the scores")
-    args = parser.parse_args(argv)
-    curves = read_curves(args.folder)
-    run = summarise(args.folder, curves)
+    parser.add_argument("--plot", metavar="FILE", help="draw the curves into a .png, .svg or .pdf")
+    args = parser.parse_intermixed_args(argv)
+    if args.folders[1:]:
+        sweep = compare(args.folders)
+        _print(json.dumps(sweep, indent=1) if args.json else sweep_report.report(sweep))
+        if args.plot:
+            metric = sweep_report.main_metric(sweep["runs"])
+            draw_groups(sweep_report.named_groups(sweep), metric, args.plot)
+    else:
+        files = RunFiles.read(args.folders[0])
+        run = summarise(files, Queue([files.unfinished_job]))
+        _print(json.dumps(run, indent=1) if args.json else run_report.report(run))
+        if args.plot:
+            draw_progress(run, files.folder, args.plot)
+
+
+def _print(text: str) -> None:
     with contextlib.suppress(BrokenPipeError):  # as under `| head`
-        print(json.dumps(run, indent=1) if args.json else report(run), flush=True)
-    if args.plot:
-        draw_progress(run, curves, args.plot)
-
-
-def report(run: dict[str, Any]) -> str:
-    progress = f"{run['steps']} of {run['max_iter']}" if run["max_iter"] else str(run["steps"])
-    facts = [f"{progress} steps"]
-    if run["epoch"] is not None:
-        facts.append(f"epoch {run['epoch']:.1f}")
-    if run["seconds_left"] is not None:
-        facts.append(f"{_duration(run['seconds_left'])} of training left")
-    job = f" (job {run['job']})" if run["job"] else ""
-    parts = [f"{run['state']}{job}: {', '.join(facts)}, {run['steps_lost']} steps lost"]
-    if run["attempts"]:
-        parts.append(tabulate([_row(*each) for each in enumerate(run["attempts"], 1)], "keys"))
-    if total := sum(run["seconds"].values()):
-        spent = (f"{_ACTIVITIES.get(k, k)} {v / total:.0%}" for k, v in run["seconds"].items())
-        parts.append(f"time: {_duration(total)}, of which {', '.join(spent)}")
-    if names := headline_scores(run):
-        rows = [[name, *run["scores"][name].values()] for name in names]
-        columns = ["score", "latest", "at iteration", "best", "at iteration"]
-        parts.append(tabulate(rows, columns, floatfmt=".4g"))
-    code = [f"code: commit {run['commit'][:12]}"] if run["commit"] else []
-    for each in run["code_changes"]:
-        code.append(f"code changed after {each['step']} steps: {first_few(each['files'], 8)}")
-    return "\n\n".join(filter(None, [*parts, "\n".join(code)]))
-
-
-def _row(number: int, attempt: dict[str, Any]) -> dict[str, Any]:
-    started, reason = attempt["started"], attempt["reason"]
-    return {
-        "attempt": number,
-        "started": started and f"{datetime.fromtimestamp(started):%m/%d %H:%M:%S}",
-        "nodes": ",".join(attempt["nodes"]),
-        "steps": f"{attempt['start_step']}-{attempt['end_step']}",
-        "lost": attempt["steps_lost"],
-        "end": attempt["state"] + (f": {reason[:100]}" if reason else ""),
-    }
-
-
-def _duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+        print(text, flush=True)

@@ -1,5 +1,6 @@
 """What differs between two configs' values, and whether that affects the training."""
 
+import functools
 import hashlib
 import json
 import re
@@ -57,16 +58,18 @@ class Change:
     @property
     def affects_training(self) -> bool:
         """False for paths, tokens, workers, periods and the keys that only an evaluation reads."""
-        key = self.key.lower()
         if from_environment := [each for each in (self.old, self.new) if _is_hidden(each)]:
             return any(each["digest"] for each in from_environment)
         if self.key in _INITIAL_WEIGHTS:  # they may have moved, or be left out on a resume
             is_given = isinstance(self.new, str) and self.new != ""
             return is_given and _name(self.old) != _name(self.new)
-        if self.is_a_path_or_a_token:
-            return False
+        return self.may_affect_training and not self.is_a_path_or_a_token
+
+    @property
+    def may_affect_training(self) -> bool:
+        """What the key alone says, whatever its values are."""
         for affects, patterns in _AFFECTS_TRAINING:
-            if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
+            if any(fnmatchcase(self.key.lower(), pattern) for pattern in patterns.split()):
                 return affects
         return True
 
@@ -80,10 +83,9 @@ class Change:
     def is_a_path_or_a_token(self) -> bool:
         """Such a value says how to reach something, and may differ from attempt to attempt."""
         texts = [each for each in (self.old, self.new) if isinstance(each, str)]
-        name = self.key.lower().rpartition(".")[2]
-        names_a_path = name.rpartition("_")[2] in _LAST_WORDS_OF_PATHS
-        names_a_token = any(fnmatchcase(name, each) for each in _KEYS_OF_CREDENTIALS.split())
-        return bool(texts) and (names_a_path or names_a_token or all(map(_is_a_path, texts)))
+        names_a_path = re.split(r"[._]", self.key.lower())[-1] in _LAST_WORDS_OF_PATHS
+        is_named = names_a_path or _names_a_token(self.key)
+        return bool(texts) and (is_named or all(map(_is_a_path, texts)))
 
     @property
     def is_in_optimizer(self) -> bool:
@@ -111,6 +113,12 @@ def hidden(key: str, value: Any, variables: Iterable[str]) -> dict[str, Any]:
     decides = not may_change and Change(key, UNSET, value).affects_training
     source = ", ".join(f"${{oc.env:{name}}}" for name in names)
     return {"object": source, "digest": _digest(key, value) if decides else None}
+
+
+def comparable(key: str, value: Any) -> Any:
+    """A value as it is compared between runs, and shown. A token is neither."""
+    is_a_token = isinstance(value, str) and _names_a_token(key)
+    return {"object": "a token"} if is_a_token else _wherever_defined(value)
 
 
 def hidden_as_in(now: Values, old: Values) -> Values:
@@ -146,6 +154,12 @@ def require_same_training(why_it_ends: str, changes: list[Change]) -> None:
 
 def _name(path: Any) -> str:
     return str(path).rpartition("/")[2]
+
+
+@functools.cache
+def _names_a_token(key: str) -> bool:
+    name = key.lower().rpartition(".")[2]
+    return any(fnmatchcase(name, each) for each in _KEYS_OF_CREDENTIALS.split())
 
 
 def _is_a_path(text: str) -> bool:

@@ -5,11 +5,15 @@ import json
 import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from d2dist.errors import ConfigError
 
 Curves = dict[str, list[tuple[int, float]]]
+
+_IN_NUMBERS = b"0123456789.e+-"
 
 
 def usual_mode(metric: str) -> str:
@@ -20,15 +24,20 @@ def usual_mode(metric: str) -> str:
     return "min" if {"loss", "losses"} & {word.lower() for word in words} else "max"
 
 
-def read_curves(folder: Path) -> Curves:
-    """Each finite number in metrics.json, by iteration."""
+def read_curves(
+    folder: Path, is_wanted: Callable[[str], bool] | None = None, points: int = 1
+) -> Curves:
+    """The numbers in metrics.json, by name and iteration. One that is not finite is NaN.
+
+    With `is_wanted`, only the curves that it accepts are whole. The others keep their last point,
+    and about `points` more.
+    """
+    text = contents_of(folder / "metrics.json")
     curves: dict[str, dict[int, float]] = defaultdict(dict)
-    for line in contents_of(folder / "metrics.json").splitlines():
-        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # cut short
-            iteration = (record := json.loads(line)).pop("iteration")
-            for name, value in record.items():
-                if math.isfinite(value):
-                    curves[name][iteration] = value
+    for line in _lines_for(text, is_wanted, points) if is_wanted else text.split(b"\n"):
+        iteration = (record := _parsed(line)).pop("iteration", 0)
+        for name, value in record.items():
+            curves[name][iteration] = value if math.isfinite(value) else math.nan
     return {name: sorted(points.items()) for name, points in curves.items()}
 
 
@@ -40,3 +49,25 @@ def contents_of(path: Path) -> bytes:
         return b""
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _lines_for(text: bytes, is_wanted: Callable[[str], bool], points: int) -> list[bytes]:
+    """The lines that hold a wanted name, the last line of each other kind, and an even sample.
+
+    A long run has thousands of lines with the same names, and parsing them all would take most of
+    the time of `d2dist status`. Without their numbers, such lines are equal.
+    """
+    lines, kinds = text.split(b"\n"), text.translate(None, _IN_NUMBERS).split(b"\n")
+    last = {kind: number for number, kind in enumerate(kinds)}
+    wanted = {kind for kind, n in last.items() if any(map(is_wanted, _parsed(lines[n])))}
+    numbers = {*last.values(), *(number for number, kind in enumerate(kinds) if kind in wanted)}
+    numbers.update(range(0, len(lines), max(1, len(lines) // points)))
+    return [lines[number] for number in sorted(numbers)]
+
+
+def _parsed(line: bytes) -> dict[str, Any]:
+    """Empty if a kill has cut the line short, or if it is another program's."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        if type((record := json.loads(line))["iteration"]) is int:
+            return {name: v for name, v in record.items() if isinstance(v, int | float)}
+    return {}

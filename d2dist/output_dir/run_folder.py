@@ -297,7 +297,7 @@ class RunFolder:
         left = [each for each in commands.commands_of(job, beside) if not each.is_finished]
         if len({each.restart for each in left if each.restart < now.restart}) > 1:
             raise CheckpointError(
-                f"Each attempt of this job has started from step 0 in a new folder, the last in "
+                f"Each attempt of this job has started from scratch in a new folder, the last in "
                 f"{left[-1].folder}. Give a train.output_dir that is the same in every attempt."
             )
 

@@ -1,43 +1,81 @@
-"""What an output folder and SLURM say of a run. It imports no torch."""
+"""What an output folder and SLURM say of a run. It imports no torch, and reads no checkpoint."""
 
-import contextlib
+import math
 import os
 import re
 import time
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from d2dist.cluster import scontrol
-from d2dist.cluster.job import Status
-from d2dist.errors import ConfigError, LaunchError
+from d2dist.config.changes import Values
+from d2dist.errors import ConfigError
 from d2dist.output_dir import lock
 from d2dist.output_dir.attempts import Attempt, read_attempts
-from d2dist.output_dir.metrics import Curves, contents_of, usual_mode
+from d2dist.output_dir.metrics import Curves, contents_of, read_curves, usual_mode
 from d2dist.output_dir.record import Record
+from d2dist.reports.queue import Queue
 
 VERSION = 1
 
-_SCONTROL_S = 1
 _SILENT_FOR_S = 1800
 _OF_TRAINING = ("rpn/", "roi_head/", "fast_rcnn/", "mask_rcnn/", "retinanet/")
 _MOST_SCORES = 6
 
 
-def summarise(folder: Path, curves: Curves) -> dict[str, Any]:
-    """What `d2dist status --json` prints. docs/fine-tuning.md describes it."""
-    attempts = read_attempts(folder) or _unrecorded_attempt(folder, curves)
-    record = Record.read(folder)
-    state, job = _state(folder, attempts, record)
+@dataclass
+class RunFiles:
+    """What a run's folder holds. Among the `curves`, only those of scores are whole."""
+
+    folder: Path
+    record: Record
+    attempts: list[Attempt]
+    curves: Curves
+    is_locked: bool
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunFiles":
+        is_locked, attempts = lock.is_held(folder), read_attempts(folder)
+        named = set(_named_scores(attempts))
+        curves = read_curves(folder, lambda name: name in named or _looks_like_a_score(name))
+        attempts = attempts or _unrecorded_attempt(folder, curves)
+        return cls(folder, Record.read(folder), attempts, curves, is_locked)
+
+    @property
+    def config(self) -> Values:
+        """That of the latest step, or the one that the first step will have. Empty if unknown."""
+        untrained = (each.untrained_config for each in self.record.commands[-1:])
+        return self.record.config or next(untrained, None) or {}
+
+    @property
+    def job(self) -> str | None:
+        jobs = [each.job.rpartition("/")[2] for each in self.record.commands[-1:] if each.job]
+        return next((each.job for each in self.attempts[-1:] if each.job), next(iter(jobs), None))
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.attempts) and self.attempts[-1].state == "finished" and not self.is_locked
+
+    @property
+    def unfinished_job(self) -> str | None:
+        return None if self.is_finished else self.job
+
+
+def summarise(files: RunFiles, queue: Queue) -> dict[str, Any]:
+    """What `d2dist status --json` prints for one folder. docs/status.md describes it."""
+    attempts, curves = files.attempts, files.curves
+    state, job = _state(files, queue)
     if not attempts and state not in ("running", "queued"):
         raise ConfigError(
-            f"{folder} holds no run that has begun to train. Give a train.output_dir."
+            f"{files.folder} holds no run that has begun to train. Give a train.output_dir."
         )
     for each in attempts:
         is_live = each is attempts[-1] and state == "running" and not job.get("is_starting")
         if each.state == "running" and not is_live:
             each.state, each.reason = "failed", each.reason or "killed, or its node was lost"
     last = attempts[-1] if attempts else Attempt(0, 0)
+    judged = next((each for each in reversed(attempts) if each.slow_ranks is not None), last)
     lost = [_lost(*pair) for pair in zip(attempts, [*attempts[1:], None], strict=False)]
     kinds = dict.fromkeys(kind for each in attempts for kind in each.seconds)
     return {
@@ -46,22 +84,30 @@ def summarise(folder: Path, curves: Curves) -> dict[str, Any]:
         "job": job.get("id"),
         "steps": last.end_step,
         "max_iter": last.max_iter,
-        "epoch": curves["epoch"][-1][1] if "epoch" in curves else None,
+        "epoch": _last(curves, "epoch"),
         "seconds_left": None if state == "finished" else _seconds_left(attempts, curves),
         "steps_lost": sum(lost),
         "seconds": {k: sum(each.seconds.get(k, 0) for each in attempts) for k in kinds},
         "attempts": [_shown(each, n) for each, n in zip(attempts, lost, strict=True)],
         "scores": _scores(attempts, curves),
-        "commit": record.commit,
-        "code_changes": record.code_changes,
+        "slow_ranks": judged.slow_ranks or [],
+        "data_wait": judged.data_wait,
+        "commit": files.record.commit,
+        "code_changes": files.record.code_changes,
     }
 
 
-def headline_scores(run: dict[str, Any]) -> list[str]:
+def headline_scores(names: Iterable[str]) -> list[str]:
     """The first score and the usual summaries, or the first few if there are none of those."""
-    names = list(run["scores"])
+    names = list(names)
     usual = [n for n in names if n.rpartition("/")[2] in ("AP", "AP50", "PQ", "mIoU", "val_loss")]
     return list(dict.fromkeys([*names[:1], *usual] if usual else names))[:_MOST_SCORES]
+
+
+def iteration_scored(logged_at: int, run: dict[str, Any]) -> int:
+    """The iteration whose weights were scored. As in stock, the last scores stand one later."""
+    ends = {each["max_iter"] for each in run["attempts"] if each["end_step"] == each["max_iter"]}
+    return logged_at - (logged_at in ends and logged_at > 0)
 
 
 def _shown(attempt: Attempt, lost: int) -> dict[str, Any]:
@@ -83,30 +129,43 @@ def _seconds_left(attempts: list[Attempt], curves: Curves) -> float | None:
         if last and last.max_iter and each.seconds and each.end_step > each.start_step:
             pace = sum(each.seconds.values()) / (each.end_step - each.start_step)
             return pace * (last.max_iter - last.end_step)
-    return curves["eta_seconds"][-1][1] if "eta_seconds" in curves else None
+    return _last(curves, "eta_seconds")
+
+
+def _last(curves: Curves, name: str) -> float | None:
+    return curves[name][-1][1] if name in curves and math.isfinite(curves[name][-1][1]) else None
+
+
+def _named_scores(attempts: list[Attempt]) -> list[str]:
+    """Those that evaluations gave. The one that chooses model_best.pth comes first."""
+    chosen = [each.best["metric"] for each in attempts[-1:] if each.best]
+    return [*chosen, *(name for each in attempts for name in each.metrics)]
+
+
+def _looks_like_a_score(name: str) -> bool:
+    return "/" in name and not name.startswith(_OF_TRAINING)
 
 
 def _scores(attempts: list[Attempt], curves: Curves) -> dict[str, Any]:
-    """Each metric's latest and best value. The one that chooses model_best.pth comes first."""
+    """Each metric's latest and best value. The latest is None if it could not be computed."""
     chosen = (attempts[-1].best if attempts else None) or {}
-    names = [chosen.get("metric"), *(name for each in attempts for name in each.metrics)]
-    names += [name for name in curves if "/" in name and not name.startswith(_OF_TRAINING)]
     scores = {}
-    for name in filter(curves.__contains__, dict.fromkeys(map(str, names))):
-        mode = chosen["mode"] if name == chosen.get("metric") else usual_mode(name)
-        best = (min if mode == "min" else max)(curves[name], key=lambda point: point[1])
-        (at, latest), (best_at, value) = curves[name][-1], best
-        scores[name] = {"latest": latest, "latest_at": at, "best": value, "best_at": best_at}
+    for name in dict.fromkeys([*_named_scores(attempts), *filter(_looks_like_a_score, curves)]):
+        if finite := [point for point in curves.get(name, ()) if math.isfinite(point[1])]:
+            mode = chosen["mode"] if name == chosen.get("metric") else usual_mode(name)
+            best_at, best = (min if mode == "min" else max)(finite, key=lambda point: point[1])
+            latest = {"latest": _last(curves, name), "latest_at": curves[name][-1][0]}
+            scores[name] = {**latest, "best": best, "best_at": best_at}
     return scores
 
 
-def _state(folder: Path, attempts: list[Attempt], record: Record) -> tuple[str, dict[str, Any]]:
+def _state(files: RunFiles, queue: Queue) -> tuple[str, dict[str, Any]]:
     """The run's state, and its job's `id` and whether that `is_starting` another attempt."""
-    last, is_held = attempts[-1] if attempts else Attempt(0, 0, state="none"), lock.is_held(folder)
-    job = {"id": last.job or _last_job(record)}
-    if last.state == "finished" and not is_held:
+    last = files.attempts[-1] if files.attempts else Attempt(0, 0, state="none")
+    job: dict[str, Any] = {"id": files.job}
+    if files.is_finished:
         return "finished", job
-    status = _ask_slurm(job["id"])
+    status = queue.status_of(files.job)
     job["id"] = status.listed_id or job["id"]
     in_slurm = status.fields.get("JobState", "")
     is_later = None not in (status.restarts, last.restart) and status.restarts != last.restart
@@ -117,20 +176,9 @@ def _state(folder: Path, attempts: list[Attempt], record: Record) -> tuple[str, 
     # From another node, a lock shows only by its age.
     is_fresh = time.time() < (last.updated or 0) + _SILENT_FOR_S
     is_elsewhere = last.state == "running" and is_fresh and os.uname().nodename not in last.nodes
-    if is_held or (in_slurm and status.is_live and is_elsewhere):
+    if files.is_locked or (in_slurm and status.is_live and is_elsewhere):
         return "running", job
     return {"running": "failed"}.get(last.state, last.state), job
-
-
-def _last_job(record: Record) -> str | None:
-    return next((each.job.rpartition("/")[2] for each in record.commands[-1:] if each.job), None)
-
-
-def _ask_slurm(job: str | None) -> Status:
-    with contextlib.suppress(LaunchError):  # there is no SLURM here, or it has forgotten the job
-        if job and re.fullmatch(r"\d[\d_]*", job):
-            return Status(scontrol.show("job", job, tries=1, timeout_s=_SCONTROL_S))
-    return Status({})
 
 
 def _unrecorded_attempt(folder: Path, curves: Curves) -> list[Attempt]:

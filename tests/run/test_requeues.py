@@ -54,7 +54,7 @@ def test_a_folder_and_a_seed_from_the_clock(lab, is_typed):
 def test_a_typed_folder_that_is_never_the_same_ends_in_an_error(lab):
     for restart, name in enumerate("ab"):
         stop(lab, f"train.output_dir={name}", restart=restart)
-    lab.train("train.output_dir=c", job=9, restart=2).fails("from step 0 in a new folder")
+    lab.train("train.output_dir=c", job=9, restart=2).fails("from scratch in a new folder")
 
 
 @pytest.mark.long

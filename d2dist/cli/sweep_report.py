@@ -1,0 +1,113 @@
+"""The text that `d2dist status` prints for several runs."""
+
+import json
+import textwrap
+from collections import Counter
+from typing import Any
+
+from tabulate import tabulate
+
+from d2dist.cli.run_report import progress, slowdowns
+from d2dist.errors import first_few, printable
+from d2dist.reports.status import headline_scores
+
+Row = dict[str, Any]
+
+_MOST_KEYS, _LONGEST_VALUE = 6, 40
+
+
+def report(sweep: dict[str, Any]) -> str:
+    runs, groups = sweep["runs"], sweep["groups"]
+    keys = _keys_to_show(sweep)
+    shown, metric = keys[:_MOST_KEYS], main_metric(runs)
+    parts = [_table_of_runs(runs, shown, metric)]
+    if any(each["folders"][1:] for each in groups):
+        of_groups = [key for key in shown if any(key in each["config"] for each in groups)]
+        parts.append(_table_of_groups(groups, of_groups, metric))
+    notes = [each["error"] for each in runs if "error" in each] + sweep["notes"]
+    if more := keys[_MOST_KEYS:]:
+        notes.append(f"The runs also differ in {first_few(more)}. --json has their values.")
+    for each in (each for each in runs if "error" not in each):
+        notes += [f"{each['folder']}: {line}" for line in slowdowns(each)]
+    whole_words: Any = {"break_long_words": False, "break_on_hyphens": False}
+    lines = (textwrap.fill(printable(n), 100, subsequent_indent="  ", **whole_words) for n in notes)
+    return "\n\n".join(filter(None, [*parts, "\n".join(lines)]))
+
+
+def main_metric(runs: list[Row]) -> str | None:
+    """The score that most runs put first."""
+    firsts = Counter(name for each in runs for name in list(each["scores"])[:1])
+    return max(firsts, key=firsts.__getitem__, default=None)
+
+
+def named_groups(sweep: dict[str, Any]) -> list[tuple[str, list[Row]]]:
+    """Each group's runs, under a name for a legend. A run that is in no group stands alone."""
+    runs = {each["folder"]: each for each in sweep["runs"] if "error" not in each}
+    keys, named = _keys_to_show(sweep), []
+    for group in sweep["groups"]:
+        own = [f"{key}={_cell(group['config'], key)}" for key in keys if key in group["config"]]
+        name = first_few(own, 3) if own else first_few(group["folders"], 3)
+        named.append((printable(name), [runs.pop(each) for each in group["folders"]]))
+    return named + [(printable(folder), [run]) for folder, run in runs.items()]
+
+
+def _keys_to_show(sweep: dict[str, Any]) -> list[str]:
+    """The keys that differ, first those that tell groups apart, and those that all runs have."""
+    configs = [each["config"] for each in sweep["runs"]]
+    counts = Counter(key for each in configs for key in each)
+    of_groups = {key for each in sweep["groups"] for key in each["config"]}
+    keys = sorted(counts, key=lambda key: (key not in of_groups, -counts[key]))
+    if len(keys) <= _MOST_KEYS:
+        return keys
+    # One setting may reach many keys, through interpolations. Those after the first can wait.
+    columns = {key: json.dumps([each.get(key) for each in configs]) for key in keys}
+    first = {column: key for key, column in reversed(columns.items())}
+    return sorted(keys, key=lambda key: first[columns[key]] != key)
+
+
+def _table_of_runs(runs: list[Row], keys: list[str], metric: str | None) -> str:
+    rows = []
+    for run in runs:
+        score = run["scores"].get(metric, {})
+        scores = [_number(score.get(which)) for which in ("latest", "best")] if metric else []
+        steps = "-" if "error" in run else progress(run)
+        rows.append(
+            [run["folder"], run["state"], steps, *(_cell(run["config"], k) for k in keys), *scores]
+        )
+    scored = [f"latest {metric}", "best"] if metric else []
+    return _table(["folder", "state", "steps", *keys, *scored], rows)
+
+
+def _table_of_groups(groups: list[Row], keys: list[str], metric: str | None) -> str:
+    found = [name for each in groups for name in each["scores"]]
+    names = headline_scores([*filter(found.__contains__, [metric]), *found])[:3]  # type: ignore[list-item]
+    rows = []
+    for group in groups:
+        means = [_mean(group["scores"].get(name)) for name in names]
+        own = [_cell(group["config"], key) for key in keys]
+        rows.append([*own, len(group["folders"]), *means])
+    return _table([*keys, "runs", *(f"{name}: mean ± sd (n)" for name in names)], rows)
+
+
+def _table(columns: list[str], rows: list[list[Any]]) -> str:
+    cells = [[printable(each) for each in row] for row in [columns, *rows]]
+    return tabulate(cells[1:], cells[0], disable_numparse=True)
+
+
+def _cell(config: dict[str, Any], key: str) -> str:
+    if isinstance(value := config.get(key, "-"), dict):
+        digest = f" #{value['digest']}" if value.get("digest") else ""
+        value = f"{value['object']}{digest}" if "object" in value else f"a list of {value['items']}"
+    text, half = value if isinstance(value, str) else json.dumps(value), _LONGEST_VALUE // 2
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: half - 3]}...{text[-half:]}"
+
+
+def _mean(score: dict[str, Any] | None) -> str:
+    if score is None:
+        return "- (0)"
+    spread = "" if score["sd"] is None else f" ± {score['sd']:.3g}"
+    return f"{_number(score['mean'])}{spread} ({score['n']})"
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:#.4g}"

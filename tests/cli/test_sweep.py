@@ -1,0 +1,195 @@
+"""`d2dist status` on several folders."""
+
+import json
+import os
+import shutil
+import statistics
+
+import pytest
+
+from d2dist.cli import main
+from d2dist.output_dir.attempts import Attempt, AttemptLine
+from d2dist.output_dir.metrics import read_curves
+from d2dist.output_dir.record import Record
+from tests.released.record import HERE
+from tests.support import json_lines
+
+
+@pytest.fixture
+def status(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def ask(*words):
+        assert main(["status", *map(str, words)]) == 0
+        text = capsys.readouterr().out
+        return json.loads(text) if "--json" in words else " ".join(text.split())
+
+    return ask
+
+
+@pytest.fixture
+def made(tmp_path):
+    """Writes the folder of a run of 10 steps, with an evaluation after 5 and at the end."""
+
+    def make(name, score=1.0, seed=0, config=(), record=(), **attempt):
+        (folder := tmp_path / name).mkdir()
+        values = {"train.output_dir": name, "train.seed": seed, "optimizer.lr": 0.1, **dict(config)}
+        Record(config=values, **dict(record)).write(folder)
+        usual = {"max_iter": 10, "state": "finished", "ranks": 2, "micro_batch_size": 1}
+        AttemptLine(folder).write(Attempt(0, 10, 10, **usual | attempt))
+        last = {} if score is None else {"bbox/AP": score}
+        lines = [{"iteration": 4, "total_loss": 2, "bbox/AP": 50}, {"iteration": 10, **last}]
+        (folder / "metrics.json").write_text("".join(f"{json.dumps(each)}\n" for each in lines))
+        return name
+
+    return make
+
+
+def test_real_runs_are_grouped_by_all_but_their_seed(lab, status):
+    lab.edit("train['seed'] = '${oc.decode:${oc.env:SEED}}'")
+    for name, lr, seed in [("a", 0.01, 0), ("b", 0.01, 1), ("c", 0.02, 0)]:
+        lab.train(
+            f"optimizer.lr={lr}", f"train.output_dir={name}", SEED=seed, DRIFT=seed
+        ).succeeds()
+    lab.train("optimizer.lr=0.01", "train.output_dir=d", SEED=2, FATE="SIGUSR1 4").fails()
+    for each in lab.path.glob("*/*.pth"):
+        each.unlink()
+
+    found = status(*"abcd", "--json")
+    assert [(each["folder"], each["state"], each["config"]) for each in found["runs"]] == [
+        ("a", "finished", {"optimizer.lr": 0.01, "train.seed": 0}),
+        ("b", "finished", {"optimizer.lr": 0.01, "train.seed": 1}),
+        ("c", "finished", {"optimizer.lr": 0.02, "train.seed": 0}),
+        ("d", "stopped", {"optimizer.lr": 0.01, "train.seed": 2}),
+    ]
+    assert status("a", "--json").items() <= found["runs"][0].items()
+    a, b, c = (json_lines(lab.path / each / "metrics.json")[-1]["toy/score"] for each in "abc")
+    first, second = found["groups"]
+    assert (first["folders"], first["config"]) == (["a", "b", "d"], {"optimizer.lr": 0.01})
+    assert first["scores"]["toy/score"] == pytest.approx(
+        {"mean": (a + b) / 2, "sd": abs(a - b) / 2**0.5, "n": 2}
+    )
+    assert second["scores"] == {"toy/score": {"mean": c, "sd": None, "n": 1}}
+    assert found["notes"] == []
+    text = status(*"abcd")
+    assert "d stopped 5 of 8 0.01 2" in text
+    assert f"0.01 3 {(a + b) / 2:#.4g} ± {statistics.stdev([a, b]):.3g} (2)" in text
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "is_one_group"),
+    [
+        ("dataloader.train.sampler.seed", (0, 1), True),
+        ("model.init_seed", (0, 1), True),
+        ("dataloader.train.num_workers", (2, 4), True),
+        ("train.wandb.params.name", ("first", "second"), True),
+        ("train.hooks.0.file", ("a/notes.txt", "b/notes.txt"), True),
+        ("model.token", ("hf_one", "hf_two"), True),
+        ("dataloader.train.sampler.seed_subset", (0, 0), True),
+        ("dataloader.train.sampler.seed_subset", (7, 8), False),
+        ("train.init_checkpoint", ("/x/model_final.pth", "/y/model_final.pth"), False),
+        ("dataloader.train.dataset.json_file", ("data/few.json", "data/all.json"), False),
+        ("dataloader.test.dataset.names", ("day", "night"), False),
+        ("train.best_checkpoint.patience", (1, 5), False),
+        ("optimizer.lr", [{"object": "${oc.env:LR}", "digest": each} for each in "12"], False),
+    ],
+)
+def test_what_makes_another_experiment(made, status, key, values, is_one_group):
+    folders = [made(name, seed=n, config={key: values[n]}) for n, name in enumerate("ab")]
+    assert len(status(*folders, "--json")["groups"]) == 2 - is_one_group
+    assert "hf_one" not in status(*folders) + str(status(*folders, "--json"))
+
+
+@pytest.mark.parametrize("score", [None, float("nan")])
+def test_an_earlier_score_never_stands_in_for_a_final_one(made, status, score):
+    folders = made("a", 30), made("b", score, seed=1)
+    assert status(*folders, "--json")["groups"][0]["scores"]["bbox/AP"]["mean"] == 30
+    assert "The mean leaves out b, which ended with no bbox/AP." in status(*folders)
+
+
+def test_it_points_out_what_no_config_shows(made, status):
+    def code(digest, **more):
+        return {"sources": {"net.py": {"digest": digest}, "same.py": {"digest": "0"}}, **more}
+
+    made("a", record=code("1", commit="a" * 40))
+    made("b", seed=1, record=code("1", commit="b" * 40))
+    assert status("a", "b", "./a", "--json")["notes"] == []
+    made("c", seed=2, ranks=4, micro_batch_size=2, record=code("2", commit="c" * 40))
+    made("d", seed=1, record=code("1", code_changes=[{"step": 5, "files": ["net.py"]}]))
+    assert status(*"abcd", "--json")["notes"] == [
+        "The runs differ in their number of ranks: 4 in c; 2 in a, b, d.",
+        "The runs differ in their micro-batch size: 2 in c; 1 in a, b, d.",
+        "The runs differ in their code, in net.py: version 2 (commit cccccccc) in c; version 1 "
+        "(commit aaaaaaaa) in a, b, d.",
+        "The code changed in the course of d.",
+        "b, d have the same config and seed, and each one counts.",
+    ]
+
+
+def test_a_broken_or_foreign_folder_gets_a_row(made, status, tmp_path):
+    spoilt = {
+        "later": ("d2dist_run.json", '{"version": 99}'),
+        "cut": ("d2dist_run.json", '{"version": 2, "con'),
+        "odd": (
+            "d2dist_attempts.jsonl",
+            '{"version": 1, "start_step": 0, "end_step": 1, "seconds": 3}',
+        ),
+        "yolo": ("metrics.json", '[1, 2]\n{"iteration": "last", "a/b": 1}\n\xff\0'),
+    }
+    for seed, (name, (file, text)) in enumerate(spoilt.items(), 1):
+        (tmp_path / made(name, seed=seed) / file).write_text(text)
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "slurm-1.out").touch()
+    (tmp_path / "loop").symlink_to("loop")
+    shutil.copytree(HERE / "format_2" / "train", tmp_path / "released")
+    folders = [made("good"), *spoilt, "empty", "slurm-1.out", "loop", "absent", "released"]
+    found = status(*folders, "--json", "--plot", "all.png")
+    assert [each["folder"] for each in found["runs"]] == folders
+    unreadable = [each["folder"] for each in found["runs"] if each["state"] == "unreadable"]
+    assert unreadable == ["later", "odd", "empty", "slurm-1.out", "loop", "absent"]
+    assert [each["folders"] for each in found["groups"]] == [["good", "yolo"]]
+    text = status(*folders)
+    assert "empty unreadable" in text and "empty holds no run" in text and "Upgrade d2dist" in text
+    assert "cut: in no group, since d2dist_run.json is damaged" in text
+    assert "released stopped 10 of" in text
+    assert "unreadable" in status("empty", "absent", "--plot", "none.png")
+
+
+def test_users_text_stays_text(made, status, tmp_path):
+    names = ["1e-3", "007", os.fsdecode(b"caf\xe9\n\x1b[2J")]
+    for name, note in zip(names, [r"$\frac$", "_first", "a\tb"], strict=True):
+        made(name, config={"model.note": note})
+    text = status(*names, "--plot", "sweep.svg")
+    for each in ["1e-3 finished", "007 finished", r"caf\udce9\n\x1b[2J", r"$\frac$", r"a\tb"]:
+        assert each in text
+    drawn = (tmp_path / "sweep.svg").read_text()
+    assert r"model.note=$\frac$" in drawn and "model.note=_first" in drawn
+
+
+def test_slurm_is_asked_once(made, status, scontrol, tmp_path):
+    jobs = ["7_0", "7_1", "12"]
+    for job in jobs:
+        made(job, state="stopped", job=job, restart=0)
+    scontrol(
+        "echo $* >>asked\n"
+        "echo JobId=8 ArrayJobId=7 ArrayTaskId=0 JobState=PENDING Restarts=1\n"
+        "echo JobId=7 ArrayJobId=7 ArrayTaskId=1 JobState=FAILED Restarts=0\n"
+        "echo JobId=12 JobState=RUNNING Restarts=1"
+    )
+    states = [each["state"] for each in status(*jobs, "--json")["runs"]]
+    assert states == ["queued", "stopped", "running"]
+    status(*jobs[:2])
+    assert (tmp_path / "asked").read_text() == "--oneliner show job\n--oneliner show job 7\n"
+    scontrol("exec /bin/sleep 60")
+    assert "SLURM did not answer" in status(*jobs[:2])
+
+
+def test_skipping_lines_loses_no_score(tmp_path):
+    lines = [{"iteration": n, "total_loss": 1e-7 * n, "rpn/x": -n} for n in range(60)]
+    for n in (9, 29, 30):
+        lines[n] |= {"bbox/AP50": n / 7}
+    lines[40] = {"iteration": 40, "bbox/AP50": float("inf"), "epoch": 1}
+    (tmp_path / "metrics.json").write_text("\n".join(map(json.dumps, lines)) + '\n{"iteration": 6')
+    whole, quick = read_curves(tmp_path), read_curves(tmp_path, "bbox/AP50".__eq__)
+    assert str(quick["bbox/AP50"]) == str(whole["bbox/AP50"]) and len(whole["bbox/AP50"]) == 4
+    assert quick["total_loss"][-1] == whole["total_loss"][-1] and len(quick["total_loss"]) < 9
