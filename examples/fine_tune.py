@@ -9,7 +9,7 @@ for _part in ("train", "val"):
     register_coco_instances(f"my_{_part}", {}, f"data/{_part}.json", "data/images")
 
 model = model_zoo.get_config("common/models/retinanet.py").model
-model.num_classes = 1
+model.num_classes = 3  # as many as data/train.json has categories
 
 dataloader = model_zoo.get_config("common/data/coco.py").dataloader
 dataloader.train.dataset.names, dataloader.test.dataset.names = "my_train", "my_val"

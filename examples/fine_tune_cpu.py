@@ -1,4 +1,4 @@
-"""fine_tune.py with a small model from random weights, for a trial with no GPU and no download."""
+"""fine_tune.py with a small model from random weights, which needs no GPU and no download."""
 
 import torch
 from detectron2.config import LazyCall as L
@@ -23,7 +23,7 @@ model.anchor_generator.update(
 
 for _loader, _edges in [(dataloader.train, (96, 112, 128)), (dataloader.test, 112)]:
     _loader.mapper.augmentations[0].update(short_edge_length=_edges, max_size=224)
-    _loader.num_workers = 0
+    _loader.num_workers = 1
 
 optimizer = L(torch.optim.AdamW)(params=L(get_default_optimizer_params)(), lr=0.002)
 train.update(device="cpu", init_checkpoint="")

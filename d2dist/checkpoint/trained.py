@@ -28,6 +28,14 @@ class Trained:
     classes: Any = None
     has_average: bool = False
 
+    @property
+    def last_iteration(self) -> int | None:
+        """The last one trained. As in stock, a save in the last evaluation holds `max_iter`."""
+        is_past_the_end = self.iteration and self.iteration == (self.config or {}).get(
+            "train.max_iter"
+        )
+        return self.iteration - 1 if self.iteration and is_past_the_end else self.iteration
+
     @classmethod
     def read(cls, path: str) -> "Trained":
         if "://" in path or Path(path).suffix in _OF_OTHER_FRAMEWORKS or not Path(path).is_file():

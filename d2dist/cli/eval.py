@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> None:
         os.dup2(2, 1)
         launching.launch_by_config(partial(_run_rank, checkpoints, rows.name), args, seen)
         if text := rows.read():
-            print(text if args.json else table(json.loads(text)), file=stdout)
+            print(text if args.json else table(json.loads(text), checkpoints), file=stdout)
 
 
 def _run_rank(
@@ -51,11 +51,11 @@ def _run_rank(
         Path(file).write_text(json.dumps(rows, indent=1))
 
 
-def table(rows: list[dict[str, Any]]) -> str:
+def table(rows: list[dict[str, Any]], checkpoints: list[Trained]) -> str:
     names = headline_scores(name for each in rows for name in each["scores"])
     cells = [
-        [launching.shown(each["checkpoint"]), each["iteration"], *map(each["scores"].get, names)]
-        for each in rows
+        [launching.shown(row["checkpoint"]), trained.last_iteration, *map(row["scores"].get, names)]
+        for row, trained in zip(rows, checkpoints, strict=True)
     ]
     return tabulate(
         cells, ["checkpoint", "iteration", *names], floatfmt=".4g", disable_numparse=[0]

@@ -26,7 +26,6 @@ from torch import nn
 from d2dist import d2compat
 from d2dist.checkpoint.resume_point import newest_checkpoint
 from d2dist.checkpoint.trained import Trained
-from d2dist.cluster.job import Job
 from d2dist.config import nodes, overrides
 from d2dist.config.loading import apply_overrides, load_config, typed_keys
 from d2dist.config.preview import Preview, peek
@@ -225,14 +224,11 @@ def _weights_to_evaluate(run: Run, folder: str, args: argparse.Namespace) -> str
         if point := newest_checkpoint(folder):
             logger.info(f"Evaluating the newest checkpoint, {point.path}.")
             return str(point.path)
-        job = Job.from_env(os.environ)  # once requeued, it may have trained in another folder
-        if not initial or (job and job.restarts_in_env):
-            raise ConfigError(
-                f"{folder} holds no checkpoint to evaluate. Correct train.output_dir, or give "
-                f"train.init_checkpoint=FILE."
-            )
-        logger.warning(f"{folder} holds no checkpoint. Evaluating {initial}.")
-    elif not initial:
+        raise ConfigError(
+            f"{folder} holds no checkpoint to evaluate. Correct train.output_dir, or leave out "
+            f"--resume to evaluate train.init_checkpoint."
+        )
+    if not initial:
         logger.warning(
             "No weights are loaded. Add --resume to evaluate the newest checkpoint, or give "
             "train.init_checkpoint=FILE."

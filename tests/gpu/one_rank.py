@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -22,6 +23,7 @@ from d2dist.rng import can_resume_exactly
 from d2dist.settings import LaunchSettings
 from d2dist.training.clipping import clip_gradients
 from d2dist.training.moving_average import MovingAverage
+from d2dist.training.pass_timer import PassTimer
 
 ON_GPU = sys.argv[1] == "cuda"
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -71,6 +73,18 @@ def check_that_the_update_and_the_message_wait_for_no_gpu():
         optimizer.zero_grad()
 
 
+def check_that_passes_are_timed_on_the_device():
+    model = torch.nn.Linear(4, 4).to(DEVICE)
+    with PassTimer(model) as timer:
+        start = time.perf_counter()
+        loss = model(torch.ones(4, device=DEVICE)).sum()
+        torch.cuda._sleep(10**9) if ON_GPU else time.sleep(0.3)
+        dist.all_reduce(torch.ones(1, device=DEVICE))
+        loss.backward()
+        model.weight.grad.cpu()
+        assert 0.1 < timer.take() <= time.perf_counter() - start
+
+
 def check_that_a_busy_gpu_counts_as_waiting():
     with ThreadPoolExecutor() as watchdog:
         assert watchdog.submit(stacks.main_thread_report).result().state == "running"
@@ -88,5 +102,6 @@ if __name__ == "__main__":
     with lifecycle.connected(detect(os.environ, launcher="local"), info, settings, print):
         check_collectives()
         check_that_the_update_and_the_message_wait_for_no_gpu()
+        check_that_passes_are_timed_on_the_device()
         check_that_a_busy_gpu_counts_as_waiting()
     assert not dist.is_initialized()

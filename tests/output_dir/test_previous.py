@@ -134,7 +134,11 @@ def test_initial_weights_are_loaded_before_they_move_and_are_found_after(tmp_pat
 
 @pytest.mark.long
 def test_eval_only_with_resume_scores_the_newest_and_changes_nothing(run, uninterrupted):
-    run.start("--eval-only", "--resume").fails("holds no checkpoint")
+    config = run.folder.with_name("with_initial_weights.py")
+    config.write_text(
+        f"{TINY.read_text()}\ntrain['init_checkpoint'] = '{uninterrupted.folder}/model_final.pth'"
+    )
+    run.start("--eval-only", "--resume", config=config).fails("holds no checkpoint")
     shutil.copytree(uninterrupted.folder, run.folder, dirs_exist_ok=True)
     score = f"'score': {uninterrupted.scores()[20]}"
     assert score in run.start("--eval-only", "--resume").succeeds().output
