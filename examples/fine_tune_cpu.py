@@ -23,7 +23,7 @@ model.anchor_generator.update(
 
 for _loader, _edges in [(dataloader.train, (96, 112, 128)), (dataloader.test, 112)]:
     _loader.mapper.augmentations[0].update(short_edge_length=_edges, max_size=224)
-    _loader.num_workers = 1
+    _loader.num_workers = 2
 
 optimizer = L(torch.optim.AdamW)(params=L(get_default_optimizer_params)(), lr=0.002)
 train.update(device="cpu", init_checkpoint="")

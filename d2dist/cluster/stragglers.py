@@ -39,6 +39,7 @@ class Stragglers:
     def __init__(self, nodes: Sequence[str | None], steps: int) -> None:
         self.slow_ranks: list[dict[str, Any]] | None = None  # None until enough steps have passed
         self.data_wait: dict[str, Any] | None = None  # its `share` of the time
+        self.mapping_share = 0.0  # the time in a rank's mapper, over that of its steps
         self._nodes, self._most_steps = nodes, steps // _PERIODS**2
         self._periods: deque[StepTimes] = deque(maxlen=_PERIODS)  # each as its mean step
         # Each period's mean step, by the maximum over the ranks. The last rank sets the pace.
@@ -97,6 +98,7 @@ class Stragglers:
             each["rank"] for each in self.slow_ranks or () if each["cause"] == "loading"
         ]:
             waits = np.delete(periods.waiting, loading, axis=1).max(axis=1)
+        self.mapping_share = maxima.mapping.sum() / wall.sum()
         is_long = (waits > _DATA_SHARE * wall) & (waits > _NEGLIGIBLE_S)
         if not _holds(is_long, held=self.data_wait is not None):
             return None

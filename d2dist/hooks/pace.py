@@ -20,6 +20,8 @@ from d2dist.training.pass_timer import PassTimer
 logger = logging.getLogger(__name__)
 
 _TIMES = "wall_us", "computing_us", "waiting_us", "mapping_us"
+_PREFETCH = "dataloader.train.prefetch_factor"
+_BUSY = 0.5  # workers that map for a smaller share of the time are not too few
 
 
 class PaceWatch(contextlib.ExitStack):
@@ -78,12 +80,13 @@ class PaceWatch(contextlib.ExitStack):
         workers = loader.loader_options["num_workers"] if is_planned else workers_of(loader)
         is_yacs = d2compat.stepper_of(self._trainer) is not self._trainer
         key = "DATALOADER.NUM_WORKERS" if is_yacs else "dataloader.train.num_workers"
-        advice = f"Raise {key}" if workers is None else f"Raise {key}, which is {workers}"
+        advice = f"Raise {key}." if workers is None else f"Raise {key}, which is {workers}."
+        are_idle = is_planned and self.findings.mapping_share < _BUSY * workers
+        if are_idle and not is_yacs and (needed := loader.prefetch_factor_for_a_step()):
+            return f"The workers load less than a step ahead. Raise {_PREFETCH} to {needed}."
         if cpus is not None and cpus <= (workers or 0) + 1:
-            return (
-                f"{advice}, and --cpus-per-task with it: a rank has {cpus} CPU{'s' * (cpus > 1)}."
-            )
-        return f"{advice}."
+            return f"{advice} Raise --cpus-per-task too, since a rank has only {cpus}."
+        return advice
 
 
 def _names(slow_ranks: list[dict[str, Any]] | None) -> set[tuple[int, str]]:

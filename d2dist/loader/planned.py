@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import weakref
 import zlib
 from collections import deque
@@ -136,6 +137,12 @@ class PlannedLoader(contextlib.AbstractContextManager):
             self._micro_batch_size = size
             self._restart_at(self.start_step)
 
+    def prefetch_factor_for_a_step(self) -> int | None:
+        """The one with which the workers would hold a whole step, or None if they already do."""
+        options, images = self.loader_options, self.sampling.batch_size / self.sampling.ranks
+        needed = math.ceil(images / options["num_workers"]) if self._loads_by_image else 0
+        return needed if needed > (options.get("prefetch_factor") or 2) else None
+
     def unsplit_from(self, step: int) -> Iterator[Any]:
         """An iterator of unsplit batches from `step` on, which leaves this loader's state alone."""
         return iter(replace(self, start_step=step))
@@ -216,6 +223,10 @@ class PlannedLoader(contextlib.AbstractContextManager):
             batches.close()
 
     @property
+    def _loads_by_image(self) -> bool:
+        return self.stock_orients and self.loader_options["num_workers"] > 0
+
+    @property
     def _can_plan_in_a_fork(self) -> bool:
         """A hook may change a sampler, and the mapper too if there are no workers."""
         predict = getattr(self.grouping, "predict", None)
@@ -238,8 +249,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
             require_even_split(self.sampling.batch_size, self.sampling.ranks)
         collate_fn = self.collate_fn and PicklableWrapper(self.collate_fn)
         load = Steps(self.load_sample, self.planner, collate_fn, self.bad_samples.limit, self.rank)
-        is_by_image = self.stock_orients and self.loader_options["num_workers"]
-        start_workers = workers.image_by_image if is_by_image else workers.step_by_step
+        start_workers = workers.image_by_image if self._loads_by_image else workers.step_by_step
         digests: deque[int] = deque()
 
         def draws() -> Iterator[workers.Passes]:

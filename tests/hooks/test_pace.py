@@ -80,6 +80,16 @@ def test_a_wait_for_data_on_all_ranks_names_the_setting(paced, ranks):
 
 
 @long
+def test_idle_workers_are_told_to_load_further_ahead(paced):
+    step = "model.forward_s=[0.008] dataloader.train.total_batch_size=12"
+    words = *step.split(), "dataloader.train.mapper.seconds=[0.005]"
+    log, _, _ = paced(*words, "train.max_iter=30", ranks=1)
+    advice = re.search(r"Raise (dataloader.train.prefetch_factor) to (12)\.", log)
+    _, _, status = paced(*words, "train.max_iter=30", "=".join(advice.groups()), ranks=1)
+    assert status["data_wait"] is None
+
+
+@long
 def test_the_node_has_slurms_name(cluster, tmp_path):
     Lab(tmp_path, "paced_config.py")
     words = PYTHON, TRAIN_NET, "--config-file", "config.py", "model.forward_s=[0.02,0.06]"

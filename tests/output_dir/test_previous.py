@@ -10,6 +10,7 @@ from detectron2.checkpoint import DetectionCheckpointer
 from d2dist.output_dir import previous
 from d2dist.output_dir.run_folder import RunFolder
 from tests.checkpoint.test_checkpointer import build, save
+from tests.support import TINY
 
 
 def test_a_script_that_only_loads_moves_nothing(tmp_path, caplog):
