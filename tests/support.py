@@ -25,7 +25,7 @@ TINY = PROGRAMS / "tiny_config.py"
 PYTHON = sys.executable
 
 # detectron2 may be found through it.
-_INHERITED_PATH = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(":") if p]
+INHERITED_PATH = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(":") if p]
 _LAUNCHERS_OWN = ("SLURM", "SBATCH", "SRUN", "OMPI", "PMI", "RANK", "WORLD_SIZE", "MASTER_")
 _PRELOADED = ["d2dist.compat", "detectron2.engine", "torch._dynamo", "torch.utils.tensorboard"]
 
@@ -83,7 +83,7 @@ class Command:
         env = {
             **inherited,
             "PATH": f"{Path(PYTHON).parent}:{os.environ['PATH']}",
-            "PYTHONPATH": os.pathsep.join([str(ROOT), *_INHERITED_PATH]),
+            "PYTHONPATH": os.pathsep.join([str(ROOT), *INHERITED_PATH]),
             "OMP_NUM_THREADS": "1",
             "D2DIST_TEST_MARK": self._mark,
             **{key: str(value) for key, value in (env or {}).items()},

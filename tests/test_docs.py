@@ -1,5 +1,6 @@
 """The manual and the public surface agree with the code."""
 
+import importlib
 import inspect
 import json
 import re
@@ -7,10 +8,33 @@ import re
 import pytest
 
 import d2dist
+from d2dist.cli import COMMANDS
 from d2dist.settings import all_keys
 from tests.support import PYTHON, ROOT, Command
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_readme_lists_every_page_and_the_tutorial_shows_its_config():
+    readme, tutorial = ((ROOT / name).read_text() for name in ("README.md", "docs/tutorial.md"))
+    assert [
+        page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme
+    ] == []
+    assert f"```python\n{(ROOT / 'examples' / 'fine_tune.py').read_text()}```" in tutorial
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_its_own_help_with_an_example(command, capsys):
+    with pytest.raises(SystemExit):
+        importlib.import_module(f"d2dist.cli.{command}").main(["--help"])
+    text = capsys.readouterr().out
+    assert text.startswith(f"usage: d2dist {command} ") and "yacs" not in text
+    assert re.search(rf"\nexamples?:\n  (srun )?d2dist {command} ", text)
 
 
 def test_every_key_is_listed_with_its_default():
@@ -22,8 +46,9 @@ def test_every_key_is_listed_with_its_default():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_sbatch_scripts_are_the_tested_ones(page):
-    for target in re.findall(r"\]\((?!http|#)([^)# ]+)[)#]", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for name, anchor in re.findall(r"\]\((?!http)([^)# ]*)#?([^) ]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors_of(target)), (name, anchor)
     tested = [each.read_text() for each in ROOT.glob("examples/*.sbatch")]
     for script in re.findall(r"```bash\n(#!/bin/bash.*?)```", page.read_text(), re.S):
         assert script in tested

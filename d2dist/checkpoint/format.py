@@ -1,4 +1,4 @@
-"""d2dist's part of a checkpoint. The rest is detectron2's. docs/output-folder.md has both."""
+"""d2dist's part of a checkpoint. The rest is detectron2's. docs/formats.md has both."""
 
 import logging
 from dataclasses import dataclass, field

@@ -25,7 +25,7 @@ def report(run: dict[str, Any]) -> str:
     if total := sum(run["seconds"].values()):
         spent = (f"{_ACTIVITIES.get(k, k)} {v / total:.0%}" for k, v in run["seconds"].items())
         parts.append(f"time: {_duration(total)}, of which {', '.join(spent)}")
-    parts.append("\n".join(slowdowns(run)))
+    parts.append("\n".join(_slowdowns(run)))
     if names := headline_scores(run["scores"]):
         rows = [_score_row(name, run) for name in names]
         columns = ["score", "latest", "at iteration", "best", "at iteration"]
@@ -40,7 +40,7 @@ def progress(run: dict[str, Any]) -> str:
     return f"{run['steps']} of {run['max_iter']}" if run["max_iter"] else str(run["steps"])
 
 
-def slowdowns(run: dict[str, Any]) -> list[str]:
+def _slowdowns(run: dict[str, Any]) -> list[str]:
     slow = [describe_slow_ranks(run["slow_ranks"])] if run["slow_ranks"] else []
     return slow + ([describe_data_wait(run["data_wait"])] if run["data_wait"] else [])
 

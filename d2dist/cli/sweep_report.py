@@ -1,19 +1,21 @@
 """The text that `d2dist status` prints for several runs."""
 
 import json
+import statistics
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from tabulate import tabulate
 
-from d2dist.cli.run_report import progress, slowdowns
+from d2dist.cli.run_report import progress
+from d2dist.cluster.stragglers import describe_data_wait, describe_slow_ranks
 from d2dist.errors import first_few, printable
 from d2dist.reports.status import headline_scores
 
 Row = dict[str, Any]
 
-_MOST_KEYS, _LONGEST_VALUE = 6, 40
+_MOST_KEYS, _MOST_MEANS, _LONGEST_VALUE = 6, 2, 40
 
 
 def report(sweep: dict[str, Any]) -> str:
@@ -27,8 +29,7 @@ def report(sweep: dict[str, Any]) -> str:
     notes = [each["error"] for each in runs if "error" in each] + sweep["notes"]
     if more := keys[_MOST_KEYS:]:
         notes.append(f"The runs also differ in {first_few(more)}. --json has their values.")
-    for each in (each for each in runs if "error" not in each):
-        notes += [f"{each['folder']}: {line}" for line in slowdowns(each)]
+    notes += _slowdowns(runs)
     whole_words: Any = {"break_long_words": False, "break_on_hyphens": False}
     lines = (textwrap.fill(printable(n), 100, subsequent_indent="  ", **whole_words) for n in notes)
     return "\n\n".join(filter(None, [*parts, "\n".join(lines)]))
@@ -51,6 +52,20 @@ def named_groups(sweep: dict[str, Any]) -> list[tuple[str, list[Row]]]:
     return named + [(printable(folder), [run]) for folder, run in runs.items()]
 
 
+def _slowdowns(runs: list[Row]) -> list[str]:
+    """Runs that wait for data share a note, if they get the same advice."""
+    notes, waiting = [], defaultdict(list)
+    for run in runs:
+        if run.get("slow_ranks"):
+            notes.append(f"{run['folder']}: {describe_slow_ranks(run['slow_ranks'])}")
+        if run.get("data_wait"):
+            waiting[run["data_wait"]["advice"]].append(run)
+    for advice, own in waiting.items():
+        wait = {"share": statistics.median(r["data_wait"]["share"] for r in own), "advice": advice}
+        notes.append(f"{first_few([r['folder'] for r in own], 2)}: {describe_data_wait(wait)}")
+    return notes
+
+
 def _keys_to_show(sweep: dict[str, Any]) -> list[str]:
     """The keys that differ, first those that tell groups apart, and those that all runs have."""
     configs = [each["config"] for each in sweep["runs"]]
@@ -70,17 +85,17 @@ def _table_of_runs(runs: list[Row], keys: list[str], metric: str | None) -> str:
     for run in runs:
         score = run["scores"].get(metric, {})
         scores = [_number(score.get(which)) for which in ("latest", "best")] if metric else []
-        steps = "-" if "error" in run else progress(run)
+        done = ["-", "-"] if "error" in run else [progress(run), len(run["attempts"])]
         rows.append(
-            [run["folder"], run["state"], steps, *(_cell(run["config"], k) for k in keys), *scores]
+            [run["folder"], run["state"], *done, *(_cell(run["config"], k) for k in keys), *scores]
         )
     scored = [f"latest {metric}", "best"] if metric else []
-    return _table(["folder", "state", "steps", *keys, *scored], rows)
+    return _table(["folder", "state", "steps", "attempts", *keys, *scored], rows)
 
 
 def _table_of_groups(groups: list[Row], keys: list[str], metric: str | None) -> str:
     found = [name for each in groups for name in each["scores"]]
-    names = headline_scores([*filter(found.__contains__, [metric]), *found])[:3]  # type: ignore[list-item]
+    names = headline_scores([metric, *found] if metric else found)[:_MOST_MEANS]
     rows = []
     for group in groups:
         means = [_mean(group["scores"].get(name)) for name in names]
@@ -105,8 +120,9 @@ def _cell(config: dict[str, Any], key: str) -> str:
 def _mean(score: dict[str, Any] | None) -> str:
     if score is None:
         return "- (0)"
-    spread = "" if score["sd"] is None else f" ± {score['sd']:.3g}"
-    return f"{_number(score['mean'])}{spread} ({score['n']})"
+    mean, sd = _number(score["mean"]), score["sd"]
+    style = ".2g" if "e" in mean else f".{len(mean.partition('.')[2])}f"  # the mean's decimals
+    return f"{mean}{'' if sd is None else f' ± {sd:{style}}'} ({score['n']})"
 
 
 def _number(value: float | None) -> str:

@@ -81,7 +81,7 @@ class PaceWatch(contextlib.ExitStack):
         is_yacs = d2compat.stepper_of(self._trainer) is not self._trainer
         key = "DATALOADER.NUM_WORKERS" if is_yacs else "dataloader.train.num_workers"
         advice = f"Raise {key}." if workers is None else f"Raise {key}, which is {workers}."
-        are_idle = is_planned and self.findings.mapping_share < _BUSY * workers
+        are_idle = is_planned and self.findings.mapping_share < _BUSY * (workers or 0)
         if are_idle and not is_yacs and (needed := loader.prefetch_factor_for_a_step()):
             return f"The workers load less than a step ahead. Raise {_PREFETCH} to {needed}."
         if cpus is not None and cpus <= (workers or 0) + 1:

@@ -215,7 +215,7 @@ def _doubts_about(groups: list[list[_Run]]) -> list[str]:
         finished = [each for each in group if each.is_finished]
         seeds = Counter(_text(each.seed) for each in finished if each.seed not in (None, -1))
         if twins := [each for each in finished if seeds[_text(each.seed)] > 1]:
-            notes.append(f"{_folders(twins)} have the same config and seed, and each one counts.")
+            notes.append(f"{_folders(twins)} repeat a config and seed. Each counts in the mean.")
         for name in headline_scores(n for each in finished for n in each.summary["scores"])[:1]:
             if lacking := [each for each in finished if name not in each.final_scores]:
                 notes.append(

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import statistics
 
 import pytest
 
@@ -72,8 +71,8 @@ def test_real_runs_are_grouped_by_all_but_their_seed(lab, status):
     assert second["scores"] == {"toy/score": {"mean": c, "sd": None, "n": 1}}
     assert found["notes"] == []
     text = status(*"abcd")
-    assert "d stopped 5 of 8 0.01 2" in text
-    assert f"0.01 3 {(a + b) / 2:#.4g} ± {statistics.stdev([a, b]):.3g} (2)" in text
+    assert "d stopped 5 of 8 1 0.01 2" in text
+    assert f"0.01 3 {(a + b) / 2:#.4g} ± " in text
 
 
 @pytest.mark.parametrize(
@@ -107,6 +106,16 @@ def test_an_earlier_score_never_stands_in_for_a_final_one(made, status, score):
     assert "The mean leaves out b, which ended with no bbox/AP." in status(*folders)
 
 
+def test_the_table_shows_the_means_and_what_slows_the_runs(made, status):
+    wait = {"slow_ranks": [], "data_wait": {"share": 0.4, "advice": "Raise it."}}
+    slow = [{"rank": 1, "node": "n2", "ratio": 2.0, "cause": "loading"}]
+    made("a", 30, **wait), made("b", 32, seed=1, **wait), made("c", 37, seed=2, slow_ranks=slow)
+    text = status(*"abc")
+    assert "a finished 10 of 10 1 0 30.00 50.00" in text and "3 33.00 ± 3.61 (3)" in text
+    assert "c: Rank 1 (n2) is slow in loading" in text
+    assert text.endswith("a, b: Training waits for data 40% of the time. Raise it.")
+
+
 def test_it_points_out_what_no_config_shows(made, status):
     def code(digest, **more):
         return {"sources": {"net.py": {"digest": digest}, "same.py": {"digest": "0"}}, **more}
@@ -122,7 +131,7 @@ def test_it_points_out_what_no_config_shows(made, status):
         "The runs differ in their code, in net.py: version 2 (commit cccccccc) in c; version 1 "
         "(commit aaaaaaaa) in a, b, d.",
         "The code changed in the course of d.",
-        "b, d have the same config and seed, and each one counts.",
+        "b, d repeat a config and seed. Each counts in the mean.",
     ]
 
 

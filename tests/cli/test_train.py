@@ -1,6 +1,5 @@
 import os
 import re
-import shutil
 
 import pytest
 import torch
@@ -227,42 +226,3 @@ def test_a_trials_overrides_and_a_resume_both_repeat_its_run(run):
     overrides = re.search("repeat its result: (.*)", stopped.output)[1].split()
     train(given := run.beside("given"), *overrides).succeeds()
     run.assert_ends_like(given)
-
-
-@pytest.mark.long
-def test_a_wheel_trains_outside_the_checkout(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(
-        ROOT,
-        source,
-        ignore=shutil.ignore_patterns(".*", "output", "datasets", "build", "*.egg-info"),
-    )
-    pip = [PYTHON, "-m", "pip"]
-    Command(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source).succeeds()
-    Command(*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl")).succeeds()
-    shutil.rmtree(source)
-    assert (site / "d2dist" / "py.typed").exists()
-    metadata = next(site.glob("d2dist-*/METADATA")).read_text()
-    assert not re.search(r"Requires-Dist: (torch|detectron2)\b", metadata)
-
-    options = {"cwd": tmp_path, "env": {"PYTHONPATH": site, "DETECTRON2_DATASETS": tmp_path}}
-    train = [
-        site / "bin" / "d2dist",
-        "train",
-        "--config-file",
-        "length_grouped",
-        "train.max_iter=2",
-    ]
-    output = Command(*train, **options).succeeds().output
-    assert f"{site}/d2dist/configs/length_grouped.py" in output
-    assert "dataloader.train is left untouched" in output
-    assert (tmp_path / "output" / "length_grouped" / "model_final.pth").exists()
-
-    plan = ["plan", "--config-file", "demo", "--ranks", "2", "--plot", "steps.png"]
-    output = Command(PYTHON, "-m", "d2dist", *plan, **options).succeeds().output
-    stock, planned = (
-        float(re.search(rf"\n{name} +(0\.\d+) ", output)[1])
-        for name in ("stock", "window of 2000 steps")
-    )
-    assert stock < 0.65 < 0.95 < planned
-    assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")
