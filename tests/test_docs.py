@@ -1,14 +1,17 @@
 """The manual and the public surface agree with the code."""
 
+import argparse
 import importlib
 import inspect
 import json
 import re
 
 import pytest
+from detectron2.engine import default_argument_parser
 
 import d2dist
 from d2dist.cli import COMMANDS
+from d2dist.cli.arguments import add_launch_flags
 from d2dist.settings import all_keys
 from tests.support import PYTHON, ROOT, Command
 
@@ -35,6 +38,13 @@ def test_each_command_has_its_own_help_with_an_example(command, capsys):
     text = capsys.readouterr().out
     assert text.startswith(f"usage: d2dist {command} ") and "yacs" not in text
     assert re.search(rf"\nexamples?:\n  (srun )?d2dist {command} ", text)
+
+
+def test_the_flags_mean_what_detectron2s_do():
+    add_launch_flags(own := argparse.ArgumentParser())
+    assert (
+        vars(own.parse_args([])).items() <= vars(default_argument_parser().parse_args([])).items()
+    )
 
 
 def test_every_key_is_listed_with_its_default():

@@ -87,6 +87,7 @@ class Checkpointer(DetectionCheckpointer):
         self._point: ResumePoint | None = None
         self._will_begin = False  # as a run, and not as a script that converts a file
         self._changes: list[Change] = []
+        self.changed_settings: dict[str, list] = {}  # old and new, without paths and tokens
         self._as_built = optimizer_settings.settings_of(trainer)
         self.has_begun = False  # whether it has taken the folder over
         self._never_finite = set(self._non_finite(self.model.state_dict()))
@@ -265,6 +266,11 @@ class Checkpointer(DetectionCheckpointer):
         self._changes = on_main_rank(
             lambda: differences(saved, self.config) if saved and self.config else []
         )
+        self.changed_settings = {
+            each.key: [hidden_as_in({each.key: each.new}, {each.key: each.old})[each.key], each.new]
+            for each in self._changes
+            if each.affects_training or not each.is_a_path_or_a_token
+        }
         old, new = state and state.annotations, self._loader and self._loader.annotations
         if old and new and old != new:
             self._changes.append(Change("the annotations' digest", old, new))

@@ -15,8 +15,8 @@ COMMANDS = {
     "train": "train or evaluate a LazyConfig, under srun or on this machine",
     "eval": "score checkpoints, from a run's folder alone",
     "predict": "detect objects in image files, and draw them",
-    "export": "write a run's scored weights alone, for stock detectron2",
-    "plan": "show what planned batches would save on a config",
+    "export": "write only a run's weights, for stock detectron2",
+    "plan": "estimate how much padding micro-batches would save",
     "doctor": "check a config before the queue, or the nodes and network of a launch",
     "status": "show how a run is doing, or compare the runs of a sweep",
 }

@@ -2,7 +2,9 @@
 
 import argparse
 
-PATH_HELP = "a checkpoint, or a run's folder for its best, else final, else newest one"
+from d2dist.cluster.flags import stock_default_url
+
+PATH_HELP = "a checkpoint. A run's folder means its best one, or failing that its final or newest"
 
 
 def parser_for(command: str, description: str | None, *examples: str) -> argparse.ArgumentParser:
@@ -28,7 +30,8 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
     add("--num-gpus", type=int, default=1, metavar="N", help="how many ranks a node starts")
     add("--num-machines", type=int, default=1, metavar="N", help="how many nodes, without srun")
     add("--machine-rank", type=int, default=0, metavar="N", help="this node's number, from 0")
-    add("--dist-url", metavar="URL", help="the first node's address, as tcp://HOST:PORT")
+    about = "the first node's address, as tcp://HOST:PORT"
+    add("--dist-url", default=stock_default_url(), metavar="URL", help=about)
 
 
 def add_flags_for_a_checkpoint(parser: argparse.ArgumentParser) -> None:

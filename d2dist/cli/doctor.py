@@ -57,7 +57,13 @@ def _run_rank(args: argparse.Namespace, seen: Preview) -> None:
     if get_rank() == 0:
         print("versions:", ", ".join(f"{name} {value}" for name, value in cluster.versions.items()))
         on = {name: spans(n for n, its in enumerate(devices) if its == name) for name in devices}
-        print("devices:", "; ".join(f"{name} on ranks {ranks}" for name, ranks in on.items()))
+        print(
+            "devices:",
+            "; ".join(
+                f"{name} on rank{'s' * (not ranks.isdecimal())} {ranks}"
+                for name, ranks in on.items()
+            ),
+        )
         if cluster.links:
             print(tabulate(cluster.links, _COLUMNS, floatfmt=".2f"))
         for line in findings:

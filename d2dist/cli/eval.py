@@ -28,7 +28,9 @@ def main(argv: Sequence[str]) -> None:
         "words", nargs="+", metavar="PATH", help=f"{arguments.PATH_HELP}. KEY=VALUE is an override"
     )
     parser.add_argument("--json", action="store_true", help="print all scores, and nothing else")
-    parser.add_argument("--resume", action="store_true", help="a stopped evaluation always goes on")
+    parser.add_argument(
+        "--resume", action="store_true", help="has no effect: a stopped evaluation goes on anyway"
+    )
     args = launching.parse_with_overrides(parser, argv)
     checkpoints = [
         Trained.read(str(path)) for path in dict.fromkeys(map(checkpoint_at, args.words))

@@ -1,4 +1,4 @@
-"""Write the weights that were scored, alone, in a file that detectron2's own checkpointer loads."""
+"""Write a run's weights without its optimizer and config, for detectron2's own checkpointer."""
 
 import os
 from collections.abc import Sequence

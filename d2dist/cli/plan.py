@@ -1,4 +1,4 @@
-"""Compare stock's steps with each micro-batch size and the window. It needs no GPU or cluster."""
+"""Estimate how much padding each micro-batch size would save. It needs no GPU or cluster."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,9 @@ def main(argv: Sequence[str]) -> None:
     arguments.add_config(parser)
     parser.add_argument("--ranks", type=int, default=1, help="how many GPUs the run would have")
     parser.add_argument("--plot", metavar="FILE", help="draw a few steps into a .png, .svg or .pdf")
-    parser.add_argument("--measure", action="store_true", help="run the trial on train.device")
+    parser.add_argument(
+        "--measure", action="store_true", help="also time each size on train.device"
+    )
     args = parser.parse_intermixed_args(argv)
     with contextlib.redirect_stdout(sys.stderr):  # datasets talk while they load
         cfg = load_config(find_config(args.config_file), args.opts)

@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> None:
         "--threshold",
         type=float,
         metavar="T",
-        help="the lowest score. Unset keeps all, and draws from 0.5",
+        help="drop detections below this score. Default: list all, and draw those from 0.5",
     )
     args = launching.parse_with_overrides(parser, argv)
     if not 0 <= (args.threshold or 0) <= 1:

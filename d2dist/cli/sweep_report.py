@@ -36,8 +36,9 @@ def report(sweep: dict[str, Any]) -> str:
 
 
 def main_metric(runs: list[Row]) -> str | None:
-    """The score that most runs put first."""
-    firsts = Counter(name for each in runs for name in list(each["scores"])[:1])
+    """The score that most finished runs put first. A younger run may have only a hook's scalar."""
+    finished = [each for each in runs if each["state"] == "finished" and each["scores"]]
+    firsts = Counter(name for each in finished or runs for name in list(each["scores"])[:1])
     return max(firsts, key=firsts.__getitem__, default=None)
 
 

@@ -79,7 +79,7 @@ class Flags:
         if machines == 1 and machine:
             raise ConfigError(f"--machine-rank {machine} needs a --num-machines above it.")
         # The default URL works for "machines" that share a host.
-        if machines > 1 and endpoint is None and self.dist_url != _stock_default_url():
+        if machines > 1 and endpoint is None and self.dist_url != stock_default_url():
             raise ConfigError(
                 f"--num-machines {machines} needs --dist-url tcp://HOST:PORT, with machine 0's "
                 f"address. Under srun, neither flag is needed."
@@ -101,13 +101,13 @@ class Flags:
         )
 
 
-def _stock_default_url() -> str:
+def stock_default_url() -> str:
     return f"tcp://127.0.0.1:{2**15 + 2**14 + hash(os.getuid()) % 2**14}"
 
 
 def _endpoint_of(url: str | None, env: Environment) -> Endpoint | None:
     # Stock scripts always pass their default URL on, so it cannot mean that the user chose it.
-    if url is None or url in ("", "auto", _stock_default_url()):
+    if url is None or url in ("", "auto", stock_default_url()):
         return None
     with contextlib.suppress(ValueError):
         parts = urlsplit(url)

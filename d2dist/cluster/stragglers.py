@@ -22,7 +22,8 @@ class StepTimes(NamedTuple):
     """What each rank measured in a step, in rank order. Zero is unknown."""
 
     wall: np.ndarray  # seconds until it had ended the step, and loaded the next batch
-    computing: np.ndarray  # seconds in the passes, without the waits for other ranks
+    starting: np.ndarray  # seconds from the end of the step before to the first pass
+    computing: np.ndarray  # seconds in the passes, without the known waits for other ranks
     waiting: np.ndarray  # seconds that it waited for its batch
     mapping: np.ndarray  # seconds that its workers spent on a batch
     pixels: np.ndarray  # with their padding
@@ -44,6 +45,7 @@ class Stragglers:
         self._periods: deque[StepTimes] = deque(maxlen=_PERIODS)  # each as its mean step
         # Each period's mean step, by the maximum over the ranks. The last rank sets the pace.
         self._maxima: deque[StepTimes] = deque(maxlen=_PERIODS)
+        self._head_starts: deque[np.ndarray] = deque(maxlen=_PERIODS)
         self._steps: list[StepTimes] = []
         self._seconds = 0.0
 
@@ -57,6 +59,7 @@ class Stragglers:
         steps = StepTimes(*np.array(self._steps).swapaxes(0, 1))
         self._periods.append(StepTimes(*np.mean(steps, axis=1)))
         self._maxima.append(StepTimes(*np.max(steps, axis=2).mean(axis=1)))
+        self._head_starts.append(_head_starts(steps).mean(axis=0))
         self._steps, self._seconds = [], 0.0
         if len(self._periods) < _PERIODS:
             return False
@@ -71,7 +74,7 @@ class Stragglers:
         usual = StepTimes(*map(_usual, periods))
         # Larger images excuse a rank. Smaller ones do not accuse it, since a pass has a fixed cost.
         size = np.maximum(1, periods.pixels / np.maximum(1, usual.pixels))
-        computing = np.maximum(0, periods.computing / size - usual.computing)
+        computing = np.maximum(0, (periods.computing - self._head_starts) / size - usual.computing)
         # Among equal loaders that cannot keep up, the barely slowest one does all the waiting,
         # since the others load ahead meanwhile. So a wait counts only if the mapper is slow too.
         maps_slowly = periods.mapping / size > _SLOW_MAPPER * usual.mapping
@@ -124,7 +127,13 @@ def describe_slow_ranks(slow_ranks: list[dict[str, Any]]) -> str:
 
 
 def describe_data_wait(wait: dict[str, Any]) -> str:
-    return f"Training waits for data {wait['share']:.0%} of the time. {wait['advice']}"
+    return f"Steps spend {wait['share']:.0%} of their time waiting for data. {wait['advice']}"
+
+
+def _head_starts(steps: StepTimes) -> np.ndarray:
+    """How long each rank's passes may have waited, unseen, for a rank that began them later."""
+    ahead = steps.starting.max(axis=1, keepdims=True) - steps.starting
+    return np.minimum(ahead, steps.computing - steps.computing.min(axis=1, keepdims=True))
 
 
 def _usual(values: np.ndarray) -> np.ndarray:

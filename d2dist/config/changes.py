@@ -38,6 +38,7 @@ _NAMES_OF_CREDENTIALS = re.compile(
 )
 _NAMES_OF_LONG_CREDENTIALS = re.compile(r"\b(key|pass|pat|auth|cookie)\b")  # or of "giou"
 _LONG = 16
+_PASSWORD_IN_A_URL = re.compile(r"://[^/@]+@")
 # The variables in which one attempt differs from the next.
 _OF_AN_ATTEMPT = re.compile(
     r"HOSTNAME|SLURM\w*_(NODENAME|NODELIST|RESTART_COUNT|JOB_?ID|STEP_?ID|TIME)"
@@ -63,11 +64,8 @@ class Change:
         if self.key in _INITIAL_WEIGHTS:  # they may have moved, or be left out on a resume
             is_given = isinstance(self.new, str) and self.new != ""
             return is_given and _name(self.old) != _name(self.new)
-        return self.may_affect_training and not self.is_a_path_or_a_token
-
-    @property
-    def may_affect_training(self) -> bool:
-        """What the key alone says, whatever its values are."""
+        if self.is_a_path_or_a_token:
+            return False
         for affects, patterns in _AFFECTS_TRAINING:
             if any(fnmatchcase(self.key.lower(), pattern) for pattern in patterns.split()):
                 return affects
@@ -84,8 +82,9 @@ class Change:
         """Such a value says how to reach something, and may differ from attempt to attempt."""
         texts = [each for each in (self.old, self.new) if isinstance(each, str)]
         names_a_path = re.split(r"[._]", self.key.lower())[-1] in _LAST_WORDS_OF_PATHS
-        is_named = names_a_path or _names_a_token(self.key)
-        return bool(texts) and (is_named or all(map(_is_a_path, texts)))
+        name = self.key.lower().rpartition(".")[2]
+        names_a_token = any(fnmatchcase(name, each) for each in _KEYS_OF_CREDENTIALS.split())
+        return bool(texts) and (names_a_path or names_a_token or all(map(_is_a_path, texts)))
 
     @property
     def is_in_optimizer(self) -> bool:
@@ -93,8 +92,8 @@ class Change:
 
     def __str__(self) -> str:
         if _is_hidden(self.new):  # an earlier release stored the old value itself
-            return f"{self.key} has changed, and comes from {_shown(self.new)}"
-        return f"{self.key} was {_shown(self.old)} and is now {_shown(self.new)}"
+            return f"{self.key} has changed, and comes from {shown(self.new)}"
+        return f"{self.key} was {shown(self.old)} and is now {shown(self.new)}"
 
 
 def differences(old: Values, new: Values) -> list[Change]:
@@ -105,20 +104,21 @@ def differences(old: Values, new: Values) -> list[Change]:
 def hidden(key: str, value: Any, variables: Iterable[str]) -> dict[str, Any]:
     """What is stored of a value from the environment: a digest, if it decides the experiment."""
     names = sorted(variables)
-    words = " ".join(names).lower().replace("_", " ")
-    is_text = isinstance(value, str) and not re.fullmatch(r"[\d.e+-]+", value)
-    is_long = is_text and len(value) >= _LONG and _NAMES_OF_LONG_CREDENTIALS.search(words)
-    is_a_token = is_long or (is_text and _NAMES_OF_CREDENTIALS.search(words))
-    may_change = is_a_token or all(map(_OF_AN_ATTEMPT.fullmatch, names))
+    may_change = _is_a_credential(" ".join(names), value) or all(
+        map(_OF_AN_ATTEMPT.fullmatch, names)
+    )
     decides = not may_change and Change(key, UNSET, value).affects_training
     source = ", ".join(f"${{oc.env:{name}}}" for name in names)
     return {"object": source, "digest": _digest(key, value) if decides else None}
 
 
 def comparable(key: str, value: Any) -> Any:
-    """A value as it is compared between runs, and shown. A token is neither."""
-    is_a_token = isinstance(value, str) and _names_a_token(key)
-    return {"object": "a token"} if is_a_token else _wherever_defined(value)
+    """A value as runs are compared by it. What may be a credential shows only as a digest."""
+    if not isinstance(value, str):
+        return _wherever_defined(value)
+    if _is_a_credential(key.rpartition(".")[2], value) or _PASSWORD_IN_A_URL.search(value):
+        return {"object": "hidden", "digest": _digest(key, value)}
+    return value
 
 
 def hidden_as_in(now: Values, old: Values) -> Values:
@@ -156,10 +156,12 @@ def _name(path: Any) -> str:
     return str(path).rpartition("/")[2]
 
 
-@functools.cache
-def _names_a_token(key: str) -> bool:
-    name = key.lower().rpartition(".")[2]
-    return any(fnmatchcase(name, each) for each in _KEYS_OF_CREDENTIALS.split())
+def _is_a_credential(name: str, value: Any) -> bool:
+    if not isinstance(value, str) or re.fullmatch(r"[\d.e+-]+", value):
+        return False
+    words = name.lower().replace("_", " ")
+    is_long = len(value) >= _LONG and _NAMES_OF_LONG_CREDENTIALS.search(words)
+    return bool(is_long or _NAMES_OF_CREDENTIALS.search(words))
 
 
 def _is_a_path(text: str) -> bool:
@@ -178,6 +180,11 @@ def _is_hidden(value: Any) -> bool:
 def _digest(key: str, value: Any) -> str:
     """Slow to compute and only 32 bits long, so that it shows a change and not the value."""
     text = _name(value) if key in _INITIAL_WEIGHTS else json.dumps(value).strip('"')
+    return _slow_digest(key, text)
+
+
+@functools.lru_cache(64)  # the runs of a sweep mostly share their values
+def _slow_digest(key: str, text: str) -> str:
     return hashlib.pbkdf2_hmac("sha256", text.encode(), key.encode(), 20_000, 4).hex()
 
 
@@ -196,7 +203,7 @@ def _wherever_defined(value: Any) -> Any:
     return value
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     if type(value) is dict and value.keys() & {"object", "items"}:
         return value.get("object") or f"a list of {value['items']}"
     text = repr(value)

@@ -15,6 +15,7 @@ from d2dist.errors import CheckpointError, StoppedEarly
 from d2dist.hooks.order import HookGroups
 from d2dist.hooks.saving import PeriodicCheckpointer
 from d2dist.launcher import lifecycle
+from d2dist.loader.planned import PlannedLoader
 from d2dist.output_dir.attempts import Attempt, AttemptLine
 
 _SYNC_EVERY_S = 30  # for other nodes to see
@@ -34,6 +35,9 @@ class AttemptLog:
         self._line = AttemptLine(folder.path) if comm.is_main_process() else None
         attempt.nodes = list(dict.fromkeys(identity.node_of_each_rank())) or [socket.gethostname()]
         attempt.ranks, attempt.seed = comm.get_world_size(), saver.checkpointer.train_seed
+        attempt.changes = saver.checkpointer.changed_settings
+        if isinstance(loader := getattr(trainer, "data_loader", None), PlannedLoader):
+            attempt.data = f"{loader.description['dataset']}, annotations {loader.annotations}"
         attempt.best = next(({"metric": h.metric, "mode": h.mode} for h in hooks.best), None)
         if self._line and folder.job:
             attempt.job, attempt.restart = folder.job.listed_id(), folder.job.restarts

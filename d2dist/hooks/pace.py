@@ -19,7 +19,7 @@ from d2dist.training.pass_timer import PassTimer
 
 logger = logging.getLogger(__name__)
 
-_TIMES = "wall_us", "computing_us", "waiting_us", "mapping_us"
+_TIMES = "wall_us", "starting_us", "computing_us", "waiting_us", "mapping_us"
 _PREFETCH = "dataloader.train.prefetch_factor"
 _BUSY = 0.5  # workers that map for a smaller share of the time are not too few
 
@@ -30,6 +30,7 @@ class PaceWatch(contextlib.ExitStack):
     def __init__(self, trainer: Any) -> None:
         super().__init__()
         self._trainer, self._began = trainer, time.perf_counter()
+        self._agreed = self._began  # when the last message came, which is at once on all ranks
         ranks, model = comm.get_world_size(), getattr(trainer, "model", None)
         is_timed = ranks > 1 and isinstance(model, nn.Module)
         self._timer = self.enter_context(PassTimer(trainer.model)) if is_timed else None
@@ -48,11 +49,15 @@ class PaceWatch(contextlib.ExitStack):
             mapping_s = loader.mapping_seconds
         else:  # the time in another loader's workers cannot be seen
             mapping_s = waited_s * (workers_of(loader) == 0)
-        computing_s = self._timer.take() if self._timer else 0
-        seconds = time.perf_counter() - self._began, computing_s, waited_s, mapping_s
+        starting_s = computing_s = 0.0
+        if self._timer:
+            starting_s = (self._timer.first_pass_at or self._agreed) - self._agreed
+            computing_s = self._timer.take()
+        seconds = time.perf_counter() - self._began, starting_s, computing_s, waited_s, mapping_s
         return {name: int(1e6 * each) for name, each in zip(_TIMES, seconds, strict=True)}
 
     def judge(self, ranks: Messages) -> None:
+        self._agreed = time.perf_counter()
         if not comm.is_main_process():
             return
         found = self.findings
@@ -85,7 +90,7 @@ class PaceWatch(contextlib.ExitStack):
         if are_idle and not is_yacs and (needed := loader.prefetch_factor_for_a_step()):
             return f"The workers load less than a step ahead. Raise {_PREFETCH} to {needed}."
         if cpus is not None and cpus <= (workers or 0) + 1:
-            return f"{advice} Raise --cpus-per-task too, since a rank has only {cpus}."
+            return f"{advice} Raise --cpus-per-task too: a rank can use only {cpus}."
         return advice
 
 

@@ -38,6 +38,9 @@ class Attempt:
     best: dict[str, str] | None = None  # the `metric` and `mode` of `train.best_checkpoint`
     # Lines that release 0.2 wrote lack the rest.
     seed: int | None = None  # the config on record hides one that comes from the environment
+    data: str | None = None  # digests of a planned loader's images and annotations
+    # The old and the new value of each setting that differs from the resumed checkpoint's.
+    changes: dict[str, list] = field(default_factory=dict)
     micro_batch_size: int | None = None  # the images in a pass, split or not
     slow_ranks: list[dict[str, Any]] | None = None  # as last judged. None if it never was
     data_wait: dict[str, Any] | None = None  # the `share` of the time, and `advice`, if it is long

@@ -2,23 +2,27 @@
 
 import json
 import os
-import re
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
-from d2dist.config.changes import UNSET, Change, Values, comparable
+from d2dist.cluster.stragglers import describe_data_wait, describe_slow_ranks
+from d2dist.config.changes import UNSET, Values
 from d2dist.errors import D2DistError, first_few
 from d2dist.output_dir.record import NAME as RECORD
+from d2dist.reports.differing_keys import (
+    decides_the_experiment,
+    differing_keys,
+    keep_one_seed,
+    seed_in,
+    values_to_compare,
+)
 from d2dist.reports.queue import Queue
 from d2dist.reports.status import VERSION, RunFiles, headline_scores, summarise
-
-_SEEDS = "train.seed", "SEED"
-_FOLDERS = "train.output_dir", "OUTPUT_DIR"
 
 
 @dataclass
@@ -27,10 +31,7 @@ class _Run:
     files: RunFiles | None = None
     summary: dict[str, Any] = field(default_factory=dict)
     values: Values = field(default_factory=dict)  # empty if its config is not on record
-
-    @property
-    def seed(self) -> Any:
-        return next((self.values[key] for key in _SEEDS if key in self.values), None)
+    code: dict[str, str] = field(default_factory=dict)  # each source file's digest
 
     @property
     def is_finished(self) -> bool:
@@ -44,6 +45,13 @@ class _Run:
             for name, score in (self.summary["scores"].items() if self.is_finished else ())
             if score["latest"] is not None and score["latest_at"] >= self.summary["steps"] - 1
         }
+
+    def latest(self, name: str) -> Any:
+        """A field's value in the last attempt that has it."""
+        return next((a[name] for a in self.summary["attempts"][::-1] if a[name] is not None), None)
+
+    def config(self, keys: Iterable[str]) -> Values:
+        return {key: self.values[key] for key in keys if key in self.values}
 
     def in_turn(self, name: str) -> str:
         """A field's values in the attempts that trained, such as "8 then 4"."""
@@ -60,18 +68,24 @@ def compare(folders: Sequence[Path]) -> dict[str, Any]:
         if each.files:
             _summarise(each, each.files, queue)
     known = [each for each in runs if each.values]
-    _keep_one_seed(known)
-    keys = _differing_keys(known)
-    of_the_experiment = [key for key in keys if _decides_the_experiment(key)]
-    groups = list(
-        _by(known, lambda run: _text([_value(run, k) for k in of_the_experiment])).values()
+    configs = [each.values for each in known]
+    keep_one_seed(configs, [each.latest("seed") for each in known])
+    keys = differing_keys(configs)
+    of_the_experiment = [key for key in keys if decides_the_experiment(key, configs)]
+    alike = _by(
+        known, lambda run: json.dumps([run.values.get(k, UNSET) for k in of_the_experiment])
     )
+    by_data = [_by_training_data(each) for each in alike.values()]
+    groups = [group for each in by_data for group in each]
     notes = [*_unlike_conditions(runs), *_doubts_about(groups), *_without_a_config(runs)]
+    for first, *others in (each for each in by_data if each[1:]):
+        apart = f"{_folders(first)} and {_folders(others[0])}"
+        notes.append(f"{apart} have one config but other training data, so they are not one group.")
     if queue.is_silent:
         notes.append("SLURM did not answer in time, so a queued run may show as stopped or failed.")
     return {
         "version": VERSION,
-        "runs": [{"folder": r.folder, **r.summary, "config": _config(r, keys)} for r in runs],
+        "runs": [{"folder": r.folder, **r.summary, "config": r.config(keys)} for r in runs],
         "groups": [_group(each, of_the_experiment) for each in groups],
         "notes": notes,
     }
@@ -86,9 +100,16 @@ def _read(folder: Path) -> _Run:
 
 def _summarise(run: _Run, files: RunFiles, queue: Queue) -> None:
     try:
-        run.summary, run.values = summarise(files, queue), _own_values(files.config)
+        run.summary = summary = summarise(files, queue)
+        run.values = values_to_compare(files.config, files.attempts)
+        run.code = {name: str(each["digest"]) for name, each in files.record.sources.items()}
+        # Whatever cannot be shown must spoil this row alone.
+        describe_slow_ranks(summary["slow_ranks"])
+        if summary["data_wait"]:
+            describe_data_wait(summary["data_wait"])
     except Exception as error:
-        run.files, run.summary = None, _unreadable(files.folder, error)
+        run.files, run.values, run.code = None, {}, {}
+        run.summary = _unreadable(files.folder, error)
 
 
 def _unreadable(folder: Path, error: Exception) -> dict[str, Any]:
@@ -96,64 +117,13 @@ def _unreadable(folder: Path, error: Exception) -> dict[str, Any]:
     return {"version": VERSION, "state": "unreadable", "error": why, "scores": {}}
 
 
-# The configs.
-
-
-def _own_values(config: Values) -> Values:
-    """A run's config without its folder, in which any two runs differ."""
-    config = {key: comparable(key, value) for key, value in config.items()}
-    for key in config.keys() & _FOLDERS:
-        folder = re.compile(rf"^{re.escape(str(config.pop(key)).rstrip('/'))}(?=/|$)")
-        config |= {k: folder.sub(f"${{{key}}}", v) for k, v in config.items() if isinstance(v, str)}
-    return config
-
-
-def _keep_one_seed(runs: list[_Run]) -> None:
-    """Drop the keys that only pass the seed on, and show a seed that came from the environment."""
-
-    def source(value: Any) -> Any:
-        return value.get("object") if isinstance(value, dict) else value
-
-    for key in {key for each in runs for key in each.values if "seed" in key} - {*_SEEDS}:
-        holders = [each for each in runs if key in each.values]
-        if all(source(each.values[key]) == source(each.seed) for each in holders):
-            for each in holders:
-                del each.values[key]
-    for each in runs:
-        for used in (a["seed"] for a in each.summary["attempts"] if a["seed"] is not None):
-            each.values |= dict.fromkeys(each.values.keys() & _SEEDS, used)
-
-
-def _differing_keys(runs: list[_Run]) -> list[str]:
-    def differs(key: str) -> bool:
-        first = _value(runs[0], key)
-        return any(v != first and _text(v) != _text(first) for v in (_value(r, key) for r in runs))
-
-    return list(filter(differs, dict.fromkeys(key for each in runs for key in each.values)))
-
-
-def _decides_the_experiment(key: str) -> bool:
-    """False for a seed, and for workers, periods and the like."""
-    if key in _SEEDS or key.endswith("seed"):
-        return False
-    # Unlike a resume, this counts a path: two runs may have had different data or weights.
-    change = Change(key, None, None)
-    return change.may_affect_training or change.affects_scores or key.endswith(".patience")
-
-
-def _config(run: _Run, keys: Iterable[str]) -> Values:
-    return {key: run.values[key] for key in keys if key in run.values}
-
-
-def _value(run: _Run, key: str) -> Any:
-    return run.values.get(key, UNSET)
-
-
-def _text(value: Any) -> str:
-    return json.dumps(value)
-
-
 # The groups.
+
+
+def _by_training_data(runs: list[_Run]) -> list[list[_Run]]:
+    """One config can give two datasets: a file is edited, or its path is in the environment."""
+    found = _by(runs, lambda run: str(run.latest("data") or ""))
+    return list(found.values()) if len(found.keys() - {""}) > 1 else [runs]
 
 
 def _group(runs: list[_Run], keys: list[str]) -> dict[str, Any]:
@@ -162,7 +132,7 @@ def _group(runs: list[_Run], keys: list[str]) -> dict[str, Any]:
         final[name].append(score)
     return {
         "folders": [each.folder for each in runs],
-        "config": _config(runs[0], keys),
+        "config": runs[0].config(keys),
         "scores": {name: _statistics(values) for name, values in final.items()},
     }
 
@@ -183,24 +153,16 @@ def _unlike_conditions(runs: list[_Run]) -> list[str]:
         found.pop("", None)
         if len(found) > 1:
             notes.append(f"The runs differ in their {name}: {_who_has(found)}.")
-    records = [(each, each.files.record) for each in runs if each.files]
     digests: dict[str, set[str]] = defaultdict(set)
-    for name, source in (pair for _, record in records for pair in record.sources.items()):
-        digests[name].add(source["digest"])
+    for name, digest in (pair for each in runs for pair in each.code.items()):
+        digests[name].add(digest)
     if files := sorted(name for name in digests if len(digests[name]) > 1):
-        versions = _by(
-            (run for run, record in records if record.sources), lambda r: _code(r, files)
-        )
+        versions = _by((r for r in runs if r.code), lambda run: str(list(map(run.code.get, files))))
         named = {_name_of_code(n, its): its for n, its in enumerate(versions.values(), 1)}
         notes.append(f"The runs differ in their code, in {first_few(files)}: {_who_has(named)}.")
-    if edited := [run for run, record in records if record.code_changes]:
+    if edited := [each for each in runs if each.summary.get("code_changes")]:
         notes.append(f"The code changed in the course of {_folders(edited)}.")
     return notes
-
-
-def _code(run: _Run, files: list[str]) -> str:
-    sources = run.files.record.sources if run.files else {}
-    return _text([sources.get(name, {}).get("digest") for name in files])
 
 
 def _name_of_code(number: int, runs: list[_Run]) -> str:
@@ -213,8 +175,9 @@ def _doubts_about(groups: list[list[_Run]]) -> list[str]:
     notes = []
     for group in groups:
         finished = [each for each in group if each.is_finished]
-        seeds = Counter(_text(each.seed) for each in finished if each.seed not in (None, -1))
-        if twins := [each for each in finished if seeds[_text(each.seed)] > 1]:
+        seeded = [each for each in finished if seed_in(each.values) not in (None, -1)]
+        by_seed = _by(seeded, lambda run: str(seed_in(run.values))).values()
+        if twins := [each for same in by_seed if same[1:] for each in same]:
             notes.append(f"{_folders(twins)} repeat a config and seed. Each counts in the mean.")
         for name in headline_scores(n for each in finished for n in each.summary["scores"])[:1]:
             if lacking := [each for each in finished if name not in each.final_scores]:

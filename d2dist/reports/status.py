@@ -20,7 +20,7 @@ from d2dist.reports.queue import Queue
 VERSION = 1
 
 _SILENT_FOR_S = 1800
-_OF_TRAINING = ("rpn/", "roi_head/", "fast_rcnn/", "mask_rcnn/", "retinanet/")
+_OF_TRAINING = ("rpn/", "roi_head/", "fast_rcnn/", "mask_rcnn/", "keypoint_head/", "retinanet/")
 _MOST_SCORES = 6
 
 
@@ -68,7 +68,8 @@ def summarise(files: RunFiles, queue: Queue) -> dict[str, Any]:
     state, job = _state(files, queue)
     if not attempts and state not in ("running", "queued"):
         raise ConfigError(
-            f"{files.folder} holds no run that has begun to train. Give a train.output_dir."
+            f"{files.folder} holds no run that has begun to train. If its job is queued or "
+            f"starting, try again later. Otherwise, give a run's train.output_dir."
         )
     for each in attempts:
         is_live = each is attempts[-1] and state == "running" and not job.get("is_starting")

@@ -26,7 +26,8 @@ class PassTimer(contextlib.ExitStack):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         trained = [each for each in model.parameters() if each.requires_grad]
-        self._on_gpu = any(each.is_cuda for each in trained)
+        self._gpu = next((each.device for each in trained if each.is_cuda), None)
+        self.first_pass_at: float | None = None  # by the host's clock, since the last `take`
         self._start: Any = None  # None between steps
         self._pending: list[tuple] = []  # spans that count once a gradient follows them
         self._spans: deque[tuple] = deque()
@@ -42,14 +43,15 @@ class PassTimer(contextlib.ExitStack):
 
     def take(self) -> float:
         """The seconds of the passes that the device has finished since the last call."""
-        self._start, seconds = None, 0.0
-        while self._spans and (not self._on_gpu or self._spans[0][1].query()):
+        self._start, self.first_pass_at, seconds = None, None, 0.0
+        while self._spans and (not self._gpu or self._spans[0][1].query()):
             start, end = self._spans.popleft()
-            seconds += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+            seconds += start.elapsed_time(end) / 1000 if self._gpu else end - start
         return seconds
 
     def _begin_pass(self, model: nn.Module, _: tuple) -> None:
         self._start, self._pending = self._now() if model.training else None, []
+        self.first_pass_at = self.first_pass_at or time.perf_counter()
 
     def _see_gradient(self, _: torch.Tensor) -> None:
         if self._start is not None:
@@ -65,7 +67,7 @@ class PassTimer(contextlib.ExitStack):
         return result
 
     def _now(self) -> Any:
-        if not self._on_gpu:
+        if not self._gpu:
             return time.perf_counter()
-        (event := torch.cuda.Event(enable_timing=True)).record()
+        (event := torch.cuda.Event(enable_timing=True)).record(torch.cuda.current_stream(self._gpu))
         return event

@@ -23,7 +23,7 @@ def commands_on(page):
 
 INSTALL, SRUN, WITHOUT_DETECTRON2 = commands_on("README.md")
 (README_STATUS,) = re.findall(r"^\$ (.*)", (ROOT / "README.md").read_text(), re.M)
-BEGIN, DRAW, DOCTOR, SUBMIT, TRAIN, STATUS, PREDICT, SHARE = commands_on("docs/tutorial.md")
+BEGIN, DRAW, CHOOSE, DOCTOR, SUBMIT, TRAIN, STATUS, PREDICT, SHARE = commands_on("docs/tutorial.md")
 SWEEP, COMPARE = commands_on("docs/sweep.md")
 
 
@@ -52,7 +52,7 @@ class User:
         return output
 
     def prepares(self):
-        for lines in (BEGIN, DRAW, DOCTOR.splitlines()[0]):
+        for lines in (BEGIN, DRAW, CHOOSE):
             self.types(lines)
         return self
 
@@ -112,7 +112,7 @@ def test_the_tutorial(user, cluster):
     ids=["wheel", "git"],
 )
 def test_all_commands_run_without_the_clone_and_without_slurm(user, tmp_path, install):
-    user.types(f"{install}\nmv examples ../mine\ncd ../mine\n{DOCTOR.splitlines()[0]}")
+    user.types(f"{install}\nmv examples ../mine\ncd ../mine\n{CHOOSE}")
     shutil.rmtree(user.clone)
     assert (user.site / "d2dist" / "py.typed").exists()
     metadata = next(user.site.glob("d2dist-*/METADATA")).read_text()

@@ -83,7 +83,14 @@ def test_real_runs_are_grouped_by_all_but_their_seed(lab, status):
         ("dataloader.train.num_workers", (2, 4), True),
         ("train.wandb.params.name", ("first", "second"), True),
         ("train.hooks.0.file", ("a/notes.txt", "b/notes.txt"), True),
-        ("model.token", ("hf_one", "hf_two"), True),
+        ("train.wandb.params.key", ("hf_one" * 3, "hf_two" * 3), True),
+        ("train.eval_period", (5, 10), True),
+        ("model.hub_token", ("hf_one", "hf_two"), False),
+        ("model.weights", ("https://me:hf_one@example.org/a", "https://example.org/b"), False),
+        ("model.name", ("a", "b"), False),
+        ("model.learn_seed", (True, False), False),
+        ("model.test.threshold", (0.1, 0.5), False),
+        ("DATALOADER.REPEAT_THRESHOLD", (0.0, 0.001), False),
         ("dataloader.train.sampler.seed_subset", (0, 0), True),
         ("dataloader.train.sampler.seed_subset", (7, 8), False),
         ("train.init_checkpoint", ("/x/model_final.pth", "/y/model_final.pth"), False),
@@ -106,6 +113,26 @@ def test_an_earlier_score_never_stands_in_for_a_final_one(made, status, score):
     assert "The mean leaves out b, which ended with no bbox/AP." in status(*folders)
 
 
+def test_other_training_data_makes_another_group(made, status):
+    found = status(made("a", data="1"), made("b", seed=1, data="2"), "--json")
+    assert [each["folders"] for each in found["groups"]] == [["a"], ["b"]]
+    assert "other training data" in found["notes"][0]
+
+
+@pytest.mark.long
+def test_a_run_that_a_resume_has_changed_is_no_plain_seed(lab, status):
+    lab.train("train.output_dir=plain").succeeds()
+    edited = "train.output_dir=edited", "train.seed=2"
+    lab.train(*edited, "optimizer.lr=0.3", FATE="SIGUSR1 3").fails()
+    lab.train(*edited, "--resume", "train.log_period=4").succeeds()
+    retested = "train.output_dir=retested", "train.seed=3"
+    lab.train(*retested).succeeds()
+    lab.train(*retested, "--resume", "dataloader.evaluator.add=100").succeeds()
+    assert len(status("plain", "edited", "retested", "--json")["groups"]) == 3
+    text = status("plain", "edited", "retested")
+    assert "0.3 then 0.01" in text and "unset then 100" in text
+
+
 def test_the_table_shows_the_means_and_what_slows_the_runs(made, status):
     wait = {"slow_ranks": [], "data_wait": {"share": 0.4, "advice": "Raise it."}}
     slow = [{"rank": 1, "node": "n2", "ratio": 2.0, "cause": "loading"}]
@@ -113,7 +140,7 @@ def test_the_table_shows_the_means_and_what_slows_the_runs(made, status):
     text = status(*"abc")
     assert "a finished 10 of 10 1 0 30.00 50.00" in text and "3 33.00 ± 3.61 (3)" in text
     assert "c: Rank 1 (n2) is slow in loading" in text
-    assert text.endswith("a, b: Training waits for data 40% of the time. Raise it.")
+    assert text.endswith("a, b: Steps spend 40% of their time waiting for data. Raise it.")
 
 
 def test_it_points_out_what_no_config_shows(made, status):
@@ -143,6 +170,10 @@ def test_a_broken_or_foreign_folder_gets_a_row(made, status, tmp_path):
             "d2dist_attempts.jsonl",
             '{"version": 1, "start_step": 0, "end_step": 1, "seconds": 3}',
         ),
+        "wrong": (
+            "d2dist_attempts.jsonl",
+            '{"version": 1, "start_step": 0, "end_step": 1, "slow_ranks": [3]}',
+        ),
         "yolo": ("metrics.json", '[1, 2]\n{"iteration": "last", "a/b": 1}\n\xff\0'),
     }
     for seed, (name, (file, text)) in enumerate(spoilt.items(), 1):
@@ -155,7 +186,7 @@ def test_a_broken_or_foreign_folder_gets_a_row(made, status, tmp_path):
     found = status(*folders, "--json", "--plot", "all.png")
     assert [each["folder"] for each in found["runs"]] == folders
     unreadable = [each["folder"] for each in found["runs"] if each["state"] == "unreadable"]
-    assert unreadable == ["later", "odd", "empty", "slurm-1.out", "loop", "absent"]
+    assert unreadable == ["later", "odd", "wrong", "empty", "slurm-1.out", "loop", "absent"]
     assert [each["folders"] for each in found["groups"]] == [["good", "yolo"]]
     text = status(*folders)
     assert "empty unreadable" in text and "empty holds no run" in text and "Upgrade d2dist" in text

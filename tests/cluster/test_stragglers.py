@@ -15,7 +15,9 @@ def train(found, seed, steps=150, *, speed=1, pixels=1, wait=0, mapping=1):
         computing = (0.1 + 0.16 * sizes) * random.normal(1, 0.05, ranks) * speed + hiccups
         waiting = np.broadcast_to(wait, ranks) * 4 * (random.random() < 0.6) / 2.4
         wall = np.full(ranks, (computing + waiting).max())
-        found.add(StepTimes(wall, computing, waiting, 0.05 * sizes * mapping, 1e6 * sizes))
+        found.add(
+            StepTimes(wall, 0 * wall, computing, waiting, 0.05 * sizes * mapping, 1e6 * sizes)
+        )
     return [(each["rank"], each["node"], each["cause"]) for each in found.slow_ranks]
 
 

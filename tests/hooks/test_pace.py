@@ -32,7 +32,7 @@ def paced(tmp_path, capsys):
         pytest.param("model.forward_s=[0.02,0.06]", 1, "computing", marks=pytest.mark.smoke),
         pytest.param("model.backward_s=[0.03,0]", 0, "computing", marks=long),
         pytest.param(
-            "model.forward_s=[0.02,0.06] model.has_collective=true", 1, "computing", marks=long
+            "model.forward_s=[0.02,0.06] model.collective=seen", 1, "computing", marks=long
         ),
         pytest.param("dataloader.train.mapper.seconds=[0,0.06]", 1, "loading", marks=long),
     ],
@@ -42,7 +42,7 @@ def test_the_log_and_status_name_a_slow_rank(paced, words, rank, cause):
     node = socket.gethostname()
     for each in (log, text):
         assert each.count(f"Rank {rank} ({node}) is slow in {cause}") == 1
-        assert f"--exclude={node}" in each and "waits for data" not in each
+        assert f"--exclude={node}" in each and "Steps spend" not in each
     (slow,) = status["slow_ranks"]
     assert (slow["rank"], slow["node"], slow["cause"]) == (rank, node, cause)
     assert slow["ratio"] > 1.5
@@ -55,7 +55,7 @@ def test_the_log_and_status_name_a_slow_rank(paced, words, rank, cause):
         # The others wait for the main rank's hook, in DDP's broadcast or in the model's collective.
         pytest.param("train.hooks.0.seconds=[0.03,0]", marks=long),
         pytest.param(
-            "train.hooks.0.seconds=[0.03,0] model.has_collective=true "
+            "train.hooks.0.seconds=[0.03,0] model.collective=unseen "
             "train.ddp.broadcast_buffers=false",
             marks=long,
         ),
@@ -73,9 +73,7 @@ def test_a_wait_for_data_on_all_ranks_names_the_setting(paced, ranks):
     slow = "dataloader.train.mapper.seconds=[0.06,0.07]"
     log, text, status = paced(slow, f"dataloader.train.total_batch_size={ranks}", ranks=ranks)
     for each in (log, text):
-        assert re.search(
-            r"waits for data \d+% of the time. Raise dataloader.train.num_workers", each
-        )
+        assert re.search(r"\d+% of their time waiting for data. Raise dataloader.train.num_w", each)
     assert status["slow_ranks"] == [] and 0.4 < status["data_wait"]["share"] < 0.9
 
 

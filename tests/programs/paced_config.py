@@ -10,6 +10,7 @@ from detectron2.engine import HookBase
 from detectron2.solver import get_default_optimizer_params
 from detectron2.utils import comm
 from fvcore.common.param_scheduler import LinearParamScheduler
+from torch.distributed import all_reduce
 
 
 def own(by_rank):
@@ -19,17 +20,17 @@ def own(by_rank):
 class Sleeping(torch.nn.Module):
     """`forward_s` is for an image of 32 x 32."""
 
-    def __init__(self, forward_s, backward_s, has_collective):
+    def __init__(self, forward_s, backward_s, collective):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(()))
         self.register_buffer("for_ddp_to_broadcast", torch.zeros(1))
         self.forward_s, self.backward_s = own(forward_s), own(backward_s)
-        self.has_collective = has_collective
+        self.collective = collective
 
     def forward(self, batch):
         time.sleep(self.forward_s * sum(each["image"].numel() for each in batch) / 32**2)
-        if self.has_collective:
-            dist.all_reduce(torch.zeros(1))
+        if self.collective:
+            {"seen": dist.all_reduce, "unseen": all_reduce}[self.collective](torch.zeros(1))
         (loss := self.weight.square()).register_hook(lambda _: time.sleep(self.backward_s))
         return {"loss": loss}
 
@@ -55,7 +56,7 @@ def records():
     return [{"height": 32, "width": 32}] * 40
 
 
-model = L(Sleeping)(forward_s=[0.015], backward_s=[0], has_collective=False)
+model = L(Sleeping)(forward_s=[0.015], backward_s=[0], collective=None)
 optimizer = L(torch.optim.SGD)(params=L(get_default_optimizer_params)(), lr=0.01)
 lr_multiplier = L(LinearParamScheduler)(start_value=1, end_value=1)
 dataloader = dict(
