@@ -23,7 +23,7 @@ def commands_on(page):
 
 INSTALL, SRUN, WITHOUT_DETECTRON2 = commands_on("README.md")
 (README_STATUS,) = re.findall(r"^\$ (.*)", (ROOT / "README.md").read_text(), re.M)
-BEGIN, DRAW, CHOOSE, DOCTOR, SUBMIT, TRAIN, STATUS, PREDICT, SHARE = commands_on("docs/tutorial.md")
+BEGIN, DRAW, CHOOSE, DOCTOR, SUBMIT, TRAIN, STATUS, PREDICT, EVAL, EXPORT = commands_on("docs/tutorial.md")
 SWEEP, COMPARE = commands_on("docs/sweep.md")
 
 
@@ -70,8 +70,9 @@ class User:
         assert "in 200 of 200 images" in self.types(PREDICT)
         assert len(list(Path(self.cwd, "predictions", "drawn").iterdir())) == 200
         best = max(score for score, _ in self.results()[1])
-        assert f"{best:.4g}" in self.types(SHARE)
+        assert f"{best:.4g}" in self.types(EVAL)
         assert json_lines(self.output / "scores.jsonl")[-1]["scores"]["bbox/AP"] == best
+        self.types(EXPORT)
         assert list(torch.load(Path(self.cwd, "detector.pth"))) == ["model"]
 
 
