@@ -23,7 +23,9 @@ def commands_on(page):
 
 INSTALL, SRUN, WITHOUT_DETECTRON2 = commands_on("README.md")
 (README_STATUS,) = re.findall(r"^\$ (.*)", (ROOT / "README.md").read_text(), re.M)
-BEGIN, DRAW, CHOOSE, DOCTOR, SUBMIT, TRAIN, STATUS, PREDICT, EVAL, EXPORT = commands_on("docs/tutorial.md")
+BEGIN, DRAW, CHOOSE, DOCTOR, SUBMIT, TRAIN, STATUS, PREDICT, EVAL, EXPORT = commands_on(
+    "docs/tutorial.md"
+)
 SWEEP, COMPARE = commands_on("docs/sweep.md")
 
 
