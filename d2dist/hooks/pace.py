@@ -62,9 +62,8 @@ class PaceWatch(contextlib.ExitStack):
             return
         found = self.findings
         slow, waited = _names(found.slow_ranks), found.data_wait
-        if not found.add(
-            StepTimes._make([*(ranks[k] / 1e6 for k in _TIMES), ranks["padded_pixels"]])
-        ):
+        seconds = {name.removesuffix("_us"): ranks[name] / 1e6 for name in _TIMES}
+        if not found.add(StepTimes(**seconds, pixels=ranks["padded_pixels"])):
             return
         if _names(found.slow_ranks) - slow:
             logger.warning(describe_slow_ranks(found.slow_ranks or []))

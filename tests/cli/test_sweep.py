@@ -44,6 +44,7 @@ def made(tmp_path):
     return make
 
 
+@pytest.mark.long
 def test_real_runs_are_grouped_by_all_but_their_seed(lab, status):
     lab.edit("train['seed'] = '${oc.decode:${oc.env:SEED}}'")
     for name, lr, seed in [("a", 0.01, 0), ("b", 0.01, 1), ("c", 0.02, 0)]:
