@@ -122,6 +122,7 @@ def test_other_training_data_makes_another_group(made, status):
 
 @pytest.mark.long
 def test_a_run_that_a_resume_has_changed_is_no_plain_seed(lab, status):
+    lab.edit("Scorer.__init__ = lambda self, folder, add=0: setattr(self, 'folder', folder)")
     lab.train("train.output_dir=plain").succeeds()
     edited = "train.output_dir=edited", "train.seed=2"
     lab.train(*edited, "optimizer.lr=0.3", FATE="SIGUSR1 3").fails()

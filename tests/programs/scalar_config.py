@@ -46,11 +46,11 @@ class Scalar(torch.nn.Module):
 
 
 class Scorer(DatasetEvaluator):
-    def __init__(self, folder, add=0):
-        self.folder, self.add = folder, add
+    def __init__(self, folder):
+        self.folder = folder
 
     def process(self, inputs, outputs):
-        self.score = outputs[0] + self.add
+        self.score = outputs[0]
 
     def evaluate(self):
         with open(f"{self.folder}/d2dist_run.json") as file:

@@ -171,5 +171,5 @@ def test_a_resume_and_status_say_which_code_has_changed(lab, capsys):
         (lab.path / f"pack/{name}.py").write_text("A = 22")
     assert "stopped: pack/heads.py, pack/late.py." in lab.train("--resume").succeeds().output
     main(["status", str(lab.out)])
-    shown = f"code: commit {commit[:12]}\ncode changed after 3 steps: pack/heads.py, pack/late.py"
+    shown = f"{commit[:12]}\ncode changed before iteration 3: pack/heads.py, pack/late.py"
     assert shown in capsys.readouterr().out
