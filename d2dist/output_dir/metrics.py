@@ -1,6 +1,8 @@
 """Reads metrics.json, and says which way a metric improves. No torch."""
 
 import contextlib
+import functools
+import io
 import json
 import math
 import re
@@ -16,6 +18,7 @@ Curves = dict[str, list[tuple[int, float]]]
 _IN_NUMBERS = b"0123456789.e+-"
 
 
+@functools.cache
 def usual_mode(metric: str) -> str:
     """Which is better, "min" or "max". A class's name, as in "bbox/AP-hair loss", says nothing."""
     words = re.split(
@@ -57,7 +60,8 @@ def _lines_for(text: bytes, is_wanted: Callable[[str], bool], points: int) -> li
     A long run has thousands of lines with the same names, and parsing them all would take most of
     the time of `d2dist status`. Without their numbers, such lines are equal.
     """
-    lines, kinds = text.split(b"\n"), text.translate(None, _IN_NUMBERS).split(b"\n")
+    lines = io.BytesIO(text).readlines()  # several times as fast as `split`
+    kinds = io.BytesIO(text.translate(None, _IN_NUMBERS)).readlines()
     last = {kind: number for number, kind in enumerate(kinds)}
     wanted = {kind for kind, n in last.items() if any(map(is_wanted, _parsed(lines[n])))}
     numbers = {*last.values(), *(number for number, kind in enumerate(kinds) if kind in wanted)}
@@ -69,5 +73,5 @@ def _parsed(line: bytes) -> dict[str, Any]:
     """Empty if a kill has cut the line short, or if it is another program's."""
     with contextlib.suppress(ValueError, KeyError, TypeError):
         if type((record := json.loads(line))["iteration"]) is int:
-            return {name: v for name, v in record.items() if isinstance(v, int | float)}
+            return {name: v for name, v in record.items() if type(v) in (float, int)}
     return {}
