@@ -56,7 +56,7 @@ def records():
     return [{"height": 32, "width": 32}] * 40
 
 
-model = L(Sleeping)(forward_s=[0.015], backward_s=[0], collective=None)
+model = L(Sleeping)(forward_s=[0.025], backward_s=[0], collective=None)
 optimizer = L(torch.optim.SGD)(params=L(get_default_optimizer_params)(), lr=0.01)
 lr_multiplier = L(LinearParamScheduler)(start_value=1, end_value=1)
 dataloader = dict(
