@@ -34,7 +34,12 @@ def paced(tmp_path, capsys):
         pytest.param(
             "model.forward_s=[0.02,0.08] model.collective=seen", 1, "computing", marks=long
         ),
-        pytest.param("dataloader.train.mapper.seconds=[0,0.15]", 1, "loading", marks=long),
+        pytest.param(
+            "dataloader.train.mapper.seconds=[0,0.3] dataloader.train.num_workers=2",
+            1,
+            "loading",
+            marks=long,
+        ),
     ],
 )
 def test_the_log_and_status_name_a_slow_rank(paced, words, rank, cause):
