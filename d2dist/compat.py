@@ -8,9 +8,12 @@ import contextlib
 import ctypes
 import functools
 import multiprocessing
+import multiprocessing.util
+import os
 import re
 import socket
 import sys
+import tempfile
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,7 +25,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from d2dist.errors import NotInstalledError
+from d2dist.errors import ConfigError, NotInstalledError
 
 OLDEST_TORCH = (2, 1)
 TORCH = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
@@ -47,6 +50,9 @@ parameters_in, buffers_in = attrgetter("_parameters"), attrgetter("_buffers")
 is_compiling = torch.compiler.is_compiling if TORCH >= (2, 3) else torch._utils.is_compiling
 
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+
+# A socket's path has at most 107 bytes, of which multiprocessing takes up to 36.
+_LONGEST_SOCKET_FOLDER, _SHORT_FOLDERS = 71, ("/tmp", "/var/tmp", "/dev/shm")
 
 
 @contextlib.contextmanager
@@ -154,6 +160,15 @@ def reduces_natively(dtype: str) -> bool:
     """Whether both gloo and NCCL can reduce tensors of `dtype`."""
     usual = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
     return dtype in usual or (dtype == "bfloat16" and TORCH >= (2, 3))
+
+
+def nccl_options(gpu_index: Any) -> dict[str, Any]:
+    """The arguments with which `init_process_group` puts NCCL on this GPU.
+
+    From 2.15 on, it ignores `set_device`, and without a `device_id` guesses the GPU from the rank.
+    Earlier, a `device_id` would only connect every subgroup at once, which costs GPU memory.
+    """
+    return {"device_id": torch.device("cuda", gpu_index)} if TORCH >= (2, 15) else {}
 
 
 def tcp_store(
@@ -284,8 +299,20 @@ def globals_that_load_refuses(path: Path) -> list[str]:
     return torch.serialization.get_unsafe_globals_in_checkpoint(path) if TORCH >= (2, 6) else []
 
 
-def keep_forking_workers() -> None:
-    """Undo Python 3.14's new default, under which each loader worker would copy the dataset."""
-    # Any use of multiprocessing pins the default, so it cannot be told from a user's choice.
+def prepare_for_workers() -> None:
+    """Have loader workers be forked, and give them a folder in which a socket can be bound."""
+    # Under Python 3.14's new default, each worker would copy the dataset. Any use of
+    # multiprocessing pins the default, so it cannot be told from a user's choice.
     if sys.version_info >= (3, 14) and multiprocessing.get_start_method() == "forkserver":
         multiprocessing.set_start_method("fork", force=True)
+    # A worker hands its tensors over through a socket in TMPDIR. If that path is too long, a thread
+    # of the worker fails, and the loader waits for ever. Later Pythons also avoid that themselves.
+    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER:
+        short = next((each for each in _SHORT_FOLDERS if os.access(each, os.W_OK)), None)
+        if short is None:
+            raise ConfigError(
+                f"TMPDIR={tempfile.gettempdir()} is too long for the loader workers' sockets. Set "
+                f"it to a path of at most {_LONGEST_SOCKET_FOLDER} characters."
+            )
+        with patched(tempfile, tempdir=short):
+            multiprocessing.util.get_temp_dir()  # which this process and its children then keep

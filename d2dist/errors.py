@@ -84,6 +84,15 @@ def was_announced(error: BaseException) -> bool:
     return vars(error).get("d2dist_announced", False)
 
 
+def mark_too_large(error: BaseException, images: int) -> None:
+    """Note that `error` is a lack of memory in a training pass of that many images."""
+    vars(error)["d2dist_too_large"] = images
+
+
+def too_large_in(error: BaseException) -> int:
+    return vars(error).get("d2dist_too_large", 0)
+
+
 def is_disk_full(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 

@@ -18,14 +18,22 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests import simulated_gpu
+
 ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / "tests" / "programs"
 TRAIN_NET = ROOT / "tools" / "train_net.py"
 TINY = PROGRAMS / "tiny_config.py"
+RECORDED = json.loads((ROOT / "tests" / "cluster" / "recorded_launches.json").read_text())
 PYTHON = sys.executable
 
 # detectron2 may be found through it.
 INHERITED_PATH = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(":") if p]
+# With these variables, a command and all that it starts see two simulated GPUs.
+SIMULATED_GPUS = {
+    "PYTHONPATH": os.pathsep.join([str(simulated_gpu.SITE), str(ROOT), *INHERITED_PATH]),
+    "CUDA_VISIBLE_DEVICES": "0,1",
+}
 _LAUNCHERS_OWN = ("SLURM", "SBATCH", "SRUN", "OMPI", "PMI", "RANK", "WORLD_SIZE", "MASTER_")
 _PRELOADED = ["d2dist.compat", "detectron2.engine", "torch._dynamo", "torch.utils.tensorboard"]
 
@@ -190,6 +198,8 @@ def _run(argv, env, cwd, log):
     multiprocessing.set_start_method("fork", force=True)
     fork = multiprocessing.get_context("fork")
     multiprocessing.get_context = lambda _=None: fork
+    if str(simulated_gpu.SITE) in env["PYTHONPATH"]:  # this process has imported torch already
+        simulated_gpu.install()
     sys.argv = argv
     runpy.run_path(argv[0], run_name="__main__")
 

@@ -14,6 +14,7 @@ class Process(NamedTuple):
     env: Environment
     command: Sequence[str] = ()
     has_terminal: bool = True  # unless /proc shows otherwise
+    cgroups: str = ""  # which a container shows even where it hides the ancestors
 
 
 def lineage(env: Environment) -> list[Process]:
@@ -23,7 +24,8 @@ def lineage(env: Environment) -> list[Process]:
         while pid > 0:
             stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
             its_env = dict(entry.partition("=")[::2] for entry in _strings(pid, "environ"))
-            processes.append(Process(pid, its_env, _strings(pid, "cmdline"), int(stat[4]) != 0))
+            command, cgroups = _strings(pid, "cmdline"), "".join(_strings(pid, "cgroup"))
+            processes.append(Process(pid, its_env, command, int(stat[4]) != 0, cgroups))
             pid = int(stat[1])
     own, *ancestors = processes or [Process(os.getpid(), env)]
     return [own._replace(env=env), *ancestors]

@@ -7,6 +7,8 @@ from d2dist.cluster import launchers
 from d2dist.cluster.ancestry import Process, age, lineage
 from d2dist.cluster.flags import Flags
 from d2dist.cluster.launchers import Launcher
+from d2dist.cluster.launchers.slurm import LAUNCHER as SLURM
+from d2dist.cluster.launchers.slurm import require_no_lost_variables
 from d2dist.cluster.placement import Environment, Placement
 from d2dist.errors import LaunchError, require_choice
 
@@ -24,15 +26,17 @@ def detect(
 ) -> Placement:
     """This process's placement. `processes` is its `lineage`, which by default comes from /proc."""
     require_choice("d2dist.launch.launcher", launcher, launchers.choices())
-    found = launchers.registry().get(launcher)
+    found, flags = launchers.registry().get(launcher), flags or Flags()
     if launcher == "auto":
-        found = _innermost(env, processes or lineage(env))
+        found = _innermost(env, processes := processes or lineage(env))
+        if found is None and flags.num_machines == 1 and not SLURM.is_present(env):
+            require_no_lost_variables(processes)
     elif found and not found.is_present(env):
         raise LaunchError(
             f"d2dist.launch.launcher={launcher}, but that launcher's variables are not set. Start "
             f"the command with {found.command}, or remove the key."
         )
-    placement = (flags or Flags()).place(found, env)
+    placement = flags.place(found, env)
     if found is None and launcher == "auto" and "SLURM_JOB_ID" in env:
         return replace(placement, warnings=(_NO_SRUN,))
     return placement

@@ -15,7 +15,7 @@ class Silent(LaunchError):
 
 
 def show(entity: str, name: str, tries: int = 3, timeout_s: float = 20) -> dict[str, str]:
-    """The fields of a job or a node. Times are in seconds since the epoch."""
+    """The fields of a job, a step or a node. Times are in seconds since the epoch."""
     return _fields(run("--oneliner", "show", entity, name, tries=tries, timeout_s=timeout_s))
 
 

@@ -33,6 +33,7 @@ class Topology:
     gpu_indices: Sequence[int | None]
     warnings: Sequence[str] = ()
     fewest_cpus: int | None = None
+    node_with_hidden_gpus: str | None = None  # the first where a rank cannot see another's GPU
 
     def ranks_by_node(self) -> dict[str, list[int]]:
         """Each node's ranks. The nodes come in the order of their lowest ranks."""
@@ -85,7 +86,9 @@ def build_topology(infos: Sequence[RankInfo]) -> Topology:
         )
     nodes = [each.node for each in infos]
     gpu_indices = [indices.get(each.rank) for each in infos]
-    return Topology(nodes, gpu_indices, warnings, _fewest_cpus(infos))
+    in_use = Counter(each.node for each in taken.values())
+    hidden = (each.node for each in infos if len(taken.keys() & each.gpus) < in_use[each.node])
+    return Topology(nodes, gpu_indices, warnings, _fewest_cpus(infos), next(hidden, None))
 
 
 def _fewest_cpus(infos: Sequence[RankInfo]) -> int | None:

@@ -151,14 +151,15 @@ class Coordinator:
                 await asyncio.sleep(0.05)
         reports = {rank: self._reports.get(rank, Report("silent")) for rank in ranks}
         frozen = any(report.state == "silent" for report in reports.values())
-        self._fail(diagnose(reports, self._name), frozen=frozen)
+        too_large = max(report.too_large for report in reports.values())
+        self._fail(diagnose(reports, self._name), frozen=frozen, too_large=too_large)
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} ({self._infos[rank].node})"
 
-    def _fail(self, text: str, frozen: bool = False) -> None:
+    def _fail(self, text: str, **findings: int) -> None:
         if self._failure is None:
-            self._failure = self._tell_all("diagnosis", text=text, frozen=frozen)
+            self._failure = self._tell_all("diagnosis", text=text, **findings)
 
     def _tell_all(self, kind: str, **fields: object) -> bytes:
         encoded = encode(kind, **fields)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from d2dist.errors import D2DistError, first_few
+from d2dist.errors import D2DistError, first_few, too_large_in
 
 # A backend also refuses wrong calls, in messages that name it. So its name alone proves nothing.
 _BACKEND_ERROR = re.compile(
@@ -42,12 +42,14 @@ class Report:
     state: State
     text: str = ""  # the exception, or the stack of a rank that has none
     collectives: int | None = None  # how many the rank has entered on the default group
+    too_large: int = 0  # the images in its pass, if that ran out of memory
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     text: str
     frozen: bool = False  # some rank will not end by itself
+    too_large: int = 0  # the images in a pass, if a rank's ran out of memory
 
 
 def is_network_error(error: BaseException) -> bool:
@@ -83,7 +85,7 @@ def report_of(error: BaseException) -> Report:
         return Report("cut off", str(error))
     if is_network_error(error):
         return Report("timed out" if _TIMED_OUT.search(text) else "cut off", text)
-    return Report("raised", text)
+    return Report("raised", text, too_large=too_large_in(error))
 
 
 def death_of(name: str) -> str:

@@ -18,7 +18,7 @@ from d2dist.cluster.placement import Placement, optional_int
 from d2dist.cluster.topology import RankInfo, Topology, build_topology
 from d2dist.distributed import identity, world
 from d2dist.distributed.identity import LocalPlace
-from d2dist.errors import LaunchError, Stopped, mark_announced
+from d2dist.errors import LaunchError, Stopped, mark_announced, too_large_in
 from d2dist.launcher import devices, interfaces, process_groups
 from d2dist.launcher.diagnosis import Diagnosis, report_of
 from d2dist.launcher.watchdog import Watchdog
@@ -30,7 +30,7 @@ Show = Callable[[str], None]  # says why the run failed, where no exception can 
 watchdog: Watchdog | None = None  # set only inside a launch of several ranks
 limits = LaunchSettings()  # the current launch's settings, or the defaults outside a launch
 advice = ""  # how to continue the run, once it has a checkpoint
-on_failure: Show | None = None  # a callback that is also told why the run failed
+on_failure: Callable[[str, int], None] | None = None  # is told a diagnosis's text and `too_large`
 
 
 def with_advice(failure: str) -> str:
@@ -40,7 +40,7 @@ def with_advice(failure: str) -> str:
 @contextlib.contextmanager
 def joined(place: Placement, settings: LaunchSettings, device: str, show: Show) -> Iterator[None]:
     """Be a rank of `place`'s world. A lone rank gets no process group, as in detectron2."""
-    compat.keep_forking_workers()
+    compat.prepare_for_workers()
     backend, gpus = devices.survey(device, settings.backend)
     node = place.node or socket.gethostname()
     info = RankInfo(
@@ -61,7 +61,7 @@ def joined(place: Placement, settings: LaunchSettings, device: str, show: Show) 
                 yield
         except Exception as error:
             if on_failure is not None:
-                on_failure(f"{type(error).__name__}: {error}")
+                on_failure(f"{type(error).__name__}: {error}", too_large_in(error))
             if with_advice(str(error)) != str(error):
                 logger.warning(f"The run has failed. {advice}")
             raise
@@ -75,7 +75,7 @@ def connected(place: Placement, info: RankInfo, settings: LaunchSettings, show: 
     def announce(diagnosis: Diagnosis) -> None:
         show(with_advice(diagnosis.text))
         if on_failure is not None:
-            on_failure(diagnosis.text)
+            on_failure(diagnosis.text, diagnosis.too_large)
         # srun would wait for a frozen task until the job's time limit. Other launchers end it.
         if diagnosis.frozen and place.launcher == "slurm":
             time.sleep(1)  # lets the other ranks' output reach srun
@@ -129,7 +129,7 @@ def _make_world(
     return process_groups.create(
         lambda: compat.tcp_store(address, place.world_size, watchdog.listener, patience),
         place.rank,
-        list(topology.ranks_by_node().values()),
+        topology,
         backend,
         settings,
         give_up=lambda advice: watchdog.tell("report", state="cut off", text=advice),

@@ -15,7 +15,7 @@ from d2dist import d2compat
 from d2dist.batching.cost import Padding
 from d2dist.batching.grouping import ByLength, ByShape, Grouping
 from d2dist.batching.micro_batches import require_workable
-from d2dist.compat import keep_forking_workers
+from d2dist.compat import prepare_for_workers
 from d2dist.distributed import identity
 from d2dist.distributed.shared_errors import on_all_ranks
 from d2dist.errors import (
@@ -108,7 +108,7 @@ def build_train_loader(
     require_choice("group_by", group_by, GROUPINGS)
     require_int("start_step", start_step, 0)
     warn_of_few_cpus(require_int("num_workers", num_workers, 0))
-    keep_forking_workers()
+    prepare_for_workers()
     ranks = _find_ranks(rank, world_size)
     if per_rank := loader_options.pop("single_gpu_batch_size", None):  # the main branch's
         total_batch_size = per_rank * ranks.world_size

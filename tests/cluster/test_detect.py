@@ -1,6 +1,4 @@
-import json
 import os
-from pathlib import Path
 
 import pytest
 
@@ -9,8 +7,8 @@ from d2dist.cluster.ancestry import Process
 from d2dist.cluster.detect import detect
 from d2dist.cluster.flags import Flags
 from d2dist.errors import D2DistError
+from tests.support import RECORDED
 
-RECORDED = json.loads(Path(__file__).with_name("recorded_launches.json").read_text())
 STALE = {"RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "old"}
 
 
@@ -135,3 +133,48 @@ def test_a_node_whose_name_does_not_resolve_is_looked_up(scontrol, monkeypatch):
     for resolves, addresses in [(True, ("n1",)), (False, ("n1", "n1-ib", "n1.site"))]:
         monkeypatch.setattr(allocation, "_resolves", lambda _, answer=resolves: answer)
         assert allocation.with_reachable_nodes(place(env), env).endpoint.addresses == addresses
+
+
+def daemon(step):
+    return Process(1, {}, [f"slurmstepd: [7.{step}]"])
+
+
+IN_A_TASK = Process(9, {}, has_terminal=False)
+CGROUP_V2 = "0::/system.slice/slurmstepd.scope/job_7/step_0/user/task_1\n"
+CGROUP_V1 = "4:memory:/slurm/uid_1000/job_7/step_0/task_1\n"
+
+
+@pytest.mark.parametrize(
+    ("processes", "answer"),
+    [
+        ([IN_A_TASK, daemon(0)], "echo StepId=7.0 Tasks=2"),
+        ([IN_A_TASK, daemon(0)], "exit 1"),
+        ([IN_A_TASK, Process(2, task("2x2")), daemon(0)], "echo Tasks=1"),
+        ([IN_A_TASK._replace(cgroups=CGROUP_V1)], "exit 1"),
+        ([IN_A_TASK._replace(cgroups=CGROUP_V2)], "exit 1"),
+    ],
+)
+@pytest.mark.parametrize("env", [{}, {"SLURM_JOB_ID": "7"}])
+def test_a_task_without_its_variables_does_not_train_alone(scontrol, processes, answer, env):
+    scontrol(answer)
+    with pytest.raises(D2DistError, match=r"step 7\.0.* --cleanenv .*launcher=local"):
+        detect(env, "auto", Flags(), processes)
+    assert detect(env, "local", Flags(), processes).world_size == 1
+    by_hand = Flags(num_machines=2, dist_url="tcp://n1:1234")
+    assert detect(env, "auto", by_hand, processes).world_size == 2
+
+
+@pytest.mark.parametrize(
+    "processes",
+    [
+        [IN_A_TASK, daemon("batch")],
+        [IN_A_TASK, daemon("extern")],
+        [IN_A_TASK, daemon(1)],
+        [IN_A_TASK, Process(2, task("1x1")), daemon(0)],
+        [IN_A_TASK._replace(has_terminal=True), daemon(0)],
+    ],
+    ids=["sbatch", "ssh", "one task by scontrol", "one task by its parent", "a terminal"],
+)
+def test_a_process_that_is_known_to_be_alone_needs_no_variables(scontrol, processes):
+    scontrol('[ "$4" = 7.1 ] && echo Tasks=1')
+    assert detect({}, "auto", Flags(), processes).world_size == 1

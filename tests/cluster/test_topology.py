@@ -23,6 +23,16 @@ def test_each_rank_gets_its_own_gpu(gpus, indices):
     assert (topology(*gpus).gpu_indices, topology(*gpus).warnings) == (indices, [])
 
 
+@pytest.mark.parametrize(
+    ("gpus", "node"),
+    [(["a"], None), (["abc", "abc"], None), (["a", "b"], "n1"), (["ab", "cd", "ab", "cd"], "n1")],
+)
+def test_it_knows_where_ranks_cannot_see_each_others_gpus(gpus, node):
+    assert topology(*gpus).node_with_hidden_gpus == node
+    one_a_node = [RankInfo(n, len(gpus), f"n{n}", "nccl", [f"{n}"]) for n in range(len(gpus))]
+    assert build_topology(one_a_node).node_with_hidden_gpus is None
+
+
 def test_only_gloo_ranks_may_share_a_gpu():
     with pytest.raises(LaunchError, match=r"Ranks 0 and 2 on n1 .* --ntasks-per-node"):
         topology("ab", "ab", "ab")

@@ -136,6 +136,14 @@ def test_without_srun_it_runs_alone_and_warns_once(cluster, tmp_path, options, c
 
 
 @pytest.mark.long
+def test_tasks_whose_environment_was_cleared_do_not_train_alone(cluster, tmp_path):
+    task = "sh", "-c", f'exec env -i PYTHONPATH="$PYTHONPATH" {PYTHON} {PROBE} {tmp_path}/ranks'
+    output = cluster.run("srun", "-N2", "-n2", *task).fails().output
+    assert output.count("SLURM's variables do not reach it") == 2
+    assert not (tmp_path / "ranks").exists()
+
+
+@pytest.mark.long
 def test_a_job_that_a_task_submitted_is_no_task_of_that_step(cluster, tmp_path):
     submit = (
         f"sbatch --parsable -n1 -w n3 -o {tmp_path}/log --wrap 'exec python {PROBE} {tmp_path}/r'"
@@ -283,3 +291,11 @@ def test_a_timeout_must_be_a_timedelta():
         d2dist.launch(print, timeout=30)
     with pytest.raises(ValueError, match="startup_timeout"):
         d2dist.launch(print, startup_timeout=timedelta(0))
+
+
+@pytest.mark.smoke
+@pytest.mark.long
+def test_workers_load_under_a_long_tmpdir(run, tmp_path):
+    (long := tmp_path / ("scratch" * 15)).mkdir()
+    words = run.words("--num-gpus=2", "train.max_iter=2")
+    Command(*words, env=run.env() | {"TMPDIR": long}).wait(120).succeeds()

@@ -1,15 +1,19 @@
 """srun, under which each task is one rank."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 
+from d2dist.cluster import scontrol
 from d2dist.cluster.ancestry import Process
 from d2dist.cluster.hostlist import expand_counts, expand_hosts
 from d2dist.cluster.launchers import Launcher
 from d2dist.cluster.placement import LOOPBACK, Endpoint, Environment, Placement, read_int
+from d2dist.errors import LaunchError
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, salloc's interactive shell and the like
-_STEP_DAEMON = re.compile(r"slurmstepd: \[[^.]*\.(\w+)")  # its process title names the step
+_STEP_DAEMON = re.compile(r"slurmstepd: \[([^.]*)\.(\w+)")  # its title names the job and the step
+_STEP_CGROUP = re.compile(r"/job_(\d+)/step_(\w+)")
 
 
 class Slurm(Launcher):
@@ -74,6 +78,25 @@ class Slurm(Launcher):
         )
 
 
+def require_no_lost_variables(processes: Sequence[Process]) -> None:
+    """Refuse to train alone in what may be one of srun's tasks, with its environment cleared."""
+    steps = [_STEP_DAEMON.match(" ".join(each.command)) for each in processes]
+    found = next(filter(None, steps), None) or _STEP_CGROUP.search(processes[0].cgroups)
+    # At a terminal, the command was typed into one task alone.
+    if not found or not found[2].isdecimal() or processes[0].has_terminal:
+        return
+    step = f"{found[1]}.{found[2]}"
+    tasks = next(filter(None, (each.env.get("SLURM_STEP_NUM_TASKS") for each in processes)), None)
+    with contextlib.suppress(LaunchError):
+        tasks = tasks or scontrol.show("step", step).get("Tasks")
+    if tasks != "1":
+        raise LaunchError(
+            f"srun started this process, in step {step}, but SLURM's variables do not reach it. So "
+            f"each task would train alone. Keep the SLURM_* variables: start a container without "
+            f"--cleanenv or --containall. To train alone, set d2dist.launch.launcher=local."
+        )
+
+
 def _step(env: Environment) -> str:
     return env.get("SLURM_STEP_ID", env.get("SLURM_STEPID", "0"))
 
@@ -87,7 +110,7 @@ def _depth_of_task(env: Environment, processes: Sequence[Process]) -> int:
 def _is_batch_script(task_and_parent: Sequence[Process]) -> bool:
     commands = [" ".join(each.command[:3]) for each in task_and_parent]
     if title := _STEP_DAEMON.match("".join(commands[1:])):
-        return title[1] in ("batch", "interactive")
+        return title[2] in ("batch", "interactive")
     return "/slurm_script" in "".join(commands[:1])  # /proc may hide root's processes
 
 
