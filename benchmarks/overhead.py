@@ -27,21 +27,26 @@ STEPS, STEP_S = 150, 0.04
 class Sleeping(torch.nn.Linear):
     size_divisibility = 32
 
+    def __init__(self, seconds: float = STEP_S, losses: int = 1) -> None:
+        super().__init__(1, 1)
+        self._seconds, self._names = seconds, [f"loss_{n}" for n in range(losses)]
+
     def forward(self, _: Any) -> Any:
-        time.sleep(STEP_S)
-        return {"loss": self.weight.sum() + self.bias.sum()}
+        time.sleep(self._seconds)
+        return {name: self.weight.sum() + self.bias.sum() for name in self._names}
 
 
-def step_ms(dicts: list[dict], ranks: int | None, workers: int) -> tuple[float, float]:
+def step_ms(bare: Any, dicts: list[dict], ranks: int | None, workers: int) -> tuple[float, float]:
     """A median step's wall time and the main thread's CPU time. Without `ranks`, it is stock's."""
     gc.collect()  # which ends the workers of the loader before
-    model = d2dist.create_ddp_model(bare := Sleeping(1, 1))
+    model = d2dist.create_ddp_model(bare)
     optimizer, stamps = torch.optim.SGD(model.parameters(), 0), []
     data: dict[str, Any] = {"mapper": PixelFreeMapper(WIDE), "num_workers": workers}
     hooks: Any = []
     with tempfile.TemporaryDirectory() as own_folder:
         if ranks is None:
-            loader = build_detection_train_loader(dicts, total_batch_size=4, **data)
+            total = 2 * comm.get_world_size()
+            loader = build_detection_train_loader(dicts, total_batch_size=total, **data)
             trainer = SimpleTrainer(model, loader, optimizer)
         else:
             data |= {"rank": comm.get_rank(), "world_size": ranks, "seed": 0}
@@ -74,7 +79,10 @@ def message_ms() -> float:
 def main(args: argparse.Namespace) -> None:
     logging.disable(logging.WARNING)
     dicts = as_dicts(read_sizes(args.sizes))
-    rounds = [[step_ms(dicts, ranks, args.workers) for ranks in (None, 8, 64)] for _ in range(3)]
+    rounds = [
+        [step_ms(Sleeping(), dicts, ranks, args.workers) for ranks in (None, 8, 64)]
+        for _ in range(3)
+    ]
     stock, *ours = np.median(rounds, axis=0)
     print(f"stock: {stock[0]:.2f} ms a step, {stock[1]:.2f} ms of it on the main thread")
     for ranks, own in zip((8, 64), ours, strict=True):

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.utils import comm
+from detectron2.utils.events import get_event_storage
 
 from d2dist.compat import patched
 
@@ -127,6 +128,31 @@ def correcting_data_time(stepper: Any, correct: Callable[[float], float]) -> Abs
         return method(loss_dict, correct(data_time), *args, **kwargs)
 
     return wrapping(stepper, "_write_metrics", write)
+
+
+def logs_as_stock_does(trainer: Any, own_class: type) -> bool:
+    """Whether all the code from a step's backward pass to its hooks is stock's or `own_class`'s.
+
+    Other code may log in another way, or read the losses from the storage.
+    """
+    from detectron2.engine import SimpleTrainer, defaults
+
+    stepper = stepper_of(trainer)
+    methods = [trainer.run_step, trainer.after_step, stepper.run_step, stepper.update]
+    methods += [stepper._write_metrics, SimpleTrainer.write_metrics]
+    modules = {getattr(each, "__globals__", {}).get("__name__") for each in methods}
+    is_stock = modules <= {defaults.__name__, SimpleTrainer.__module__, own_class.__module__}
+    return is_stock and getattr(stepper, "gather_metric_period", 1) == 1
+
+
+def logging_with(stepper: Any, log: Callable[[Any, float], None]) -> AbstractContextManager:
+    """Have the trainer give its losses and its wait for data to `log`, and not gather them."""
+    return wrapping(stepper, "_write_metrics", lambda _, losses, data_time: log(losses, data_time))
+
+
+def log_own_data_time(stepper: Any, seconds: float) -> None:
+    if hasattr(stepper, "gather_metric_period"):  # the main branch logs it on every rank
+        get_event_storage().put_scalar("rank_data_time", seconds)
 
 
 def default_setup(cfg: Any, args: Any, config_texts: dict[str, str]) -> dict[str, bytes]:

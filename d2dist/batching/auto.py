@@ -3,9 +3,13 @@
 from typing import NamedTuple
 
 from d2dist.batching.estimate import Estimate
+from d2dist.batching.grouping import ByShape
 from d2dist.batching.micro_batches import workable_sizes
 
 _LEAST_GAIN = 1.05  # the factor by which more passes must raise the useful share, to pay off
+# What a pass costs whatever its size, in pixels. That is a small detector's figure on a CPU. A
+# larger model's is lower, so the rule errs towards stock's step.
+_PASS_PIXELS = 30_000
 
 
 class Choice(NamedTuple):
@@ -23,6 +27,10 @@ def choose_size(estimate: Estimate, oriented: int) -> Choice:
     for size in others:
         if shares[size] > _LEAST_GAIN * shares[best]:
             best = size
+    if best and isinstance(estimate.grouping, ByShape):
+        saved = estimate.slowest_costs(first, oriented) - estimate.slowest_costs(best)
+        if saved.mean() < _PASS_PIXELS * (estimate.passes(best) - estimate.passes(first)):
+            best = first
     share = f"useful share {shares[best]:.2f}"
     if not is_even:
         return Choice(best, f"{share}; the ranks do not divide the batch")

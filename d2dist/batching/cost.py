@@ -16,6 +16,11 @@ class Padding:
         unit = max(1, self.divisibility)  # detectron2 writes 0 for "no constraint"
         return -(-np.maximum(shapes, self.square).astype(np.int64) // unit) * unit
 
+    def batch_shape(self, shapes: list[tuple[int, int]]) -> tuple[int, ...]:
+        """One batch's (images, height, width). For so few numbers, NumPy would be slow."""
+        unit, edges = max(1, self.divisibility), zip(*shapes, strict=True)
+        return len(shapes), *(-(-max(*each, self.square) // unit) * unit for each in edges)
+
     def pixels(self, batches: np.ndarray) -> np.ndarray:
         """The padded pixels of each batch, given shapes as (..., batch size, 2)."""
         return self.pad(batches.max(axis=-2)).prod(axis=-1) * batches.shape[-2]

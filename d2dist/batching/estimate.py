@@ -31,9 +31,16 @@ class Estimate:
         """The draws, as (steps, ranks, passes, images in a pass). A `size` of None is unsplit."""
         return self._draws[self._rows(size, 0 if size else oriented)]
 
+    def passes(self, size: int | None) -> int:
+        """How many each rank runs in a step."""
+        return -(-self.batch_size // (size * self.ranks)) if size else 1
+
+    def slowest_costs(self, size: int | None, oriented: int = 0) -> np.ndarray:
+        """The padded pixels or lengths of each step's slowest rank."""
+        return self.grouping.cost(self.steps(size, oriented).sort_keys).sum(axis=2).max(axis=1)
+
     def share(self, size: int | None, oriented: int = 0) -> float:
-        loads = self.grouping.cost(self.steps(size, oriented).sort_keys).sum(axis=2)
-        paid = loads.max(axis=1).sum() * self.ranks
+        paid = self.slowest_costs(size, oriented).sum() * self.ranks
         return float(self.grouping.unpadded_cost(self._draws.sort_keys) / paid) if paid > 0 else 1.0
 
     def stock_share(self, grouping: ByShape) -> float:

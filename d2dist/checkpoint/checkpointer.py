@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from d2dist.launcher import lifecycle
 from d2dist.loader.lookahead import PlannedBatches
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.unplanned import batches_after
+from d2dist.output_dir.attempts import too_large_since
 from d2dist.output_dir.filesystem import reading, retrying
 from d2dist.output_dir.last_checkpoint import is_a_checkpoint_to_resume_from
 from d2dist.output_dir.previous import relocated
@@ -97,9 +99,11 @@ class Checkpointer(DetectionCheckpointer):
 
         Every rank must call this, after the hooks are registered.
         """
-        return self.continue_from(find_resume_point(self.folder, resume), path)
+        return self.continue_from(find_resume_point(self.folder, resume), path, resume)
 
-    def continue_from(self, point: ResumePoint | None, initial_weights: str) -> dict[str, Any]:
+    def continue_from(
+        self, point: ResumePoint | None, initial_weights: str, resume: bool = False
+    ) -> dict[str, Any]:
         is_requeued = on_main_rank(lambda: self._check_the_requeue(point))
         self._as_built = optimizer_settings.settings_of(self._trainer)
         if point is None:
@@ -114,6 +118,9 @@ class Checkpointer(DetectionCheckpointer):
             self._compare(state)
             self._take_new_settings(state, schedules, is_requeued)
         self.continues = point is not None or is_requeued
+        if self._loader and (self.continues or resume):  # it may have failed before its first save
+            since = partial(too_large_since, self.folder.path, self.start_iter)
+            self._loader.too_large = on_main_rank(lambda: retrying(self.folder.path, since))
         self._point, self._will_begin, self.has_begun = point, True, False
         self._never_finite = set(self._non_finite(self.model.state_dict()))
         return rest

@@ -16,6 +16,8 @@ _SLOW = 1.2  # healthy GPUs of one model differ by several percent
 _SLOW_MAPPER = 1.5
 _DATA_SHARE = 0.2
 _NEGLIGIBLE_S = 0.005  # in a step. The scheduler alone can cost a rank that much
+_LIKE_WORK = 0.05  # a step that is this much smaller than another still counts as no smaller
+_MOST_PEERS, _MOST_COMPARED = 16, 12  # ranks, and steps of a period. This bounds the rule's cost
 
 
 class StepTimes(NamedTuple):
@@ -26,7 +28,10 @@ class StepTimes(NamedTuple):
     computing: np.ndarray  # seconds in the passes, without the known waits for other ranks
     waiting: np.ndarray  # seconds that it waited for its batch
     mapping: np.ndarray  # seconds that its workers spent on a batch
-    pixels: np.ndarray  # with their padding
+    # The size of its work.
+    padded_pixels: np.ndarray
+    largest_pass: np.ndarray  # its padded pixels
+    length: np.ndarray  # of its samples, where they are grouped by length
 
 
 class Stragglers:
@@ -46,6 +51,7 @@ class Stragglers:
         # Each period's mean step, by the maximum over the ranks. The last rank sets the pace.
         self._maxima: deque[StepTimes] = deque(maxlen=_PERIODS)
         self._head_starts: deque[np.ndarray] = deque(maxlen=_PERIODS)
+        self._samples: deque[np.ndarray] = deque(maxlen=_PERIODS)  # some steps of each period
         self._steps: list[StepTimes] = []
         self._seconds = 0.0
 
@@ -60,6 +66,7 @@ class Stragglers:
         self._periods.append(StepTimes(*np.mean(steps, axis=1)))
         self._maxima.append(StepTimes(*np.max(steps, axis=2).mean(axis=1)))
         self._head_starts.append(_head_starts(steps).mean(axis=0))
+        self._samples.append(np.array(steps)[:, _spread(len(self._steps), _MOST_COMPARED)])
         self._steps, self._seconds = [], 0.0
         if len(self._periods) < _PERIODS:
             return False
@@ -72,14 +79,14 @@ class Stragglers:
         if not periods.computing.all():
             return []
         usual = StepTimes(*map(_usual, periods))
-        # Larger images excuse a rank. Smaller ones do not accuse it, since a pass has a fixed cost.
-        size = np.maximum(1, periods.pixels / np.maximum(1, usual.pixels))
-        computing = np.maximum(0, (periods.computing - self._head_starts) / size - usual.computing)
+        expected = self._expected("computing", periods, usual, _SLOW)
+        computing = np.maximum(0, periods.computing - self._head_starts - expected)
         # Among equal loaders that cannot keep up, the barely slowest one does all the waiting,
         # since the others load ahead meanwhile. So a wait counts only if the mapper is slow too.
-        maps_slowly = periods.mapping / size > _SLOW_MAPPER * usual.mapping
-        loading = np.maximum(0, periods.waiting / size - usual.waiting) * maps_slowly
-        ratios = 1 + (computing + loading) / (usual.computing + usual.waiting)
+        mapping = self._expected("mapping", periods, usual, _SLOW_MAPPER)
+        maps_slowly = periods.mapping > _SLOW_MAPPER * mapping
+        loading = np.maximum(0, periods.waiting - usual.waiting) * maps_slowly
+        ratios = 1 + (computing + loading) / (expected + usual.waiting)
         is_slow = (ratios > _SLOW) & (computing + loading > _NEGLIGIBLE_S)
         named = {each["rank"] for each in self.slow_ranks or ()}
         return [
@@ -92,6 +99,18 @@ class Stragglers:
             for rank in is_slow.any(axis=0).nonzero()[0].tolist()
             if _holds(is_slow[:, rank], held=rank in named)
         ]
+
+    def _expected(self, task: str, periods: StepTimes, usual: StepTimes, slow: float) -> np.ndarray:
+        """The seconds that a healthy rank would need for each rank's `task`, in each period.
+
+        Larger work excuses a rank. Smaller work does not accuse it, since nobody waits for it then.
+        """
+        taken, least = getattr(periods, task), getattr(usual, task)
+        expected = np.maximum(least, taken)
+        for rank in ((taken > slow * least).mean(axis=0) > 0.5).nonzero()[0]:
+            slowdown = _slowdown_on_like_work(self._samples, task, rank)
+            expected[:, rank] = np.maximum(least[:, 0], taken[:, rank] / slowdown)
+        return expected
 
     def _data_wait(self, periods: StepTimes) -> dict[str, Any] | None:
         """The wait of a rank that is slow in loading is left out, as a finding of its own."""
@@ -134,6 +153,33 @@ def _head_starts(steps: StepTimes) -> np.ndarray:
     """How long each rank's passes may have waited, unseen, for a rank that began them later."""
     ahead = steps.starting.max(axis=1, keepdims=True) - steps.starting
     return np.minimum(ahead, steps.computing - steps.computing.min(axis=1, keepdims=True))
+
+
+def _slowdown_on_like_work(samples: Sequence[np.ndarray], task: str, rank: int) -> np.ndarray:
+    """For each period, how many times as long `rank` took as other ranks did for as much work.
+
+    How time grows with size depends on the model. So each of the rank's steps is compared with each
+    other rank's closest step that is no smaller, in any period. With no such step, the result is 1.
+    """
+    steps = StepTimes(*np.concatenate(list(samples), axis=1))
+    sizes = np.log(np.stack([steps.padded_pixels, steps.largest_pass, steps.length]) + 1e-9)
+    seconds, others = getattr(steps, task), np.delete(np.arange(sizes.shape[2]), rank)
+    peers = others[_spread(len(others), _MOST_PEERS)]
+    # The axes are the kind of size, the rank's step, the peer's step and the peer.
+    excess = sizes[:, None, :, peers] - sizes[:, :, None, rank, None]
+    is_enough = (excess >= -_LIKE_WORK).all(axis=0)
+    closest = np.where(is_enough, np.abs(excess).sum(axis=0), np.inf).argmin(axis=1)
+    theirs = np.sort(np.where(is_enough.any(axis=1), seconds[closest, peers], np.inf), axis=1)
+    healthy = theirs[np.arange(len(theirs)), (np.isfinite(theirs).sum(axis=1) - 1) // 2]
+    both = np.where(np.isfinite(healthy), [seconds[:, rank], healthy], 0)
+    starts = np.cumsum([0, *(each.shape[1] for each in samples)])[:-1]
+    own, healthy = np.add.reduceat(both, starts, axis=1) + 1e-9
+    return np.maximum(1, own / healthy)
+
+
+def _spread(count: int, most: int) -> np.ndarray:
+    """At most `most` evenly spaced indices below `count`."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
 def _usual(values: np.ndarray) -> np.ndarray:

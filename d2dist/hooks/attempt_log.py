@@ -11,7 +11,7 @@ from detectron2.utils import comm
 
 from d2dist.cluster.stragglers import Stragglers
 from d2dist.distributed import identity
-from d2dist.errors import CheckpointError, StoppedEarly
+from d2dist.errors import CheckpointError, StoppedEarly, too_large_in
 from d2dist.hooks.order import HookGroups
 from d2dist.hooks.saving import PeriodicCheckpointer
 from d2dist.launcher import lifecycle
@@ -42,7 +42,7 @@ class AttemptLog:
         if self._line and folder.job:
             attempt.job, attempt.restart = folder.job.listed_id(), folder.job.restarts
         self._write()
-        lifecycle.on_failure = lambda text: self.end("failed", text)
+        lifecycle.on_failure = self._fail
 
     def step_done(self, images_in_a_pass: int | None) -> None:
         attempt, found = self._attempt, self._found
@@ -65,7 +65,7 @@ class AttemptLog:
                         self._saver.checkpointer.folder.note_finish()
                     self._saver.checkpointer.folder.release()
             else:
-                self.end("failed", f"{type(error).__name__}: {error}")
+                self._fail(f"{type(error).__name__}: {error}", too_large_in(error))
             if self._line and self._attempt.state != "failed":  # a diagnosis may follow a failure
                 self._line.close()
 
@@ -75,6 +75,10 @@ class AttemptLog:
             self._attempt.state, self._attempt.reason = state, why and why.splitlines()[0][:400]
             self._synced = 0.0
             self._write()
+
+    def _fail(self, why: str, too_large: int) -> None:
+        self._attempt.too_large = too_large or self._attempt.too_large
+        self.end("failed", why)
 
     def _write(self) -> None:
         if self._line is None:

@@ -18,9 +18,11 @@ from d2dist.hooks import data_checks
 from d2dist.hooks.attempt_log import AttemptLog
 from d2dist.hooks.best import protect_best_files
 from d2dist.hooks.evaluation import EvalHook
+from d2dist.hooks.losses import LossLog
 from d2dist.hooks.order import HookGroups, owed_hooks, spans_the_step
 from d2dist.hooks.pace import PaceWatch
 from d2dist.hooks.stalls import StallWatch
+from d2dist.hooks.useful_share import NO_PIXELS
 from d2dist.hooks.writers import Writers
 from d2dist.output_dir.scores import add_scores
 from d2dist.preemption.stopper import reason
@@ -47,7 +49,7 @@ class StepBoundary(HookBase):
         self._checkpointer = self._saver.checkpointer
         will_train = self.trainer.start_iter < self.trainer.max_iter
         on_main_rank(lambda: protect_best_files(others, self._checkpointer, will_train))
-        self._pace = PaceWatch(self.trainer)
+        self._losses, self._pace = LossLog(self.trainer), PaceWatch(self.trainer)
         self._attempt = AttemptLog(self.trainer, self._saver, hooks, self._pace.findings)
         self._stall_watch = StallWatch(self.trainer, self._stop_without_saving)
         self._has_begun = True
@@ -61,13 +63,10 @@ class StepBoundary(HookBase):
     def after_step(self) -> None:
         self._hooks = hooks = HookGroups.of(d2compat.take_over_loop(self.trainer, self))
         iteration, saver = self.trainer.iter, self._saver
-        times = self._pace.report(self._stall_watch.data_s)
+        ranks = self._agree()
         for hook in hooks.before_evaluation:
             hook_state.batches_of(hook, self.trainer)  # so that a PreciseBN's place can be saved
             hook.after_step()
-
-        ranks = self._agree(times)
-        self._pace.judge(ranks)
         _call("after_step", hooks.timers)  # only now has the slowest rank loaded its next batch
         data_failed, stops = ranks["data_failed"].any(), ranks["stop_signal"].any()
         self._attempt.step_done(hooks.shares[0].images_in_a_pass if hooks.shares else None)
@@ -102,8 +101,8 @@ class StepBoundary(HookBase):
         self._hooks = hooks = HookGroups.of(rest)
         if trainer.start_iter >= trainer.max_iter and self._checkpointer.has_other_test_settings:
             hooks.leave_the_best_alone()  # a finished run is only being tested in another way
-        self._stall_watch.close()
-        self._pace.close()
+        for watcher in (self._stall_watch, self._pace, self._losses):
+            watcher.close()
         with self._attempt.ending():
             try:
                 _call("after_train", hooks.timers + hooks.before_evaluation)
@@ -115,23 +114,25 @@ class StepBoundary(HookBase):
                 _call("after_train", [] if self._writers_are_closed else hooks.writers)
                 _call("after_train", [*hooks.savers, *hooks.preemptions])
 
-    def _agree(self, times: dict[str, int]) -> Messages:
+    def _agree(self) -> Messages:
         """Exchange the step's one message, and act on what any rank reports in it."""
         trainer, hooks = self.trainer, self._hooks
+        with self._stall_watch.timing():
+            losses = self._losses.report()
         can_stop = self._stopper is not None and trainer.iter + 1 < trainer.max_iter
         later = [*hooks.best, *(h for h in hooks.users if d2compat.acts_in(h, "after_step"))]
-        real, padded = hooks.shares[0].pixels if hooks.shares else (0, 0)
         ranks = exchange(
+            losses | self._pace.report(self._stall_watch.data_s),
             stop_signal=(signals.received() or 0) * can_stop,
             save_failed=any(each.checkpointer.writer.has_failed for each in hooks.savers),
             # A hook may be registered on one rank alone.
             acts_after_evaluation=bool(later),
             spans_the_step=any(map(spans_the_step, [*later, *hooks.writers])),
-            real_pixels=real,
-            padded_pixels=padded,
-            **times,
+            **hooks.shares[0].pixels if hooks.shares else NO_PIXELS,
             **data_checks.report(trainer),
         )
+        self._losses.log(ranks)
+        self._pace.judge(ranks)
         data_checks.check(trainer, ranks, self._checkpointer.folder.path)
         if ranks["save_failed"].any():
             for saver in hooks.savers:

@@ -13,13 +13,13 @@ from d2dist import d2compat
 from d2dist.cluster.stragglers import StepTimes, Stragglers, describe_data_wait, describe_slow_ranks
 from d2dist.distributed import identity
 from d2dist.distributed.step_message import Messages
+from d2dist.loader.mapping import Report
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.unplanned import workers_of
 from d2dist.training.pass_timer import PassTimer
 
 logger = logging.getLogger(__name__)
 
-_TIMES = "wall_us", "starting_us", "computing_us", "waiting_us", "mapping_us"
 _PREFETCH = "dataloader.train.prefetch_factor"
 _BUSY = 0.5  # workers that map for a smaller share of the time are not too few
 
@@ -30,6 +30,7 @@ class PaceWatch(contextlib.ExitStack):
     def __init__(self, trainer: Any) -> None:
         super().__init__()
         self._trainer, self._began = trainer, time.perf_counter()
+        self._loaded: Report | None = None  # of the step's batch
         self._agreed = self._began  # when the last message came, which is at once on all ranks
         ranks, model = comm.get_world_size(), getattr(trainer, "model", None)
         is_timed = ranks > 1 and isinstance(model, nn.Module)
@@ -40,21 +41,22 @@ class PaceWatch(contextlib.ExitStack):
 
     def begin_step(self) -> None:
         self._began = time.perf_counter()
+        self._loaded = self._loader.latest if isinstance(self._loader, PlannedLoader) else None
         if self._timer:
             self._timer.take()  # a hook's own passes are no part of a step
 
-    def report(self, waited_s: float) -> dict[str, int]:
-        """This rank's fields for the step's message."""
-        if isinstance(loader := self._loader, PlannedLoader):
-            mapping_s = loader.mapping_seconds
-        else:  # the time in another loader's workers cannot be seen
-            mapping_s = waited_s * (workers_of(loader) == 0)
-        starting_s = computing_s = 0.0
-        if self._timer:
-            starting_s = (self._timer.first_pass_at or self._agreed) - self._agreed
-            computing_s = self._timer.take()
-        seconds = time.perf_counter() - self._began, starting_s, computing_s, waited_s, mapping_s
-        return {name: int(1e6 * each) for name, each in zip(_TIMES, seconds, strict=True)}
+    def report(self, waited_s: float) -> dict[str, float]:
+        """This rank's fields for the step's message. The pixels are `UsefulShare`'s."""
+        loaded, timer = self._loaded, self._timer
+        return {
+            "wall": time.perf_counter() - self._began,
+            "starting": (timer.first_pass_at or self._agreed) - self._agreed if timer else 0,
+            "computing": timer.take() if timer else 0,
+            "waiting": waited_s,
+            # The time in another loader's workers cannot be seen.
+            "mapping": loaded.seconds if loaded else waited_s * (workers_of(self._loader) == 0),
+            "length": loaded.length if loaded else 0,
+        }
 
     def judge(self, ranks: Messages) -> None:
         self._agreed = time.perf_counter()
@@ -62,8 +64,7 @@ class PaceWatch(contextlib.ExitStack):
             return
         found = self.findings
         slow, waited = _names(found.slow_ranks), found.data_wait
-        seconds = {name.removesuffix("_us"): ranks[name] / 1e6 for name in _TIMES}
-        if not found.add(StepTimes(**seconds, pixels=ranks["padded_pixels"])):
+        if not found.add(StepTimes(*(ranks[name] for name in StepTimes.__annotations__))):
             return
         if _names(found.slow_ranks) - slow:
             logger.warning(describe_slow_ranks(found.slow_ranks or []))

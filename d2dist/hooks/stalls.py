@@ -64,6 +64,10 @@ class StallWatch(contextlib.ExitStack):
         self.callback(processes.in_background(lambda: self._watch(done)).join)
         self.callback(done.set)
 
+    def timing(self) -> contextlib.AbstractContextManager:
+        """Count the block as part of the step, which fails if it outlasts the timeout."""
+        return patched(self, _is_stepping=True)
+
     def _handle(self, number: int, handler: Any) -> None:
         self.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
 
@@ -73,7 +77,7 @@ class StallWatch(contextlib.ExitStack):
         if batches is not None and not isinstance(batches, Lookahead) and self._can_look_ahead():
             d2compat.replace_batches(self._stepper, Lookahead(batches))
         self._waited, self._ahead_s = 0.0, self._ahead_s or 0.0
-        with patched(self, _is_stepping=True):
+        with self.timing():
             run_step()
             batches = d2compat.batches_in_use(self._stepper)
             # A `run_step` that loads or logs in a way of its own is left to it.

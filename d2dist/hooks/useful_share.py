@@ -1,13 +1,13 @@
 """Measures the useful share of the batches that the model really gets, from any loader."""
 
 import logging
+import math
 from typing import Any
 
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
 
-from d2dist.batching.cost import paid_pixels, real_pixels
 from d2dist.compat import NotCopied
 from d2dist.distributed.step_message import Messages, exchange
 from d2dist.loader.passes import DummyPass, image_shapes
@@ -15,12 +15,14 @@ from d2dist.loader.shapes import padding_of
 
 logger = logging.getLogger(__name__)
 
+NO_PIXELS = {"real_pixels": 0, "padded_pixels": 0, "largest_pass": 0}
+
 
 class UsefulShare(HookBase):
     """Logs this attempt's `useful_share` every `period` steps. Register it on every rank."""
 
     def __init__(self, period: int = 20) -> None:
-        self.pixels = 0, 0  # this rank's real and padded pixels in the current step
+        self.pixels = dict(NO_PIXELS)  # this rank's in the current step
         self.images_in_a_pass: int | None = None  # the most so far
         self.messages: Messages | None = None  # all ranks' pixels, if a step boundary has sent them
         self._period = period
@@ -31,16 +33,16 @@ class UsefulShare(HookBase):
         self._watching = self.trainer.model.register_forward_pre_hook(NotCopied(self._see))
 
     def before_step(self) -> None:
-        self.pixels, self.messages = (0, 0), None
+        self.pixels, self.messages = dict(NO_PIXELS), None
 
     def after_train(self) -> None:
         if hasattr(self, "_watching"):
             self._watching.remove()
 
     def after_step(self) -> None:
-        ranks = self.messages or exchange(real_pixels=self.pixels[0], padded_pixels=self.pixels[1])
-        self._all_real += int(ranks["real_pixels"].sum())
-        self._all_paid += paid_pixels(ranks["padded_pixels"][None])
+        ranks = self.messages or exchange(**self.pixels)
+        self._all_real += sum(ranks["real_pixels"].tolist())
+        self._all_paid += max(padded := ranks["padded_pixels"].tolist()) * len(padded)
         done = self.trainer.iter + 1
         is_due = done % self._period == 0 or done == self.trainer.max_iter
         if is_due and self._all_paid and comm.is_main_process():
@@ -51,7 +53,10 @@ class UsefulShare(HookBase):
     def _see(self, model: Any, inputs: tuple) -> None:
         # A trial and the validation loss run their passes under a storage of their own.
         is_step = model.training and get_event_storage() is self.trainer.storage
-        if is_step and inputs and (shapes := image_shapes(inputs[0])) is not None:
+        if is_step and inputs and (shapes := image_shapes(inputs[0])):
             self.images_in_a_pass = max(len(shapes), self.images_in_a_pass or 0)
-            real = 0 if isinstance(inputs[0], DummyPass) else int(real_pixels(shapes))
-            self.pixels = self.pixels[0] + real, self.pixels[1] + int(self._padding.pixels(shapes))
+            pixels, padded = self.pixels, math.prod(self._padding.batch_shape(shapes))
+            if not isinstance(inputs[0], DummyPass):
+                pixels["real_pixels"] += sum(map(math.prod, shapes))
+            pixels["padded_pixels"] += padded
+            pixels["largest_pass"] = max(padded, pixels["largest_pass"])

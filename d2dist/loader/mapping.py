@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import pickle
 import time
 from collections.abc import Callable
@@ -11,9 +12,10 @@ from typing import Any
 
 import numpy as np
 from detectron2.utils.serialize import PicklableWrapper
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from d2dist import rng
+from d2dist.batching.grouping import ByLength
 from d2dist.batching.planner import Draw, Planner
 from d2dist.errors import DataError
 from d2dist.loader.annotations import problem_with_annotations
@@ -25,6 +27,7 @@ from d2dist.loader.sizes import with_plain_size
 logger = logging.getLogger(__name__)
 
 _MOST_SUBSTITUTES = 1000
+_GIVING_WAY_S, _AFTER_IDLE_S = 0.004, 0.016
 
 
 class Unreadable(Exception):
@@ -79,12 +82,13 @@ class Report:
     tried: int = 0
     refused: int = 0
     seconds: float = 0.0  # that the loading took
+    length: float = 0.0  # the samples' total, if they are grouped by length
     generators: bytes = b""  # as the last sample left them, for a `collate_fn` to go on from
 
     def add(self, later: "Report") -> None:
         self.mismatch, self.generators = later.mismatch or self.mismatch, later.generators
         self.bad += later.bad
-        self.seconds += later.seconds
+        self.seconds, self.length = self.seconds + later.seconds, self.length + later.length
         self.tried, self.refused = self.tried + later.tried, self.refused + later.refused
 
 
@@ -98,10 +102,16 @@ class Steps(Dataset):
     max_bad_samples: int = 0
     rank: int = 0
     reports_generators: bool = False
+    # A rank asks for more as it ends a step, and a worker on its core would then hold up the step's
+    # message, for which all ranks wait. So an idle worker that is a step ahead starts a bit later.
+    gives_way: bool = False
+    _idle_since: float = math.inf
 
     def __getitem__(self, passes: list[list[Draw]]) -> tuple[list[Any], Report]:
+        if self.gives_way and time.perf_counter() - self._idle_since > _AFTER_IDLE_S:
+            time.sleep(_GIVING_WAY_S)
         batches, report, start = [], Report(), time.perf_counter()
-        with rng.preserved():
+        with contextlib.nullcontext() if get_worker_info() else rng.preserved():
             for draws in passes:
                 samples = [self._first_accepted(each, report) for each in draws]
                 if self.has_failed(report):
@@ -109,7 +119,10 @@ class Steps(Dataset):
                 batches.append(self.collate_fn(samples) if self.collate_fn else samples)
             if self.reports_generators:
                 report.generators = pickle.dumps(rng.capture())
-        report.seconds = time.perf_counter() - start
+        if isinstance(self.planner.grouping, ByLength):
+            report.length = sum(draw.sort_key[0] for draw in itertools.chain(*passes))
+        self._idle_since = time.perf_counter()
+        report.seconds = self._idle_since - start
         return batches, report
 
     def has_failed(self, report: Report) -> bool:

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from d2dist.batching.cost import Padding
 from d2dist.loader.shapes import image_shape
 
 
-def image_shapes(batch: Any) -> np.ndarray | None:
-    """The (height, width) of each image in `batch`, or None if it is no list of mapped images."""
-    shapes = [image_shape(sample) for sample in batch] if isinstance(batch, list | tuple) else []
-    return np.array(shapes) if shapes and all(shapes) else None
+def image_shapes(batch: Any) -> list[tuple[int, int]]:
+    """The (height, width) of each image in `batch`, or none if it is no list of mapped images."""
+    shapes: Any = (
+        [image_shape(sample) for sample in batch] if isinstance(batch, list | tuple) else []
+    )
+    return shapes if all(shapes) else []
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,9 @@ class Pass:
     is_whole: bool = True  # it is all of its rank's step. A part may have nothing to learn from
 
     @property
-    def padded_shape(self) -> tuple[int, int, int] | None:
+    def padded_shape(self) -> tuple[int, ...] | None:
         """(images, height, width) as the backbone gets them, if the inputs show it."""
-        if (shapes := image_shapes(self.inputs)) is None:
-            return None
-        height, width = self.padding.pad(shapes.max(axis=0)).tolist()
-        return len(shapes), height, width
+        return self.padding.batch_shape(shapes) if (shapes := image_shapes(self.inputs)) else None
 
 
 class DummyPass(list):

@@ -61,11 +61,12 @@ class PlannedLoader(contextlib.AbstractContextManager):
         self._saved_orientation: int | None = None
         # The split in the loaded state, or None if that state was of other batches.
         self.saved_split: Split | None = None
+        self.too_large: int | None = None  # the images in a pass that has run out of memory
         self._micro_batch_size: int | None = None
         self._is_settled = False  # true once a trainer has set that size, or loading has begun
         self._next_step: int | None = None  # None until a batch has been taken
         self._reports = _Reports()
-        self.mapping_seconds = 0.0  # what the latest batch cost the workers
+        self.latest = Report()  # of the batch that was loaded last
         self._open: weakref.WeakSet[PlannedBatches] = weakref.WeakSet()
 
     @property
@@ -249,6 +250,8 @@ class PlannedLoader(contextlib.AbstractContextManager):
             require_even_split(self.sampling.batch_size, self.sampling.ranks)
         collate_fn = self.collate_fn and PicklableWrapper(self.collate_fn)
         load = Steps(self.load_sample, self.planner, collate_fn, self.bad_samples.limit, self.rank)
+        has_workers = self.loader_options["num_workers"] > 0
+        load.gives_way = has_workers and not self.prefetch_factor_for_a_step()
         start_workers = workers.image_by_image if self._loads_by_image else workers.step_by_step
         digests: deque[int] = deque()
 
@@ -268,7 +271,7 @@ class PlannedLoader(contextlib.AbstractContextManager):
     def _as_step(self, step: int, batches: list[Any], report: Report) -> Any:
         self.bad_samples.add(each._replace(step=step) for each in report.bad)
         self._reports.add(report, check_shapes=self.knows_shapes)
-        self.mapping_seconds = report.seconds
+        self.latest = report
         if self._micro_batch_size is None:
             return batches[0]
         in_all, ranks = self.sampling.batch_size // self._micro_batch_size, self.sampling.ranks

@@ -44,6 +44,7 @@ class Attempt:
     micro_batch_size: int | None = None  # the images in a pass, split or not
     slow_ranks: list[dict[str, Any]] | None = None  # as last judged. None if it never was
     data_wait: dict[str, Any] | None = None  # the `share` of the time, and `advice`, if it is long
+    too_large: int | None = None  # the images in a pass that ran out of memory, and so ended it
 
 
 class AttemptLine:
@@ -72,6 +73,12 @@ class AttemptLine:
         with contextlib.suppress(OSError):
             if file is not None:
                 os.close(file)
+
+
+def too_large_since(folder: Path, step: int) -> int | None:
+    """The fewest images in a pass that has run out of memory, at `step` or later."""
+    sizes = [each.too_large for each in read_attempts(folder) if each.end_step >= step]
+    return min(filter(None, sizes), default=None)
 
 
 def read_attempts(folder: Path) -> list[Attempt]:

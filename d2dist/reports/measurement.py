@@ -11,6 +11,7 @@ from d2dist.reports.forecast import Forecast
 from d2dist.run.build import Run
 from d2dist.speedups.trial import Result
 from d2dist.training import tuning
+from d2dist.training.micro_batch_size import sizes_of
 from d2dist.training.trial_jobs import run_trial
 
 logger = logging.getLogger(__name__)
@@ -28,5 +29,4 @@ def measure(run: Run, forecast: Forecast) -> Result:
     )
     given = None if isinstance(speedups, str) else speedups
     untimed, candidates = tuning.starting_point(run.model, forecast.choice, loader, given)
-    sizes = tuning.sizes_of(loader)
-    return run_trial(run.idle_trainer(), loader, untimed, sizes, candidates, math.inf)
+    return run_trial(run.idle_trainer(), loader, untimed, sizes_of(loader), candidates, math.inf)

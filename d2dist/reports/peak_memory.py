@@ -9,7 +9,7 @@ from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.typical import TypicalSteps
 from d2dist.run.build import Run
 from d2dist.training import tuning
-from d2dist.training.micro_batch_size import choose_for
+from d2dist.training.micro_batch_size import choose_for, sizes_of
 from d2dist.training.stand_in import StandIn
 
 
@@ -56,7 +56,7 @@ def run_largest_pass(run: Run) -> str:
 
 def _sizes_to_try(run: Run, loader: PlannedLoader) -> list[int]:
     """The size in use, and the smaller ones if a trial could go down to them."""
-    step, sizes = run.settings.step, tuning.sizes_of(loader)
+    step, sizes = run.settings.step, sizes_of(loader)
     is_open = choose_for(step.size, run.ddp_model, loader, on_gpu=True).is_open
     sizes = [each for each in sizes if each <= (loader.split.size or sizes[0])]
     return (

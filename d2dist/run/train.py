@@ -127,7 +127,7 @@ def _prepare(
         config_file=path, files=texts, overrides=args.opts, directory=os.getcwd()
     )
     trainer.register_hooks(run.hooks(stopper))
-    checkpointer.continue_from(point, "" if point else run.initial_weights())
+    checkpointer.continue_from(point, "" if point else run.initial_weights(), args.resume)
     if not (point and point.config) or checkpointer.has_other_test_settings:
         with world.evaluating():
             for each in run.evaluation.test_sets:

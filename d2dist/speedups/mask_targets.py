@@ -19,7 +19,10 @@ from d2dist.speedups.protocol import Speedup
 
 
 class MaskTargets(Speedup):
-    needs_trial = False
+    is_bit_equal = True
+
+    def needs_trial(self) -> bool:
+        return False
 
     def suits(self) -> bool:
         return any(isinstance(each, BaseMaskRCNNHead) for each in self.model.modules())

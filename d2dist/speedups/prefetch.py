@@ -20,6 +20,8 @@ _MOVED_BY_THE_MODEL = "image", "instances", "proposals", "sem_seg"
 
 
 class Prefetch(Speedup):
+    is_bit_equal = True
+
     def suits(self) -> bool:
         # Another model may read its inputs on the host, and so does stock's visualisation.
         is_known = d2compat.is_meta_architecture(self.model)

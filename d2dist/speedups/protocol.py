@@ -15,8 +15,7 @@ class Speedup(abc.ABC):
     evaluations and trainers' hooks never meet it.
     """
 
-    # False if it gives stock's bits and is faster on every device.
-    needs_trial: ClassVar[bool] = True
+    is_bit_equal: ClassVar[bool] = False  # whether its gradients have stock's very bits
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -24,6 +23,10 @@ class Speedup(abc.ABC):
     @abc.abstractmethod
     def suits(self) -> bool:
         """Whether the model, on its device, has anything for this to speed up."""
+
+    def needs_trial(self) -> bool:
+        """False if it is known to be right and faster on the model's device."""
+        return True
 
     @abc.abstractmethod
     def during_pass(self, inputs: Any) -> contextlib.AbstractContextManager[Any]:

@@ -35,6 +35,9 @@ class Speedups(dict[str, Speedup]):
         built = {name: kind(model) for name, kind in KINDS.items() if name in wanted}
         return cls({name: each for name, each in built.items() if each.suits()})
 
+    def needing_no_trial(self) -> list[str]:
+        return [name for name, each in self.items() if not each.needs_trial()]
+
     @contextlib.contextmanager
     def during_pass(self, inputs: Any) -> Iterator[Any]:
         with contextlib.ExitStack() as active:

@@ -30,6 +30,10 @@ class SparseRpn(Speedup):
     def suits(self) -> bool:
         return bool(self._convs)
 
+    def needs_trial(self) -> bool:
+        """A CPU's time follows the arithmetic. A GPU must also wait for the positions."""
+        return not all(conv.weight.is_cpu for conv in self._convs)
+
     @contextlib.contextmanager
     def during_pass(self, inputs: Any) -> Iterator[Any]:
         with swapped(self._convs, _SparseConv2d):
@@ -56,26 +60,39 @@ class _Convolve(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple:
         # Under AMP, the forward pass ran in the gradient's type. Autograd casts the results back.
         x, weight = (each.to(grad.dtype) for each in ctx.saved_tensors)
-        _, height, width = (is_used := grad.any(dim=1)).shape
-        image, row, column = is_used.nonzero()[:, :, None, None].unbind(1)
-        if len(image) > _LARGEST_SHARE * is_used.numel():  # a loss that samples no anchors
+        used = (is_used := grad.any(dim=1)).nonzero()
+        if len(used) > _LARGEST_SHARE * is_used.numel():  # a loss that samples no anchors
             of_x = conv2d_input(x.shape, weight, grad, padding=1)
-            of_weight = conv2d_weight(x, weight.shape, grad, padding=1)
-            return of_x, of_weight, grad.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+            of_weight, of_bias = (
+                conv2d_weight(x, weight.shape, grad, padding=1),
+                grad.sum((0, 2, 3)),
+            )
+        else:
+            of_x, of_weight, of_bias = _sparse_gradients(x, weight, grad, used)
+        return of_x, of_weight, of_bias if ctx.needs_input_grad[2] else None
 
-        # Each used position saw a 3 x 3 patch of the input. Its part beyond the edge is padding.
-        offsets = torch.arange(-1, 2, device=x.device)
-        rows, columns = row + offsets[:, None], column + offsets
-        patch = image, rows.clamp(0, height - 1), columns.clamp(0, width - 1)
-        is_inside = ((patch[1] == rows) & (patch[2] == columns))[..., None]
-        grads = grad.permute(0, 2, 3, 1)[image, row, column].flatten(1)
-        patches = x.permute(0, 2, 3, 1)[patch] * is_inside
 
-        of_weight = torch.einsum("po,phwi->oihw", grads, patches)
-        of_patches = torch.einsum("po,oihw->phwi", grads, weight) * is_inside
-        of_x = torch.zeros_like(x)
-        of_x.permute(0, 2, 3, 1).index_put_(patch, of_patches, accumulate=True)
-        return of_x, of_weight, grads.sum(0) if ctx.needs_input_grad[2] else None
+def _sparse_gradients(
+    x: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor, used: torch.Tensor
+) -> tuple:
+    """The input's, the weight's and the bias's, if `grad` is zero except where `used` says."""
+    images, channels, height, width = x.shape
+    image, row, column = used[:, :, None, None].unbind(1)
+    # Each used position saw a 3 x 3 patch of the input. Its part beyond the edge is padding.
+    offsets = torch.arange(-1, 2, device=x.device)
+    rows, columns = row + offsets[:, None], column + offsets
+    patch = image, rows.clamp(0, height - 1), columns.clamp(0, width - 1)
+    is_inside = ((patch[1] == rows) & (patch[2] == columns))[..., None]
+    grads = grad.permute(0, 2, 3, 1)[image, row, column].flatten(1)
+    patches = x.permute(0, 2, 3, 1)[patch] * is_inside
+
+    of_weight = torch.einsum("po,phwi->oihw", grads, patches)
+    of_patches = torch.einsum("po,oihw->phwi", grads, weight) * is_inside
+    # Not `index_put_`, which on several CPU threads adds in an order that varies.
+    of_x = x.new_zeros(images, height, width, channels)
+    positions = (image * height + patch[1]) * width + patch[2]
+    of_x.flatten(0, 2).index_add_(0, positions.flatten(), of_patches.flatten(0, 2))
+    return torch.empty_like(x).copy_(of_x.permute(0, 3, 1, 2)), of_weight, grads.sum(0)
 
 
 def _is_plain_3x3(conv: nn.Module) -> bool:

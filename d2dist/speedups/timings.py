@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from d2dist.distributed.shared_errors import on_all_ranks
 from d2dist.speedups.gradients import Gradients
 
@@ -33,6 +35,14 @@ class Cost(NamedTuple):
     pixels: float
 
 
+class Measured(NamedTuple):
+    """What a job found on one rank."""
+
+    seconds: float  # that its passes took
+    gradients: Gradients
+    headroom: float = math.inf  # the factor by which the largest pass could grow, and still fit
+
+
 class Failed(Exception):
     """A job's passes cannot run. The message says why."""
 
@@ -41,8 +51,8 @@ class NoData(Exception):
     """A job's images cannot be loaded, or not in time. That says nothing about the job."""
 
 
-# Runs a job on this rank alone, given the seconds that loading may take. Returns its passes' time.
-Measure = Callable[[Job, float], tuple[float, Gradients]]
+# Runs a job on this rank alone, given the seconds that loading may take, or None for no hurry.
+Measure = Callable[[Job, float | None], Measured]
 
 
 class Timings:
@@ -53,21 +63,23 @@ class Timings:
         self.left_s = min(on_all_ranks(lambda: deadline - time.monotonic()))
         self.failures: dict[Job, str] = {}
         self.gradients: dict[Job, Gradients] = {}  # this rank's, of each job that has run on all
+        self.headroom: dict[Job, float] = {}  # the least of any rank, in the job's latest run
         self.why_no_data: str | None = None
         self._runs: dict[Job, list[Sequence[float]]] = {}  # each run's seconds on every rank
-        self._s_per_pixel = 0.0  # by the first job
+        self._pass_s: dict[float, float] = {}  # the seconds of a pass, by its pixels
         self._new_shape_s = 0.0  # what a pass takes longer the first time, as cuDNN plans kernels
 
-    def run(self, job: Job) -> bool:
-        """Run `job` if there is time. Returns whether it ran on all ranks."""
-        if job in self.failures or not self.has_time_for([job]):
+    def run(self, job: Job, *, must: bool = False) -> bool:
+        """Run `job` if there is time, or if it `must`. Returns whether it ran on all ranks."""
+        if job in self.failures or self.why_no_data or not (must or self.has_time_for([job])):
             return False
-        forecast_s = self.forecast([job])
+        loading_s = None if must else self.left_s - self.forecast([job])
 
-        def attempt() -> tuple[float | Exception, float]:
-            outcome: float | Exception
+        def attempt() -> tuple[Measured | Exception, float]:
+            outcome: Measured | Exception
             try:
-                outcome, self.gradients[job] = self._measure(job, self.left_s - forecast_s)
+                outcome = self._measure(job, loading_s)
+                self.gradients[job], outcome = outcome.gradients, outcome._replace(gradients=[])
             except (Failed, NoData) as error:
                 outcome = type(error)(str(error))  # without the frames, which hold activations
             return outcome, self._deadline - time.monotonic()
@@ -79,12 +91,29 @@ class Timings:
             why = str(error) if len(errors) == len(outcomes) else f"on rank {rank}, {error}"
             self.gradients.pop(job, None)
             if isinstance(error, NoData):
-                self.why_no_data, self.left_s = why, -math.inf
+                self.why_no_data = why
             else:
                 self.failures[job] = why
         if not errors:
-            self._learn_from(job._replace(is_nudged=False), outcomes, forecast_s)
+            self.headroom[job] = min(each.headroom for each in outcomes)
+            runs = self._runs.setdefault(job._replace(is_nudged=False), [])
+            runs.append([each.seconds for each in outcomes])
+            if len(runs) == 2 and job != next(iter(self._runs)):  # which also started the device
+                self._new_shape_s = max(self._new_shape_s, self._warm_up_s(job) / job.passes)
         return not errors
+
+    def calibrate(self, job: Job) -> bool:
+        """Run `job` twice, however long that takes, and base forecasts on the second run."""
+        if not all(self.run(job, must=True) for _ in range(2 - self.runs_of(job))):
+            return False
+        if not self._pass_s:  # starting the device's libraries would have cost the run as much
+            self.add_time(self._warm_up_s(job))
+        self._pass_s[self._pixels_a_pass(job)] = min(map(max, self._runs[job])) / job.passes
+        return True
+
+    def add_time(self, seconds: float) -> None:
+        self._deadline += seconds
+        self.left_s += seconds
 
     def runs_of(self, job: Job) -> int:
         return len(self._runs.get(job._replace(is_nudged=False), ()))
@@ -95,27 +124,25 @@ class Timings:
         return sum(best) / len(best)
 
     def forecast(self, jobs: Sequence[Job]) -> float:
+        """The seconds that the jobs will take. A new size lies between those that were timed."""
         total, seen = 0.0, set(self._runs)
+        pixels, pass_s = zip(*sorted(self._pass_s.items()), strict=True)
         for job in (each._replace(is_nudged=False) for each in jobs):
-            alike = self._runs.get(job) or self._runs.get(job._replace(turn=0))
-            total += min(map(max, alike)) if alike else self._s_per_pixel * self._pixels(job)
+            if alike := self._runs.get(job) or self._runs.get(job._replace(turn=0)):
+                total += min(map(max, alike))
+            else:
+                usual_s = float(np.interp(self._pixels_a_pass(job), pixels, pass_s))
+                total += usual_s * job.passes * (2 if job.turn is None else 1)
             total += self._new_shape_s * job.passes * (job not in seen)
             seen.add(job)
         return total
 
     def has_time_for(self, jobs: Sequence[Job], seconds: float = math.inf) -> bool:
-        return _SLACK * self.forecast(jobs) < min(seconds, self.left_s)
+        return not self.why_no_data and _SLACK * self.forecast(jobs) < min(seconds, self.left_s)
 
-    def _learn_from(self, job: Job, seconds: Sequence[float], forecast_s: float) -> None:
-        runs = self._runs.setdefault(job, [])
-        runs.append(seconds)
-        if job == next(iter(self._runs)):  # its first run also started the device's libraries
-            self._s_per_pixel = min(map(max, runs)) / self._pixels(job)
-        elif len(runs) == 2:
-            self._new_shape_s = max(self._new_shape_s, (max(runs[0]) - max(seconds)) / job.passes)
-        elif len(runs) == 1 and job.turn is None:  # which is never run again
-            self._new_shape_s = max(self._new_shape_s, max(seconds) - forecast_s)
+    def _warm_up_s(self, job: Job) -> float:
+        first, second, *_ = self._runs[job._replace(is_nudged=False)]
+        return max(0.0, max(first) - max(second))
 
-    def _pixels(self, job: Job) -> float:
-        usual = self.costs[job.size].pixels * job.passes / self.costs[job.size].passes
-        return usual * (2 if job.turn is None else 1)
+    def _pixels_a_pass(self, job: Job) -> float:
+        return self.costs[job.size].pixels / self.costs[job.size].passes

@@ -7,14 +7,18 @@ from typing import NamedTuple
 
 from d2dist.distributed.shared_errors import on_all_ranks
 from d2dist.speedups import gradients
+from d2dist.speedups.registry import KINDS
 from d2dist.speedups.timings import Job, Timings
 
 LONGEST_S = 30.0
 TURNS = 3  # how many different steps a race may take
 
-_LEAST_GAIN = 1.05
+_LEAST_GAIN = 1.05  # of a smaller size, and of all speed-ups together
+_NOISE = 1.02  # two measurements of one thing may differ by this factor
+# Mask R-CNN's pass takes up to 31% more memory once its RPN has learnt. The rest is for fragments.
+_HEADROOM = 1.4
 _SHORTEST_RUN_S = 50 * LONGEST_S  # so that a trial which finds nothing costs a run 2% at most
-_SHARE_FOR_SIZES = 0.6  # of the time, if there are speed-ups to try after them
+_SHARE_FOR_SPEEDUPS = 0.4  # of the time. They keep it, however long stock's step takes
 _JOB_S = 0.25  # a speed-up is timed on as many of a step's passes as take about this long
 _NO_TIME = "no time to try it"
 
@@ -40,7 +44,7 @@ class Trial:
     def __init__(self, timings: Timings, is_rough: bool) -> None:
         self._timings, self._is_rough = timings, is_rough
         self._rows: list[Row] = []
-        self._best_s: float | None = None  # a step with all that is kept so far, for the rows
+        self._best_s = math.inf  # a step with all that is kept so far
 
     def run(self, untimed: Result, candidates: Sequence[str], steps_left: float) -> Result:
         """The best choice. What there is no time to try stays as it is in `untimed`.
@@ -49,71 +53,80 @@ class Trial:
             candidates: the speed-ups to try. Any others in `untimed` were given, and are kept.
         """
         given = tuple(name for name in untimed.speedups if name not in candidates)
-        steps = self._runnable([Job(n, given, c.passes) for n, c in self._timings.costs.items()])
+        timings = self._timings
+        reserved_s = timings.left_s * _SHARE_FOR_SPEEDUPS * bool(candidates)
+        steps = self._runnable([Job(n, given, cost.passes) for n, cost in timings.costs.items()])
         result = Result(untimed.size, untimed.speedups, self._rows)
         if steps:
-            seconds = self._timings.left_s * (_SHARE_FOR_SIZES if candidates else 1)
-            steps = self._fitting(steps, untimed.size, seconds)
+            steps = self._fitting(steps)
             step = next((each for each in steps if each.size <= untimed.size), steps[-1])
-            result.size, result.is_skipped = step.size, self._is_too_short(steps[0], steps_left)
-        if steps and not result.is_skipped:
-            step = self._fastest(steps, step, seconds)
             result.size = step.size
-            result.speedups = self._choose_speedups(step, steps[-1], candidates, untimed.speedups)
-        if why := self._timings.why_no_data:
-            self._rows.append(Row("loading images", None, why))
+        if steps and timings.runs_of(steps[0]) > 1:
+            result.is_skipped = steps_left * timings.seconds(steps[0]) < _SHORTEST_RUN_S
+            if not result.is_skipped:
+                step = self._fastest(steps, step, timings.left_s - reserved_s)
+                timings.add_time(max(0, reserved_s - timings.left_s))
+                chosen = self._choose_speedups(step, steps[-1], candidates, untimed.speedups)
+                result.size, result.speedups = step.size, chosen
+        if timings.why_no_data:
+            self._rows.append(Row("loading images", None, timings.why_no_data))
         return result
 
     # The size.
 
     def _runnable(self, steps: list[Job]) -> list[Job]:
-        """The steps down to the smallest size that runs. Its pass sets the pace of forecasts."""
-        while steps:
-            if self._timings.run(probe := steps[-1]._replace(passes=1)):
-                self._timings.run(probe._replace(is_nudged=True))
-                return steps
-            self._note(steps.pop(), None, self._timings.failures.get(probe, _NO_TIME))
-        return []
-
-    def _fitting(self, steps: list[Job], untimed: int, seconds: float) -> list[Job]:
-        """The steps from the largest size that fits, and that may yet be chosen."""
-        if not self._timings.has_time_for([steps[0], steps[-1]] * 2, seconds):
-            steps = [each for each in steps if each.size <= untimed] or steps[-1:]
-        while len(steps) > 1 and (why := self._why_not_at_its_largest(steps[0])):
-            self._note(steps.pop(0), None, why)
+        """The steps down to the smallest size that runs. Its pass warms the device up."""
+        while steps and not self._timings.calibrate(probe := steps[-1]._replace(passes=1)):
+            self._note(steps.pop(), None, self._why_lost(probe))
         return steps
 
-    def _why_not_at_its_largest(self, step: Job) -> str | None:
-        self._timings.run(largest := step._replace(passes=1, turn=None))
-        return self._timings.failures.get(largest)
+    def _fitting(self, steps: list[Job]) -> list[Job]:
+        """The steps from the largest size that fits, which is timed. Both happen at any cost."""
+        while why := self._why_unfit(steps[0], _HEADROOM if steps[1:] else 0):
+            self._note(steps[0], None, why)
+            if not steps[1:]:
+                break
+            del steps[0]
+        return steps
 
-    def _is_too_short(self, step: Job, steps_left: float) -> bool:
-        if steps_left * self._timings.forecast([step]) < _SHORTEST_RUN_S:
-            return True
-        if steps_left < math.inf:  # a forecast by pixels is too long where a pass has a fixed cost
-            self._run_twice(step)
-        return steps_left * self._timings.forecast([step]) < _SHORTEST_RUN_S
+    def _why_unfit(self, step: Job, headroom: float) -> str | None:
+        if why := self._why_too_large(step, headroom):
+            return why
+        self._timings.calibrate(step)
+        return self._timings.failures.get(step)
+
+    def _why_too_large(self, step: Job, headroom: float) -> str | None:
+        """Why the largest pass does not fit, or would not if it grew by the factor `headroom`."""
+        timings, largest = self._timings, _largest_pass_of(step)
+        for _ in range(2):  # in a shape's first run, cuDNN may try kernels in all free memory
+            if not timings.run(largest, must=True) or timings.headroom[largest] >= headroom:
+                return timings.failures.get(largest)
+        return "it leaves too little memory for a pass to grow"
 
     def _fastest(self, steps: list[Job], untimed: Job, seconds: float) -> Job:
         """The first of `steps`, unless a smaller size is faster."""
-        raced = steps[:1]
-        for step in sorted(steps[1:], key=lambda each: self._timings.costs[each.size].pixels):
-            raced += [step] * self._timings.has_time_for([*raced, step] * 2, seconds)
-        times = self._race(raced, seconds)[0] if len(raced) > 1 else {}
-        best, *others = [each for each in steps if each in times] or [untimed]
+        timings, (first, *smaller) = self._timings, steps
+        raced: list[Job] = []
+        for step in sorted(smaller, key=lambda each: timings.forecast([each])):
+            if timings.has_time_for([*raced, step] * 2, seconds):
+                raced.append(step)
+        times = self._race([first, *raced], seconds)[0] if raced else {}
+        times = times or {first: timings.seconds(first)}
+        # A forecast will do for the size that needs no trial, and for the one whose pass was timed.
+        sound = [each for each in (untimed, steps[-1]) if each not in timings.failures]
+        known = {each: timings.forecast([each]) for each in sound} | times
+        best, *others = [each for each in steps if each in known]
         for step in others:
-            best = step if times[step] * _LEAST_GAIN <= times[best] else best
-        if not others and untimed not in self._timings.failures:
-            best = untimed
+            best = step if known[step] * _LEAST_GAIN <= known[best] else best
         for step in steps:
             if step is best:
-                verdict = "kept" if others or len(steps) == 1 else f"kept, with {_NO_TIME}"
+                verdict = "kept" if step in times else f"kept, with {_NO_TIME}"
             elif step in times and step.size > best.size:
                 verdict = "slower"
             else:
-                verdict = self._why_lost(step)
+                verdict = self._why_lost(step, "not 5% faster")
             self._note(step, times.get(step), verdict)
-        self._best_s = times.get(best)
+        self._best_s = known[best]
         return best
 
     # The speed-ups.
@@ -121,39 +134,62 @@ class Trial:
     def _choose_speedups(
         self, step: Job, smallest: Job, candidates: Sequence[str], untimed: tuple[str, ...]
     ) -> tuple[str, ...]:
-        pass_s = self._timings.forecast([step]) / step.passes
-        passes = step.passes if pass_s * step.passes <= _JOB_S else max(1, int(_JOB_S / pass_s))
-        stock = best = step._replace(passes=passes)
-        untried = []
+        """Those that are right and no slower. Any that round otherwise must gain 5% together."""
+        self._timings.add_time(-self._timings.forecast([_largest_pass_of(step)]))  # for the end
+        passes = int(step.passes * _JOB_S / self._best_s) if self._best_s > _JOB_S else step.passes
+        stock = best = step._replace(passes=max(1, passes))
+        verdicts: dict[str, str | None] = {}
+        step_s: dict[str, float] = {}
+        stock_s = self._best_s
         for place, name in enumerate(candidates):
             tried = best._replace(speedups=(*best.speedups, name))
             seconds = self._timings.left_s / (len(candidates) - place + 1)
             times, turns = self._race([best, tried], seconds) if self._noise_of(stock) else ({}, [])
             if tried not in times or best not in times:
-                why: str | None = self._timings.failures.get(tried, _NO_TIME)
-            elif not (why := self._why_wrong(stock, tried.speedups, turns)):
-                is_faster = times[tried] * _LEAST_GAIN <= times[best]
-                why = self._why_unsafe(smallest, tried) if is_faster else self._why_lost(tried)
-            if why == _NO_TIME and name in untimed:
-                untried.append(name)
-                why = f"kept, with {_NO_TIME}"
-            step_s = None
-            if tried in times and best in times:
-                self._best_s = self._best_s or times[best] * step.passes / passes
-                step_s = self._best_s * times[tried] / times[best]
-            self._rows.append(Row(name, step_s, why or "kept"))
-            if not why:
-                best, self._best_s = tried, step_s
-        return (*best.speedups, *untried)
+                verdicts[name] = self._timings.failures.get(tried, _NO_TIME)
+                continue
+            step_s[name] = self._best_s * times[tried] / times[best]
+            is_slower = times[tried] > times[best] * (_NOISE if KINDS[name].is_bit_equal else 1)
+            verdicts[name] = (
+                self._why_wrong(stock, tried.speedups, turns)
+                or (self._why_lost(tried, "slower") if is_slower else None)
+                or self._why_wrong_in_float32(smallest, tried.speedups)
+            )
+            if not verdicts[name]:
+                best, self._best_s = tried, step_s[name]
 
-    def _why_unsafe(self, smallest: Job, tried: Job) -> str | None:
-        """The checks that only a speed-up which is faster is worth."""
-        if self._is_rough:  # where stock's own noise would hide a gradient of twice the size
-            fine = smallest._replace(passes=1, in_float32=True)
-            why = self._why_wrong(fine, tried.speedups, range(TURNS))
-            if why and fine not in self._timings.failures:  # float32 may not fit
-                return why
-        return self._why_not_at_its_largest(tried)
+        for name in candidates:
+            is_worth_it = KINDS[name].is_bit_equal or self._best_s * _LEAST_GAIN <= stock_s
+            if not (verdicts[name] or is_worth_it):
+                verdicts[name] = "not 5% faster, with all the others"
+        verdicts |= self._too_large_with(step, [n for n in candidates if not verdicts[n]])
+        kept = [n for n, why in verdicts.items() if not why or (why == _NO_TIME and n in untimed)]
+        for name, why in verdicts.items():
+            verdict = f"kept, with {why}" if why and name in kept else why or "kept"
+            self._rows.append(Row(name, step_s.get(name), verdict))
+        return (*step.speedups, *kept)
+
+    def _too_large_with(self, step: Job, names: list[str]) -> dict[str, str]:
+        """Why any of these speed-ups must go for the memory's sake."""
+        without = self._timings.headroom.get(_largest_pass_of(step), math.inf)
+        headroom = min(_HEADROOM, without / _NOISE)
+        together = step._replace(speedups=(*step.speedups, *names))
+        if not names or not self._why_too_large(together, headroom):
+            return {}
+        dropped = {}
+        for name in names:
+            tried = step._replace(speedups=(*step.speedups, name))
+            if why := self._why_too_large(tried, headroom):
+                dropped[name] = why
+            else:
+                step = tried
+        return dropped
+
+    def _why_wrong_in_float32(self, smallest: Job, speedups: tuple[str, ...]) -> str | None:
+        """Under AMP or TF32, stock's own noise would hide a large error."""
+        fine = smallest._replace(passes=1, in_float32=True)
+        why = self._why_wrong(fine, speedups, range(TURNS)) if self._is_rough else None
+        return None if fine in self._timings.failures else why  # float32 may not fit
 
     def _why_wrong(self, stock: Job, speedups: tuple[str, ...], turns: Sequence[int]) -> str | None:
         """A right speed-up may tip a close decision in one batch, so a majority decides."""
@@ -167,7 +203,9 @@ class Trial:
                 return timings.failures[tried]
         if not found:
             return _NO_TIME
-        votes = [each for own in on_all_ranks(lambda: gradients.agreements(found)) for each in own]
+        in_float32 = stock.in_float32 or not self._is_rough
+        by_rank = on_all_ranks(lambda: gradients.agreements(found, in_float32))
+        votes = [vote for own in by_rank for vote in own]
         return None if 2 * sum(votes) > len(votes) else "its gradients are not stock's"
 
     def _noise_of(self, stock: Job) -> bool:
@@ -206,10 +244,14 @@ class Trial:
         if self._timings.runs_of(job) == 1 and self._timings.has_time_for([job], seconds):
             self._timings.run(job)
 
-    def _why_lost(self, job: Job) -> str:
+    def _why_lost(self, job: Job, if_timed: str = _NO_TIME) -> str:
         was_timed = self._timings.runs_of(job) > 1
-        return self._timings.failures.get(job, "not 5% faster" if was_timed else _NO_TIME)
+        return self._timings.failures.get(job, if_timed if was_timed else _NO_TIME)
 
     def _note(self, step: Job, step_s: float | None, verdict: str) -> None:
         name = "unsplit" if step.passes == 1 else f"micro-batches of {step.size}"
         self._rows.append(Row(name, step_s, verdict))
+
+
+def _largest_pass_of(step: Job) -> Job:
+    return step._replace(passes=1, turn=None)

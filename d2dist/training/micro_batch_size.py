@@ -1,7 +1,9 @@
 """Whether a trainer runs its steps in micro-batches, and of which size, before any trial."""
 
+import math
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from d2dist import d2compat
@@ -9,7 +11,7 @@ from d2dist.batching.auto import Choice, choose_size
 from d2dist.batching.cost import Padding
 from d2dist.batching.grouping import serpentine
 from d2dist.batching.micro_batches import require_workable, workable_sizes
-from d2dist.errors import ConfigError
+from d2dist.errors import ConfigError, mark_too_large
 from d2dist.loader.passes import MicroBatches, image_shapes
 from d2dist.loader.planned import PlannedLoader
 from d2dist.training.ddp import bare
@@ -30,8 +32,8 @@ def cut(batch: Any, size: int, length: int) -> MicroBatches:
             f"samples and {len(batch)}. Remove the size."
         )
     require_workable(size, length, 1)
-    if (shapes := image_shapes(batch)) is not None:
-        batch = [batch[n] for n in serpentine(Padding().pad(shapes), 32)]
+    if shapes := image_shapes(batch):
+        batch = [batch[n] for n in serpentine(Padding().pad(np.array(shapes)), 32)]
     return MicroBatches([batch[n : n + size] for n in range(0, length, size)], 1 / (length // size))
 
 
@@ -66,10 +68,39 @@ def require_runnable(size: int | None, model: nn.Module, loader: PlannedLoader) 
 
 def choose_for(size: int | None, model: nn.Module, loader: PlannedLoader, on_gpu: bool) -> Choice:
     """`size` if it is given, and otherwise what `auto` makes of this model and loader."""
-    batch_size, ranks = loader.sampling.batch_size, loader.sampling.ranks
-    is_even, largest = batch_size % ranks == 0, workable_sizes(batch_size, ranks)[0]
     if size is not None:
         return Choice(size, "as given")
+    choice, sizes = _automatic_choice(model, loader, on_gpu), sizes_of(loader)
+    fitting = [each for each in sizes if each < (loader.too_large or math.inf)]
+    if not loader.too_large or not fitting or (choice.size or sizes[0]) in fitting:
+        return choice
+    if choice.size is None and (reason_not_to_split(model, loader) or reason_to_ask_first(model)):
+        return choice
+    return Choice(fitting[0], f"auto: a pass of {loader.too_large} has run out of memory")
+
+
+def sizes_of(loader: PlannedLoader) -> list[int]:
+    return workable_sizes(loader.sampling.batch_size, loader.sampling.ranks)
+
+
+def explain_lack_of_memory(error: BaseException, inputs: Any, loader: Any) -> None:
+    """Add the override of a smaller size to the error of a pass on `inputs`, and mark it."""
+    if isinstance(loader, PlannedLoader):
+        sizes = sizes_of(loader)
+        images = loader.split.size or sizes[0]
+    else:
+        images = len(inputs) if isinstance(inputs, list) else 0
+        sizes = workable_sizes(images, 1)
+    if smaller := [each for each in sizes if each < images]:
+        error.args = (
+            f"Set d2dist.step.micro_batch_size={smaller[0]} to need less memory. {error}",
+        )
+    mark_too_large(error, images)
+
+
+def _automatic_choice(model: nn.Module, loader: PlannedLoader, on_gpu: bool) -> Choice:
+    batch_size, ranks = loader.sampling.batch_size, loader.sampling.ranks
+    is_even, largest = batch_size % ranks == 0, sizes_of(loader)[0]
     if saved := _saved_choice(loader):
         return saved
     if is_even and loader.window_steps > 1:
@@ -87,7 +118,7 @@ def choose_for(size: int | None, model: nn.Module, loader: PlannedLoader, on_gpu
     best = choose_size(loader.estimate, loader.oriented)
     if not why:
         return Choice(best.size, f"auto: {best.reason}", is_open=True)
-    override = f"d2dist.step.micro_batch_size={best.size or workable_sizes(batch_size, ranks)[1]}"
+    override = f"d2dist.step.micro_batch_size={best.size or sizes_of(loader)[1]}"
     gain = f": {best.reason}" if best.size else ""
     return Choice(None, f"auto: {why}. If that does no harm, {override} would split{gain}")
 
@@ -100,7 +131,7 @@ def _saved_choice(loader: PlannedLoader) -> Choice | None:
     if saved.size is None:
         is_kept = batch_size % ranks == 0 and (saved.ranks == ranks or saved.sliced)
     elif saved.ranks == ranks or batch_size % ranks:
-        is_kept = saved.size in workable_sizes(batch_size, ranks)
+        is_kept = saved.size in sizes_of(loader)
     else:
         is_kept = batch_size % (saved.size * ranks) == 0
     return Choice(saved.size, "as in the checkpoint") if is_kept else None

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -37,6 +38,7 @@ class StandIn(contextlib.ExitStack):
     def __init__(self, trainer: Any) -> None:
         super().__init__()
         self.model = bare(trainer.model)
+        self.fatal_error: Exception | None = None  # of a pass that has spoilt the GPU for good
         aliases = {id(each): _alias(each) for each in self.model.parameters()}
         self._aliases = list(aliases.values())
         self._trained = [each for each in self._aliases if each.requires_grad]
@@ -88,9 +90,30 @@ class StandIn(contextlib.ExitStack):
                 undo.callback(self._restore_weights)
                 self._nudge_weights()
             undo.enter_context(left_as_it_was(self.model, *self._held, parameters=False))
+            if self._on_gpu:
+                torch.cuda.reset_peak_memory_stats()
             start = self._clock()
-            trainer.backward(batch)
-            return self._clock() - start, gradients.sample(self._trained)
+            try:
+                trainer.backward(batch)
+                return self._clock() - start, gradients.sample(self._trained)
+            except Exception as error:
+                self.fatal_error = None if self._is_sound() else error
+                raise
+
+    def headroom(self) -> float:
+        """The factor by which the memory of the latest pass could grow, and still fit the GPU."""
+        if not self._on_gpu:
+            return math.inf
+        taken = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0] / max(1, taken)
+
+    def _is_sound(self) -> bool:
+        try:
+            self._clock()
+        except RuntimeError:
+            return False
+        return True
 
     def _state_like(self, optimizer: Any, aliases: dict[int, Any]) -> dict:
         """Make the gradients and the state that `optimizer` will have, for the memory's sake."""

@@ -1,6 +1,7 @@
 """The train step of `d2dist train`, of `DefaultTrainer` and of users' own scripts."""
 
 import logging
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,7 +21,12 @@ from d2dist.loader.shapes import padding_of
 from d2dist.settings import StepSettings
 from d2dist.speedups.registry import Speedups
 from d2dist.training import tuning
-from d2dist.training.micro_batch_size import cut, require_runnable, without_empty_means
+from d2dist.training.micro_batch_size import (
+    cut,
+    explain_lack_of_memory,
+    require_runnable,
+    without_empty_means,
+)
 from d2dist.training.reduction import SplitReduction
 
 logger = logging.getLogger(__name__)
@@ -44,6 +50,8 @@ class Trainer(SimpleTrainer):
 
     precision = torch.float16
     active_speedups = Speedups()
+    logs_after_the_update = False  # while the step boundary reads and logs the losses
+    _images: Sequence[Any] = ()  # the names of the latest batch's
     _prepared_for: Any = None  # the loader
     _reduction: SplitReduction | None = None
     _chosen_speedups: Sequence[str] | None = None  # by a trial or the user, which a resume keeps
@@ -80,8 +88,9 @@ class Trainer(SimpleTrainer):
         start = time.perf_counter()
         batch = self.next_batch()
         data_time = time.perf_counter() - start
-        losses = {name: loss.detach().cpu() for name, loss in self.backward(batch).items()}
-        self._require_finite(losses, batch)
+        self._images, losses = _names_in(batch), self.backward(batch)
+        if not self._checks_after_the_update:
+            self.read_losses(losses := {name: loss.detach().cpu() for name, loss in losses.items()})
         d2compat.end_backward(self, losses, data_time)
         self.update()
 
@@ -117,6 +126,8 @@ class Trainer(SimpleTrainer):
             one = Pass(part, weight, self._padding, is_whole=len(passes) == 1)
             with self._reducing(number, len(passes)):
                 losses = self.run_pass(one, accumulate or number > 1)
+            if one.is_whole and weight == 1:
+                return {name: loss.detach() for name, loss in losses.items()}
             for name, loss in losses.items():
                 logged[name] = logged.get(name, 0) + weight * loss.detach().double()
         return logged
@@ -133,9 +144,10 @@ class Trainer(SimpleTrainer):
                 total: Any = one.weight * sum(losses.values())
                 if one.is_whole or getattr(total, "requires_grad", False):
                     self.grad_scaler.scale(total).backward()
-        except torch.cuda.OutOfMemoryError:
+        except torch.cuda.OutOfMemoryError as error:
             if shape := one.padded_shape:
                 logger.error("A pass of {} images, padded to {} x {}, does not fit.".format(*shape))
+            explain_lack_of_memory(error, one.inputs, self.data_loader)
             raise
         return losses
 
@@ -143,6 +155,27 @@ class Trainer(SimpleTrainer):
         """Apply the gradients. Under AMP they are still scaled."""
         self.grad_scaler.step(self.optimizer)
         self.grad_scaler.update()
+
+    def read_losses(self, losses: Losses) -> dict[str, float]:
+        """This rank's losses as numbers, in one wait for the GPU. Raises if one is not finite."""
+        if any(loss.is_cuda for loss in losses.values()):
+            flat = [loss.detach().reshape(1).to(self._device) for loss in losses.values()]
+            losses = dict(zip(losses, torch.cat(flat).cpu(), strict=True))
+        values = {name: loss.item() for name, loss in losses.items()}
+        bad = [f"{name} is {value}" for name, value in values.items() if not math.isfinite(value)]
+        if not bad:
+            return values
+        images = f" Its images: {first_few(self._images, 64)}." if self._images else ""
+        advice = "Check their annotations, or lower the learning rate."
+        if not all(each.isfinite().all() for each in self.model.parameters()):
+            if self._checks_after_the_update:
+                advice += " If they are sound, the step before may have spoilt the weights."
+            else:
+                advice = "The weights were not finite either, so look at the step before."
+        raise NonFiniteLoss(
+            f"Loss became infinite or NaN at iteration={self.iter} on rank {comm.get_rank()}: "
+            f"{', '.join(bad)}.{images} {advice}"
+        )
 
     def state_dict(self) -> dict[str, Any]:
         scaler = self.grad_scaler.state_dict()  # which is empty while it is disabled
@@ -156,6 +189,11 @@ class Trainer(SimpleTrainer):
             self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
         self._chosen_speedups = state_dict.get("speedups")
 
+    @property
+    def _checks_after_the_update(self) -> bool:
+        """On the CPU, reading the losses costs no wait, so a NaN is kept from the weights."""
+        return self.logs_after_the_update and self._device == "cuda"
+
     def _peek(self) -> Any:
         self._taken_early = [self.next_batch()]
         return self._taken_early[0]
@@ -167,22 +205,6 @@ class Trainer(SimpleTrainer):
         if self._reduction is None or self._reduction.ddp is not self.model:
             self._reduction = SplitReduction(self.model)
         return self._reduction.during_pass(is_last=number == passes)
-
-    def _require_finite(self, losses: Losses, batch: Any) -> None:
-        """Each rank checks its own losses: the main rank sees only their mean."""
-        bad = [f"{name} is {loss.item()}" for name, loss in losses.items() if not loss.isfinite()]
-        if not bad:
-            return
-        samples = [s for s in batch if isinstance(s, Mapping)] if isinstance(batch, list) else []
-        names = [str(each.get("file_name", each.get("image_id", "unnamed"))) for each in samples]
-        images = f" Its images: {first_few(names, 64)}." if names else ""
-        advice = "Check their annotations, or lower the learning rate."
-        if not all(each.isfinite().all() for each in self.model.parameters()):
-            advice = "The weights were not finite either, so look at the step before."
-        raise NonFiniteLoss(
-            f"Loss became infinite or NaN at iteration={self.iter} on rank {comm.get_rank()}: "
-            f"{', '.join(bad)}.{images} {advice}"
-        )
 
     @contextmanager
     def _gradients_aside(self, keep: bool) -> Iterator[None]:
@@ -196,3 +218,8 @@ class Trainer(SimpleTrainer):
             each.grad = gradient
         if not keep:
             self.optimizer.zero_grad()
+
+
+def _names_in(batch: Any) -> list[Any]:
+    samples = [s for s in batch if isinstance(s, Mapping)] if isinstance(batch, list) else []
+    return [sample.get("file_name", sample.get("image_id", "unnamed")) for sample in samples]

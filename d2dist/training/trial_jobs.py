@@ -2,8 +2,9 @@
 
 import contextlib
 import gc
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,14 +17,12 @@ from d2dist.launcher import lifecycle
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.typical import TypicalSteps
 from d2dist.speedups import trial
-from d2dist.speedups.gradients import Gradients
 from d2dist.speedups.registry import Speedups
-from d2dist.speedups.timings import Cost, Failed, Job, NoData, Timings
+from d2dist.speedups.timings import Cost, Failed, Job, Measured, NoData, Timings
 from d2dist.speedups.trial import Result, Row, Trial
 from d2dist.training.stand_in import StandIn
 
 _RANKS_THAT_DIFFER = 4  # in the steps that they time. More would reach untypical ones
-_SPARE_MEMORY = 0.05  # of a GPU, which a speed-up must leave free in the largest pass
 _CLOSING_S = 1.0
 
 
@@ -43,12 +42,13 @@ def run_trial(
     """
     start = time.monotonic()
     deadline = start + min(trial.LONGEST_S, lifecycle.limits.timeout_s / 2) - _CLOSING_S
+    jobs = _Jobs(trainer, data, _spread(sizes, untimed.size))
     with contextlib.ExitStack() as undo:
+        undo.push(jobs.raise_the_fatal_error)
         if gpu := next((p.device for p in trainer.model.parameters() if p.is_cuda), None):
             undo.enter_context(torch.cuda.device(gpu))
             undo.callback(torch.cuda.reset_peak_memory_stats)  # which the log shows as max_mem
             undo.callback(torch.cuda.empty_cache)
-        jobs = _Jobs(trainer, data, _spread(sizes, untimed.size))
         if why := next(filter(None, on_all_ranks(partial(jobs.open, undo))), None):
             result = Result(untimed.size, untimed.speedups, [Row("the trial", None, why)])
         else:
@@ -60,7 +60,9 @@ def run_trial(
 
 
 class _Jobs:
-    """Runs a trial's jobs on this rank. Whatever goes wrong in one is that job's failure alone."""
+    """Runs a trial's jobs on this rank. An error is one job's failure, unless it spoils the GPU."""
+
+    stand_in: StandIn
 
     def __init__(self, trainer: Any, data: Any, sizes: list[int]) -> None:
         self._trainer, self._data, self._sizes = trainer, data, sizes
@@ -82,22 +84,29 @@ class _Jobs:
             return {self._sizes[0]: Cost(1, 1.0)}
         return {size: Cost(steps.passes(size), steps.mean_pixels(size)) for size in self._sizes}
 
-    def measure(self, job: Job, loading_s: float) -> tuple[float, Gradients]:
+    def measure(self, job: Job, loading_s: float | None) -> Measured:
         try:
-            batch, ratio = self._batch(job, loading_s)
+            batch, ratio = self._batch(job, loading_s or lifecycle.limits.timeout_s / 2)
         except Exception as error:
             raise NoData(_verdict_on(error)) from None
         try:
             speedups = Speedups.suiting(self.stand_in.model, job.speedups)
-            with _memory_to_spare(job.turn is None and bool(speedups)):
-                seconds, gradients = self.stand_in.run(
-                    batch, speedups, is_nudged=job.is_nudged, in_float32=job.in_float32
-                )
-            return seconds / ratio, gradients
+            seconds, gradients = self.stand_in.run(
+                batch, speedups, is_nudged=job.is_nudged, in_float32=job.in_float32
+            )
+            headroom = self.stand_in.headroom() if job.turn is None else math.inf
+            return Measured(seconds / ratio, gradients, headroom)
         except Exception as error:
+            if self.stand_in.fatal_error:
+                raise
             verdict = _verdict_on(error)
         gc.collect()  # the error's frames form a cycle, which holds the pass's activations
         raise Failed(verdict)
+
+    def raise_the_fatal_error(self, *_: object) -> None:
+        """On a spoilt GPU all clean-up fails too, which would bury the model's own traceback."""
+        if hasattr(self, "stand_in") and (error := self.stand_in.fatal_error):
+            raise error from error.__cause__
 
     def _batch(self, job: Job, timeout_s: float) -> tuple[Any, float]:
         if (steps := self._steps) is None:
@@ -114,17 +123,6 @@ def _verdict_on(error: Exception) -> str:
     text = str(error).strip().partition("\n")[0][:120]
     kind = "" if isinstance(error, ForkFailed) else f"{type(error).__name__}: "
     return f"it fails ({kind}{text})"
-
-
-@contextlib.contextmanager
-def _memory_to_spare(is_needed: bool) -> Iterator[None]:
-    """A later pass may be larger still, and a speed-up must not be why that one does not fit."""
-    ballast = None
-    if is_needed and torch.cuda.is_initialized():
-        size = int(_SPARE_MEMORY * torch.cuda.mem_get_info()[1])
-        ballast = torch.empty(size, dtype=torch.uint8, device="cuda")
-    yield
-    del ballast
 
 
 def _spread(sizes: Sequence[int], untimed: int) -> list[int]:

@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from d2dist import compat
 from d2dist.batching.auto import Choice
-from d2dist.batching.micro_batches import unless_whole, workable_sizes
+from d2dist.batching.micro_batches import unless_whole
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.loader.planned import PlannedLoader
 from d2dist.settings import StepSettings
@@ -19,6 +19,7 @@ from d2dist.speedups.registry import KINDS, Speedups
 from d2dist.speedups.trial import Result
 from d2dist.training import micro_batch_size
 from d2dist.training.ddp import bare
+from d2dist.training.micro_batch_size import sizes_of
 from d2dist.training.trial_jobs import run_trial
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,8 @@ def settle(
     if is_planned:
         loader.split_into(choice.size)
         logger.info(micro_batch_size.describe(choice, loader))
-    speedups = Speedups.suiting(model, _needing_no_trial() if chosen is None else chosen)
+    by_rule = Speedups.suiting(model, KINDS).needing_no_trial()
+    speedups = Speedups.suiting(model, by_rule if chosen is None else chosen)
     if idle := [name for name in chosen or () if name not in speedups]:
         logger.info(f"This model, on its device, has no use for {', '.join(idle)}.")
     if speedups:
@@ -95,12 +97,9 @@ def starting_point(
     if chosen is not None:
         return Result(size, tuple(chosen)), []
     # The main rank's list counts, since all ranks must run the same jobs.
-    candidates = on_main_rank(lambda: list(Speedups.suiting(model, KINDS)))
-    return Result(size, tuple(n for n in candidates if n in _needing_no_trial())), candidates
-
-
-def sizes_of(loader: PlannedLoader) -> list[int]:
-    return workable_sizes(loader.sampling.batch_size, loader.sampling.ranks)
+    suiting = Speedups.suiting(model, KINDS)
+    by_rule, candidates = on_main_rank(lambda: (suiting.needing_no_trial(), list(suiting)))
+    return Result(size, tuple(by_rule)), candidates
 
 
 def describe(result: Result, *, has_size: bool) -> str:
@@ -124,7 +123,3 @@ def _size_by_rule(size: int | None, model: torch.nn.Module, loader: PlannedLoade
 
 def _is_on_gpu(model: torch.nn.Module) -> bool:
     return any(each.device.type != "cpu" for each in model.parameters())
-
-
-def _needing_no_trial() -> list[str]:
-    return [name for name, kind in KINDS.items() if not kind.needs_trial]

@@ -21,6 +21,7 @@ def report(tmp_path, capsys, monkeypatch):
     """Each row's columns by its name, and the text below them."""
     monkeypatch.setattr("d2dist.reports.forecast._STEPS", 60)
     monkeypatch.setattr("d2dist.batching.estimate._DRAWS", 512)
+    monkeypatch.setattr("d2dist.batching.auto._PASS_PIXELS", 0)  # its images are tiny
 
     def run(*words):
         (tmp_path / "config.py").write_text(CONFIG)

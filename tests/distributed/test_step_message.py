@@ -87,13 +87,16 @@ def test_a_step_is_one_message_on_a_group_of_its_own(tmp_path, monkeypatch, stre
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("ranks", [1, 2, 3, 7])
-def test_every_rank_gets_every_message(ranks):
+@pytest.mark.parametrize("ranks", [1, 2, 3, 7, 10])
+def test_every_rank_gets_every_message(ranks, monkeypatch):
+    monkeypatch.setattr("d2dist.distributed.step_message._FAN_OUT", 3)  # for a deeper tree
+
     def check(rank):
-        found = [exchange(rank=rank, step=step - 2**62) for step in range(3)]
+        found = [exchange({"third": rank / 3}, rank=rank, step=n - 2**62) for n in range(3)]
         return [{name: each.tolist() for name, each in one.items()} for one in found]
 
-    expected = [{"rank": [*range(ranks)], "step": [n - 2**62] * ranks} for n in range(3)]
+    by_rank = {"rank": [*range(ranks)], "third": [rank / 3 for rank in range(ranks)]}
+    expected = [{**by_rank, "step": [n - 2**62] * ranks} for n in range(3)]
     assert on_ranks(ranks, check) == [expected] * ranks
 
 

@@ -1,23 +1,28 @@
-"""Real ranks, of which one may be slow."""
+"""From real ranks' times to the log and `status`. tests/cluster tests the rule for slow ranks."""
 
 import json
 import re
 import socket
+from types import SimpleNamespace
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from d2dist.cli import main
+from d2dist.training import pass_timer
 from tests.lab import Lab
 from tests.support import PYTHON, TRAIN_NET
 
 long = pytest.mark.long
+NO_WORKERS = "dataloader.train.num_workers=0"
 
 
 @pytest.fixture
 def paced(tmp_path, capsys):
-    def train(*words, ranks=2):
+    def train(*words, ranks=2, **env):
         lab = Lab(tmp_path, "paced_config.py")
-        log = lab.train(f"--num-gpus={ranks}", *words).succeeds().output
+        log = lab.train(f"--num-gpus={ranks}", *words, **env).succeeds().output
         assert main(["status", str(lab.out)]) == 0
         text = capsys.readouterr().out
         main(["status", str(lab.out), "--json"])
@@ -31,19 +36,11 @@ def paced(tmp_path, capsys):
     [
         pytest.param("model.forward_s=[0.02,0.08]", 1, "computing", marks=pytest.mark.smoke),
         pytest.param("model.backward_s=[0.07,0]", 0, "computing", marks=long),
-        pytest.param(
-            "model.forward_s=[0.02,0.08] model.collective=seen", 1, "computing", marks=long
-        ),
-        pytest.param(
-            "dataloader.train.mapper.seconds=[0,0.3] dataloader.train.num_workers=2",
-            1,
-            "loading",
-            marks=long,
-        ),
+        pytest.param("dataloader.train.mapper.seconds=[0,0.3]", 1, "loading", marks=long),
     ],
 )
 def test_the_log_and_status_name_a_slow_rank(paced, words, rank, cause):
-    log, text, status = paced(*words.split())
+    log, text, status = paced(words, NO_WORKERS, PRETEND=1)
     node = socket.gethostname()
     for each in (log, text):
         assert each.count(f"Rank {rank} ({node}) is slow in {cause}") == 1
@@ -53,21 +50,10 @@ def test_the_log_and_status_name_a_slow_rank(paced, words, rank, cause):
     assert slow["ratio"] > 1.5
 
 
-@pytest.mark.parametrize(
-    "words",
-    [
-        "dataloader.train.mapper.width=[32,96]",
-        # The others wait for the main rank's hook, in DDP's broadcast or in the model's collective.
-        pytest.param("train.hooks.0.seconds=[0.04,0]", marks=long),
-        pytest.param(
-            "train.hooks.0.seconds=[0.04,0] model.collective=unseen "
-            "train.ddp.broadcast_buffers=false",
-            marks=long,
-        ),
-    ],
-)
-def test_a_healthy_run_names_nobody(paced, words):
-    log, _, status = paced(*words.split())
+@pytest.mark.parametrize("grouping", ["shape", pytest.param("stock", marks=long)])
+def test_a_healthy_run_names_nobody(paced, grouping):
+    words = "dataloader.train.mapper.widths=[16,24,32,48,64]", "model.power=2", NO_WORKERS
+    log, _, status = paced(*words, f"d2dist.sampler.group_by={grouping}", PRETEND=1)
     assert "--exclude" not in log and status["slow_ranks"] == []
     assert status["attempts"][0]["slow_ranks"] == []  # it was judged
 
@@ -96,5 +82,20 @@ def test_idle_workers_are_told_to_load_further_ahead(paced):
 def test_the_node_has_slurms_name(cluster, tmp_path):
     Lab(tmp_path, "paced_config.py")
     words = PYTHON, TRAIN_NET, "--config-file", "config.py", "model.forward_s=[0.02,0.08]"
-    output = cluster.run("srun", "-w", "n2,n4", "-n2", *words, cwd=tmp_path).succeeds().output
+    srun = cluster.run("srun", "-w", "n2,n4", "-n2", *words, cwd=tmp_path, env={"PRETEND": 1})
+    output = srun.succeeds().output
     assert "Rank 1 (n4) is slow in computing" in output and "--exclude=n4\n" in output
+
+
+def test_a_pass_is_timed_without_its_wait_in_a_collective(monkeypatch):
+    def spend(seconds):
+        now[0] += seconds
+
+    now, model = [1.0], torch.nn.Linear(1, 1)
+    monkeypatch.setattr(pass_timer, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(dist, "all_reduce", spend)
+    model.register_forward_hook(lambda *_: spend(2) or dist.all_reduce(50) or spend(1))
+    with pass_timer.PassTimer(model) as timer:
+        model(torch.ones(1)).backward()
+        spend(70)
+        assert timer.take() == 3

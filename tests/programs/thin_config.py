@@ -1,7 +1,7 @@
 """Mask R-CNN, or with $MODEL RetinaNet, on a thin backbone. It knows nothing of d2dist.
 
 The last rank sends itself USR1 in step $STOP_AT. $DETERMINISTIC turns torch's mode of that name on.
-$NORM is the backbone's.
+$NORM is the backbone's. From step $GROW_AT on, each of that rank's images takes 600 MiB more.
 """
 
 import os
@@ -22,11 +22,14 @@ if "DETERMINISTIC" in os.environ:
     torch.use_deterministic_algorithms(True)
 
 
-def _signalling(detector):
-    def before_forward(*_):
-        due = detector.training and str(get_event_storage().iter) == os.environ.get("STOP_AT")
-        if due and comm.get_rank() == comm.get_world_size() - 1:
+def _scripted(detector):
+    def before_forward(_, inputs):
+        if not detector.training or comm.get_rank() < comm.get_world_size() - 1:
+            return
+        if str(iteration := get_event_storage().iter) == os.environ.get("STOP_AT"):
             os.kill(os.getpid(), signal.SIGUSR1)
+        if iteration >= float(os.environ.get("GROW_AT", "inf")):
+            torch.empty(len(inputs[0]), 600, 2**20, dtype=torch.uint8, device=detector.device)
 
     detector.register_forward_pre_hook(before_forward)
     return detector
@@ -44,7 +47,7 @@ model.backbone.bottom_up.stages = [
     [L(BasicBlock)(in_channels=before, out_channels=after, stride=stride, norm=_norm)]
     for before, after, stride in [(64, 4, 1), (4, 12, 2), (12, 16, 2), (16, 8, 2)]
 ]
-model = L(_signalling)(detector=model)
+model = L(_scripted)(detector=model)
 
 optimizer.lr = 0.01
 train.update(seed=1, max_iter=4)

@@ -99,6 +99,7 @@ class Toy(nn.Module):
 
     def forward(self, batch):
         images = ImageList.from_tensors([each["image"] / 255 for each in batch], 8).tensor
+        images = images.to(self.head[0].weight.device)
         guesses = self.head(self.features(images).mean((2, 3)))[:, 0]
         if not self.training:
             return guesses.tolist()
@@ -107,14 +108,16 @@ class Toy(nn.Module):
             "step",
             iteration=iteration,
             first_slot=comm.get_rank() * len(batch),
-            samples=[[d["image_id"], zlib.crc32(d["image"].numpy().tobytes())] for d in batch],
+            samples=[
+                [d["image_id"], zlib.crc32(d["image"].cpu().numpy().tobytes())] for d in batch
+            ],
             world_size=_world_size,
             pid=os.getpid(),
             slurm_cpus=int(os.environ.get("SLURM_CPUS_ON_NODE", 0)),
         )
         action = act(f"step {iteration}")
         time.sleep(self.step_s)
-        counts = torch.tensor([len(each["instances"]) for each in batch])
+        counts = torch.tensor([len(each["instances"]) for each in batch], device=images.device)
         self.normalizer = 0.9 * self.normalizer + 0.1 * np.mean(counts.tolist())
         guesses = guesses / self.normalizer
         if action == "NaN loss":

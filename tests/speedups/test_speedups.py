@@ -19,7 +19,9 @@ from d2dist.compat import TORCH
 from d2dist.settings import SPEEDUPS
 from d2dist.speedups.mask_targets import SharedPolygons
 from d2dist.speedups.registry import KINDS, Speedups
+from d2dist.speedups.sparse_rpn import _sparse_gradients
 from tests.speedups.detectors import detector, sample
+from tests.support import on_ranks
 
 pytestmark = pytest.mark.smoke
 
@@ -70,8 +72,24 @@ def test_the_settings_know_every_one():
 def test_gradients_are_stocks(names):
     ours = trainer_of(detector(), names)
     assert list(ours.active_speedups) == names
-    exact = not any(KINDS[name].needs_trial for name in names)
+    exact = all(KINDS[name].is_bit_equal for name in names)
     assert_close(gradients(ours), gradients(trainer_of(detector(), [])), 0 if exact else 1e-4)
+
+
+def test_sparse_rpn_gives_the_same_bits_on_several_threads():
+    def check(_):
+        torch.set_num_threads(4)
+        torch.manual_seed(0)
+        x, weight, grad = (
+            torch.randn(1, 64, 32, 32),
+            torch.randn(8, 64, 3, 3),
+            torch.randn(1, 8, 32, 32),
+        )
+        used = torch.ones(1, 32, 32).nonzero()[torch.randperm(1024)]
+        first, *others = (_sparse_gradients(x, weight, grad, used)[0] for _ in range(5))
+        return all(torch.equal(first, other) for other in others)
+
+    assert on_ranks(1, check) == [True]
 
 
 def test_each_does_its_work():
@@ -92,9 +110,9 @@ def test_each_does_its_work():
     assert isinstance(seen[1], SharedPolygons)
 
 
-def test_without_a_trial_only_the_exact_ones_are_used(caplog):
+def test_without_a_trial_only_those_that_always_pay_on_the_device_are_used(caplog):
     caplog.set_level("INFO", "d2dist")
-    assert list(trainer_of(detector(), "auto").active_speedups) == ["mask_targets"]
+    assert list(trainer_of(detector(), "auto").active_speedups) == ["sparse_rpn", "mask_targets"]
     assert not trainer_of(detector("retinanet"), ["prefetch", "sparse_rpn"]).active_speedups
     assert "has no use for prefetch, sparse_rpn" in caplog.text
 

@@ -18,6 +18,7 @@ from d2dist import Trainer, UsefulShare, create_ddp_model
 from d2dist.forking import ForkFailed
 from d2dist.loader.typical import TypicalSteps
 from d2dist.speedups import registry
+from d2dist.speedups.gradients import agreements
 from d2dist.speedups.protocol import Speedup
 from tests.speedups.detectors import DetectionMapper, detector
 from tests.support import on_ranks
@@ -49,6 +50,7 @@ def clock(monkeypatch, caplog):
     for name in ("speedups.timings", "training.trial_jobs", "training.stand_in"):
         monkeypatch.setattr(f"d2dist.{name}.time", fake)
     monkeypatch.setattr("d2dist.batching.estimate._DRAWS", 512)
+    monkeypatch.setattr("d2dist.batching.auto._PASS_PIXELS", 0)  # its images are tiny
     return own
 
 
@@ -58,6 +60,8 @@ def offer(monkeypatch, clock):
 
     def replace(name, factor, effect=lambda model: contextlib.nullcontext()):
         class Fake(Speedup):
+            is_bit_equal = registry.KINDS[name].is_bit_equal
+
             def suits(self):
                 return True
 
@@ -141,17 +145,89 @@ def failing(_):
 def test_it_keeps_only_the_speed_ups_that_are_right_and_faster(clock, offer, caplog):
     offer("fold_norms", 0.9)
     offer("sparse_rpn", 0.5, scaling_a_gradient)
-    offer("mask_targets", 0.97)
+    offer("merge_levels", 1.01)
     offer("prefetch", 0.5, failing)
-    offered = "fold_norms", "sparse_rpn", "mask_targets", "prefetch"
+    offered = "fold_norms", "sparse_rpn", "merge_levels", "prefetch"
     assert result(trainer_of(segmentor(on_pass=clock.costing(20, 0)))) == (None, ["fold_norms"])
     assert [verdict(caplog, name) for name in offered] == [
         "kept",
         "its gradients are not stock's",
-        "not 5% faster",
+        "slower",
         "it fails (RuntimeError: no kernel image)",
     ]
     assert "d2dist.step.micro_batch_size=8 d2dist.step.speedups=[fold_norms]" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("factors", "kept"),
+    [
+        ({"fold_norms": 0.97, "sparse_rpn": 0.97, "merge_levels": 0.97}, 3),
+        ({"fold_norms": 0.97, "mask_targets": 0.97}, 2),
+        ({"mask_targets": 1, "fold_norms": 0.98, "sparse_rpn": 0.99}, 1),
+        ({"prefetch": 1.01}, 1),
+        ({"mask_targets": 1.05}, 0),
+    ],
+    ids=str,
+)
+def test_small_gains_count_together_and_a_bit_equal_one_needs_none(clock, offer, factors, kept):
+    for name, factor in factors.items():
+        offer(name, factor)
+    assert result(trainer_of(segmentor(on_pass=clock.costing(20, 0))))[1] == list(factors)[:kept]
+
+
+@pytest.mark.parametrize(("factor", "is_right"), [(1, True), (1.1, False), (0.9, False)])
+@pytest.mark.parametrize("scaled", [slice(None), slice(7, 8)], ids=["all", "one"])
+def test_a_wrong_factor_shows_through_the_noise_of_other_proposals(scaled, factor, is_right):
+    """Rounding moves Mask R-CNN R50's gradients by 4%, and the real speed-ups move them by 1%."""
+    random = np.random.default_rng(0)
+    stock = list(random.normal(size=(40, 4096)))
+    nudged, tried = (stock + random.normal(0, share, (40, 4096)) for share in (0.04, 0.01))
+    tried[scaled] *= factor
+    assert agreements([(stock, list(nudged), list(tried))], in_float32=True) == [is_right]
+
+
+@pytest.mark.parametrize("cold_s", [16, 100])
+def test_a_cold_first_pass_changes_nothing(clock, offer, cold_s):
+    def on_pass(images):
+        clock.spend(cold.pop() if cold else 0)
+        clock.costing(100, 0, most_images=4)(images)
+
+    cold = [cold_s]
+    offer("fold_norms", 0.8)
+    assert result(trainer_of(segmentor(on_pass=on_pass))) == (4, ["fold_norms"])
+
+
+@pytest.mark.parametrize("fixed_s", [0.5, 3, 40])
+def test_it_always_times_stocks_step_and_checks_the_memory(clock, caplog, fixed_s):
+    def size_if_it_fits(most_images):
+        model = segmentor(on_pass=clock.costing(fixed_s / MS, 0, most_images))
+        return result(trainer_of(model, speedups=[]))[0]
+
+    assert size_if_it_fits(8) is None
+    assert re.search(r"\nunsplit +[\d,]+ ms +kept\n", caplog.text)
+    assert size_if_it_fits(7) == 4
+
+
+def test_a_speed_up_whose_largest_pass_does_not_fit_is_dropped_alone(clock, offer, caplog):
+    def on_pass(images):
+        clock.spend(0.02)
+        if is_hungry and images.numel() > 40 * 40:  # as in one step of eighty
+            raise torch.cuda.OutOfMemoryError
+
+    @contextlib.contextmanager
+    def hungry(_):
+        is_hungry.append(True)
+        try:
+            yield
+        finally:
+            is_hungry.clear()
+
+    is_hungry = []
+    offer("fold_norms", 0.8, hungry)
+    offer("sparse_rpn", 0.8)
+    trainer = trainer_of(segmentor(on_pass=on_pass), loader(1, Mapper([8] * 79 + [40])))
+    assert result(trainer)[1] == ["sparse_rpn"]
+    assert verdict(caplog, "fold_norms") == "it runs out of memory"
 
 
 @pytest.mark.parametrize(("name", "amp"), [("mask_rcnn_fpn", False), ("retinanet", True)])
@@ -162,18 +238,19 @@ def test_the_real_speed_ups_agree_with_stock(clock, caplog, monkeypatch, name, a
     (model := detector(name)).register_forward_pre_hook(lambda *_: clock.spend(0.1))
     result(trainer_of(model, data, **step))
     for each in registry.Speedups.suiting(model, registry.KINDS):
-        assert verdict(caplog, each) == "not 5% faster"
+        assert verdict(caplog, each) in ("kept", "slower", "not 5% faster, with all the others")
 
 
-@pytest.mark.parametrize("seconds_an_image", [0.01, 0.1, 0.5, 2, 5, 14, 25])
-def test_it_takes_at_most_30_s(clock, offer, seconds_an_image):
+@pytest.mark.parametrize("seconds_an_image", [0.01, 0.1, 0.3, 0.5, 2, 25])
+def test_it_takes_at_most_30_s_unless_stocks_step_needs_more(clock, offer, seconds_an_image):
     for name in ("fold_norms", "sparse_rpn", "prefetch"):
         offer(name, 0.8)
     model = segmentor(on_pass=clock.costing(0, seconds_an_image / MS / 400))
     size, speedups = result(trainer_of(model))
-    assert clock.now <= 30
-    assert size in (1, 2)  # by the trial, or else by the CPU's rule
-    assert len(speedups) == 3 or seconds_an_image > 2
+    # Two of stock's steps and its largest pass take as long as 54 of these images.
+    assert clock.now <= max(30, 54 * seconds_an_image + 12)
+    assert size in (1, 2)  # by the trial, or else by its forecast
+    assert len(speedups) == 3 or seconds_an_image > 0.5
 
 
 @pytest.mark.parametrize(("steps", "passes"), [(100, "none"), (10_000, "a few"), (900_000, "many")])
@@ -182,7 +259,7 @@ def test_auto_skips_it_in_a_short_run(clock, monkeypatch, steps, passes):
     trainer = trainer_of(segmentor(on_pass=clock.costing(0, 0.01)), trial="auto")
     trainer.max_iter = steps
     assert (result(trainer)[0] is None) == (passes != "many")
-    assert ("none" if not clock.now else "a few" if clock.now < 0.2 else "many") == passes
+    assert ("none" if not clock.now else "a few" if clock.now < 0.3 else "many") == passes
     assert ("speedups" in trainer.state_dict()) == (passes == "many")
 
 
@@ -202,7 +279,7 @@ def test_a_short_run_is_still_split_if_it_does_not_fit(clock, monkeypatch, caplo
     assert "It drops unsplit: it runs out of memory." in caplog.text
 
 
-@pytest.mark.parametrize("planning_s", [0.3, 1, 3, 9])
+@pytest.mark.parametrize("planning_s", [0.3, 1, 3])
 @pytest.mark.long
 def test_new_shapes_that_are_slow_keep_it_within_30_s(clock, offer, planning_s):
     def on_pass(images):

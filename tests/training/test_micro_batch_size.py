@@ -25,6 +25,12 @@ def _a_quick_estimate(monkeypatch):
     monkeypatch.setattr("d2dist.batching.estimate._DRAWS", 512)
 
 
+@pytest.fixture
+def _passes_cost_nothing(monkeypatch):
+    """So that the tiny images of `steps` are split."""
+    monkeypatch.setattr("d2dist.batching.auto._PASS_PIXELS", 0)
+
+
 def auto(ranks, total, on_gpu=False, model=None, mapper=COCO, **options):
     data = loader(total, mapper, rank=0, world_size=ranks, **options)
     return choose_for(None, model or segmentor(), data, on_gpu)
@@ -37,6 +43,23 @@ def auto(ranks, total, on_gpu=False, model=None, mapper=COCO, **options):
 def test_without_a_trial_a_gpu_splits_only_where_it_must(ranks, total, on_cpu, on_gpu):
     assert auto(ranks, total).size in (on_cpu, on_cpu and 1)
     assert auto(ranks, total, True).size == on_gpu
+
+
+@pytest.mark.parametrize(
+    ("edges", "size"), [((48, 64, 80), None), ((96, 128, 160), None), ((240, 320, 400), 1)]
+)
+def test_the_cpu_splits_only_if_that_saves_more_than_its_passes_cost(edges, size):
+    assert auto(2, 8, mapper=Mapper(edges), size_divisibility=32).size == size
+
+
+@pytest.mark.parametrize(
+    ("too_large", "model", "size"),
+    [(8, segmentor, 4), (2, segmentor, 1), (16, segmentor, None), (8, Model, None)],
+)
+def test_auto_stays_below_a_size_that_has_run_out_of_memory(too_large, model, size):
+    (data := loader(16, rank=0, world_size=2)).too_large = too_large
+    assert choose_for(None, model(), data, on_gpu=True).size == size
+    assert choose_for(8, model(), data, on_gpu=True).size == 8
 
 
 def with_own(part, kind):
@@ -138,6 +161,7 @@ def steps(ranks, total=12, *, size="auto", norm=False, state=None, count=6, kind
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("_passes_cost_nothing")
 def test_a_step_is_the_plain_draw_unless_it_is_unsplit_and_would_pad_more():
     plain = steps(1, norm=True, window_steps=1)[0]
     for ranks, options in [(1, {}), (2, {}), (5, {}), (2, {"size": 3}), (12, {})]:
@@ -158,11 +182,13 @@ def test_a_sampler_that_does_not_shuffle_keeps_its_steps():
 @pytest.mark.parametrize("norm", [False, True], ids=["plain", "oriented"])
 @pytest.mark.parametrize(("ranks", "size"), [(1, "auto"), (2, "auto"), (3, "auto"), (5, 1)])
 @pytest.mark.long
+@pytest.mark.usefixtures("_passes_cost_nothing")
 def test_a_resume_on_any_ranks_has_the_same_steps(norm, ranks, size):
     _, state = steps(2, norm=norm, count=2)
     assert steps(ranks, norm=norm, size=size, state=state, count=4)[0] == steps(2, norm=norm)[0][2:]
 
 
+@pytest.mark.usefixtures("_passes_cost_nothing")
 def test_a_resume_keeps_the_size_unless_one_is_given_or_the_ranks_cannot_share_it():
     _, state = steps(2, size=3, count=1)
     sizes = [
