@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from d2dist.compat import TORCH
+from tests.simulated_gpu import WHY_UNAVAILABLE
 from tests.support import PYTHON, ROOT, Command
 
 pytestmark = pytest.mark.long
@@ -21,9 +21,10 @@ def test_without_a_gpu_they_say_so():
     make("bench-gpu").fails("sees no GPU")
 
 
-def test_the_checks():
-    skipped = 3 if TORCH < (2, 3) else 2
-    assert f"OK (skipped={skipped})" in make("test-gpu", "--cpu").wait(400).succeeds().output
+def test_the_checks_run_on_the_simulated_gpu():
+    """tests/gpu/test_simulated.py runs them all."""
+    output = make("test-gpu", "--cpu OnTheSimulatedGpu.test_nccl_is_refused_where_it_cannot_work")
+    assert (WHY_UNAVAILABLE or "Ran 1 test") in output.succeeds().output
 
 
 def test_the_benchmark(tmp_path):

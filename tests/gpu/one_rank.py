@@ -1,8 +1,7 @@
-"""One rank on the device given: first alone, then with the groups and watchdog of a larger run."""
+"""One rank on a GPU: first alone, then with the groups and watchdog of a larger run."""
 
 import os
 import socket
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -25,21 +24,20 @@ from d2dist.training.clipping import clip_gradients
 from d2dist.training.moving_average import MovingAverage
 from d2dist.training.pass_timer import PassTimer
 
-ON_GPU = sys.argv[1] == "cuda"
-DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+DEVICE = torch.device("cuda:0")
 
 
 def check_the_device():
     assert d2dist.launch(d2dist.device, launcher="local") == DEVICE
-    assert can_resume_exactly(torch.nn.Linear(1, 1).to(DEVICE)) != ON_GPU
-    if ON_GPU and torch.version.cuda:
+    assert not can_resume_exactly(torch.nn.Linear(1, 1).to(DEVICE))
+    if torch.version.cuda:
         from_torch = compat.gpu_uuid(0)
         with mock.patch("torch.cuda.get_device_properties", lambda _: None):
             assert compat.gpu_uuid(0) == from_torch is not None
 
 
 def check_collectives():
-    assert d2dist.backend() == ("nccl" if ON_GPU else "gloo")
+    assert d2dist.backend() == "nccl"
     values = torch.arange(9.0, device=DEVICE)
     assert torch.equal(d2dist.all_gather(d2dist.all_reduce(values)), values)
     # With one rank the calls above send nothing, so this sends what larger groups would.
@@ -54,19 +52,18 @@ def check_collectives():
 def check_that_the_update_and_the_message_wait_for_no_gpu():
     model = torch.nn.Linear(4, 4).to(DEVICE)
     ddp, average = DistributedDataParallel(model), MovingAverage(model, 0.9)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=ON_GPU)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     clip_gradients(optimizer, max_norm=0.1)
     average.hook.trainer = None
-    scaler = torch.cuda.amp.GradScaler(init_scale=8.0, enabled=ON_GPU)
+    scaler = torch.cuda.amp.GradScaler(init_scale=8.0)
     for step in range(3):
         scaler.scale(ddp(torch.ones(4, device=DEVICE)).sum()).backward()
-        if ON_GPU and step:  # the first step makes the optimizer's state
+        if step:  # the first step makes the optimizer's state
             torch.cuda.set_sync_debug_mode("error")
         scaler.step(optimizer)
         average.hook.after_step()
         exchange(step=step)
-        if ON_GPU:
-            torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.set_sync_debug_mode("default")
         scaler.update()
         norm = torch.cat([each.grad.flatten() for each in model.parameters()]).norm()
         assert abs(norm.item() - 0.1) < 1e-3
@@ -78,7 +75,7 @@ def check_that_passes_are_timed_on_the_device():
     with PassTimer(model) as timer:
         start = time.perf_counter()
         loss = model(torch.ones(4, device=DEVICE)).sum()
-        torch.cuda._sleep(10**9) if ON_GPU else time.sleep(0.3)
+        torch.cuda._sleep(10**9)
         dist.all_reduce(torch.ones(1, device=DEVICE))
         loss.backward()
         model.weight.grad.cpu()
@@ -88,10 +85,9 @@ def check_that_passes_are_timed_on_the_device():
 def check_that_a_busy_gpu_counts_as_waiting():
     with ThreadPoolExecutor() as watchdog:
         assert watchdog.submit(stacks.main_thread_report).result().state == "running"
-        if ON_GPU:
-            torch.cuda._sleep(10**10)  # clock cycles: some seconds
-            assert watchdog.submit(stacks.main_thread_report).result().state == "waiting"
-            torch.cuda.synchronize()
+        torch.cuda._sleep(10**10)  # clock cycles: some seconds
+        assert watchdog.submit(stacks.main_thread_report).result().state == "waiting"
+        torch.cuda.synchronize()
 
 
 if __name__ == "__main__":
