@@ -56,7 +56,7 @@ test: pytest-installed
 	"$(PYTHON)" -m pytest -n 2 --dist worksteal -m "not long and not slow" $(ARGS)
 
 test-all: pytest-installed
-	"$(PYTHON)" -m pytest -n 3 $(ARGS)
+	"$(PYTHON)" -m pytest -n 3 --dist worksteal $(ARGS)
 
 coverage: pytest-installed
 	"$(PYTHON)" -m pip install --quiet "coverage>=7.13"

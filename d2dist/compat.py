@@ -314,5 +314,10 @@ def prepare_for_workers() -> None:
                 f"TMPDIR={tempfile.gettempdir()} is too long for the loader workers' sockets. Set "
                 f"it to a path of at most {_LONGEST_SOCKET_FOLDER} characters."
             )
-        with patched(tempfile, tempdir=short):
-            multiprocessing.util.get_temp_dir()  # which this process and its children then keep
+        own = vars(multiprocessing.current_process())["_config"]  # which children inherit
+        if not own.get("tempdir", "").startswith(f"{short}/pymp-"):
+            own.pop("tempdir", None)
+            with patched(tempfile, tempdir=short):
+                multiprocessing.util.get_temp_dir()
+            # For torch's file_system strategy. Python's own temporary files stay where they were.
+            multiprocessing.util.register_after_fork(os, lambda _: os.putenv("TMPDIR", short))

@@ -127,7 +127,7 @@ def correcting_data_time(stepper: Any, correct: Callable[[float], float]) -> Abs
     def write(method: Callable, loss_dict: Any, data_time: float, *args: Any, **kwargs: Any) -> Any:
         return method(loss_dict, correct(data_time), *args, **kwargs)
 
-    return wrapping(stepper, "_write_metrics", write)
+    return logging_through(stepper, write)
 
 
 def logs_as_stock_does(trainer: Any, own_class: type) -> bool:
@@ -145,9 +145,9 @@ def logs_as_stock_does(trainer: Any, own_class: type) -> bool:
     return is_stock and getattr(stepper, "gather_metric_period", 1) == 1
 
 
-def logging_with(stepper: Any, log: Callable[[Any, float], None]) -> AbstractContextManager:
-    """Have the trainer give its losses and its wait for data to `log`, and not gather them."""
-    return wrapping(stepper, "_write_metrics", lambda _, losses, data_time: log(losses, data_time))
+def logging_through(stepper: Any, log: Callable) -> AbstractContextManager:
+    """Have the trainer log by `log(its own method, the losses, the wait for data, ...)`."""
+    return wrapping(stepper, "_write_metrics", log)
 
 
 def log_own_data_time(stepper: Any, seconds: float) -> None:

@@ -97,7 +97,7 @@ def test_tf32_can_be_turned_off_for_a_while():
 
 
 def test_no_other_file_uses_a_private_name_of_another_object():
-    public = {"_replace", "_exit", "_current_frames", "_version", "_target_"}
+    public = {"_replace", "_fields", "_exit", "_current_frames", "_version", "_target_"}
     for path in (ROOT / "d2dist").rglob("*.py"):
         if not path.name.endswith("compat.py"):
             used = re.findall(r"\b(?!self\b)\w+\.(_[a-z]\w*)", path.read_text())

@@ -31,7 +31,7 @@ class StepTimes(NamedTuple):
     # The size of its work.
     padded_pixels: np.ndarray
     largest_pass: np.ndarray  # its padded pixels
-    length: np.ndarray  # of its samples, where they are grouped by length
+    planned_size: np.ndarray  # its samples' pixels or lengths, which a collated batch hides
 
 
 class Stragglers:
@@ -162,13 +162,15 @@ def _slowdown_on_like_work(samples: Sequence[np.ndarray], task: str, rank: int) 
     other rank's closest step that is no smaller, in any period. With no such step, the result is 1.
     """
     steps = StepTimes(*np.concatenate(list(samples), axis=1))
-    sizes = np.log(np.stack([steps.padded_pixels, steps.largest_pass, steps.length]) + 1e-9)
+    sizes = np.log(np.stack([steps.padded_pixels, steps.largest_pass, steps.planned_size]) + 1e-9)
     seconds, others = getattr(steps, task), np.delete(np.arange(sizes.shape[2]), rank)
     peers = others[_spread(len(others), _MOST_PEERS)]
     # The axes are the kind of size, the rank's step, the peer's step and the peer.
     excess = sizes[:, None, :, peers] - sizes[:, :, None, rank, None]
     is_enough = (excess >= -_LIKE_WORK).all(axis=0)
-    closest = np.where(is_enough, np.abs(excess).sum(axis=0), np.inf).argmin(axis=1)
+    apart = np.abs(np.subtract.outer(*[np.arange(len(seconds))] * 2))  # in time, which breaks ties
+    distances = np.abs(excess).sum(axis=0) + 1e-6 * apart[..., None]
+    closest = np.where(is_enough, distances, np.inf).argmin(axis=1)
     theirs = np.sort(np.where(is_enough.any(axis=1), seconds[closest, peers], np.inf), axis=1)
     healthy = theirs[np.arange(len(theirs)), (np.isfinite(theirs).sum(axis=1) - 1) // 2]
     both = np.where(np.isfinite(healthy), [seconds[:, rank], healthy], 0)

@@ -1,6 +1,7 @@
 """Carries a step's losses in the step's message, where stock gathers them before the update."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ class LossLog(contextlib.ExitStack):
         self._names: list[str] = []  # the same on all ranks
         is_plain = isinstance(stepper, Trainer) and d2compat.logs_as_stock_does(trainer, Trainer)
         if all(on_all_ranks(lambda: is_plain)):
-            self.enter_context(d2compat.logging_with(stepper, self._hold))
+            self.enter_context(d2compat.logging_through(stepper, self._hold))
             self.enter_context(patched(stepper, logs_after_the_update=True))
 
     def report(self) -> dict[str, float]:
@@ -56,5 +57,10 @@ class LossLog(contextlib.ExitStack):
             totals = {"data_time": ranks["data_time"].max(), "total_loss": sum(means.values())}
             get_event_storage().put_scalars(**totals | (means if len(means) > 1 else {}))
 
-    def _hold(self, losses: Losses, data_time: float) -> None:
-        self._held = losses, data_time
+    def _hold(
+        self, log: Callable, losses: Losses, data_time: float, *args: Any, **kwargs: Any
+    ) -> None:
+        if losses is self._stepper.step_losses:
+            self._held = losses, data_time
+        else:  # a hook's own, such as a validation loss
+            log(losses, data_time, *args, **kwargs)

@@ -1,6 +1,5 @@
 """Sorts a trainer's hooks into the groups that the step boundary runs."""
 
-import functools
 import logging
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
@@ -47,7 +46,7 @@ class HookGroups:
     def of(cls, registered: Iterable[HookBase]) -> "HookGroups":
         groups = cls()
         for hook in registered:
-            name = _group_of(type(hook))
+            name = next((n for kind, n in _GROUP_OF.items() if isinstance(hook, kind)), "users")
             if getattr(hook, "before_evaluation", isinstance(hook, _BEFORE_EVALUATION)):
                 name = "before_evaluation"
             getattr(groups, name).append(hook)
@@ -62,11 +61,6 @@ class HookGroups:
     def users_after(self, scores: Container[str]) -> list[HookBase]:
         """Users' hooks. A `BestCheckpointer` of one of `scores` saves before any other can act."""
         return sorted(self.users, key=lambda hook: d2compat.metric_of(hook) not in scores)
-
-
-@functools.cache
-def _group_of(kind: type) -> str:
-    return next((name for base, name in _GROUP_OF.items() if issubclass(kind, base)), "users")
 
 
 def spans_the_step(hook: HookBase) -> bool:

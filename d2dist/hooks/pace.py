@@ -55,7 +55,7 @@ class PaceWatch(contextlib.ExitStack):
             "waiting": waited_s,
             # The time in another loader's workers cannot be seen.
             "mapping": loaded.seconds if loaded else waited_s * (workers_of(self._loader) == 0),
-            "length": loaded.length if loaded else 0,
+            "planned_size": loaded.size if loaded else 0,
         }
 
     def judge(self, ranks: Messages) -> None:
@@ -64,7 +64,7 @@ class PaceWatch(contextlib.ExitStack):
             return
         found = self.findings
         slow, waited = _names(found.slow_ranks), found.data_wait
-        if not found.add(StepTimes(*(ranks[name] for name in StepTimes.__annotations__))):
+        if not found.add(StepTimes(*(ranks[name] for name in StepTimes._fields))):
             return
         if _names(found.slow_ranks) - slow:
             logger.warning(describe_slow_ranks(found.slow_ranks or []))

@@ -37,6 +37,8 @@ _HIDDEN_GPUS_CURE = (
     "--gpus-per-node, and not with --gpus-per-task or --gpu-bind."
 )
 _GPU_NOT_FOUND = re.compile(r"nvmlDeviceGetHandleBy|invalid device ordinal")
+_CUDA_FAILED = re.compile(r"Cuda failure|[Uu]nhandled ?[Cc]uda ?[Ee]rror")
+_INIT_FAILED = "Failed to initialize NCCL communicator"  # from torch 2.15 on, whatever the cause
 
 
 def create(
@@ -126,8 +128,8 @@ def _connecting_nccl(deadline: Callable, node_with_hidden_gpus: str | None) -> I
             ) from error
         if gpu_cure and _GPU_NOT_FOUND.search(text):
             raise LaunchError(f"{_NCCL_FAILED} {gpu_cure} The error was: {text}") from error
-        is_about_a_gpu = _GPU_NOT_FOUND.search(text) or "out of memory" in text
-        if is_about_a_gpu or not (describes_network(error) or "NCCL" in text):
+        is_about_a_gpu = _GPU_NOT_FOUND.search(text) or _CUDA_FAILED.search(text)
+        if is_about_a_gpu or not (describes_network(error) or _INIT_FAILED in text):
             raise
         cures = _NETWORK_CURE if "no socket interface" in text else cures
         raise GroupError(f"{_NCCL_FAILED} {cures} The error was: {text}") from error

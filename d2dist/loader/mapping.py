@@ -15,7 +15,6 @@ from detectron2.utils.serialize import PicklableWrapper
 from torch.utils.data import Dataset, get_worker_info
 
 from d2dist import rng
-from d2dist.batching.grouping import ByLength
 from d2dist.batching.planner import Draw, Planner
 from d2dist.errors import DataError
 from d2dist.loader.annotations import problem_with_annotations
@@ -82,13 +81,13 @@ class Report:
     tried: int = 0
     refused: int = 0
     seconds: float = 0.0  # that the loading took
-    length: float = 0.0  # the samples' total, if they are grouped by length
+    size: float = 0.0  # the samples' planned pixels, or their lengths
     generators: bytes = b""  # as the last sample left them, for a `collate_fn` to go on from
 
     def add(self, later: "Report") -> None:
         self.mismatch, self.generators = later.mismatch or self.mismatch, later.generators
         self.bad += later.bad
-        self.seconds, self.length = self.seconds + later.seconds, self.length + later.length
+        self.seconds, self.size = self.seconds + later.seconds, self.size + later.size
         self.tried, self.refused = self.tried + later.tried, self.refused + later.refused
 
 
@@ -119,8 +118,7 @@ class Steps(Dataset):
                 batches.append(self.collate_fn(samples) if self.collate_fn else samples)
             if self.reports_generators:
                 report.generators = pickle.dumps(rng.capture())
-        if isinstance(self.planner.grouping, ByLength):
-            report.length = sum(draw.sort_key[0] for draw in itertools.chain(*passes))
+        report.size = sum(math.prod(draw.sort_key) for draw in itertools.chain(*passes))
         self._idle_since = time.perf_counter()
         report.seconds = self._idle_since - start
         return batches, report

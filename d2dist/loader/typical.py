@@ -25,14 +25,11 @@ class TypicalSteps:
         self._steps = {n: estimate.steps(split, loader.oriented) for n, split in splits.items()}
         # Each pass's padded pixels, as (steps, ranks, passes).
         self._pixels = {n: loader.grouping.cost(s.sort_keys) for n, s in self._steps.items()}
+        # The passes of a rank, and the padded pixels of each step's slowest one.
+        self.passes = {size: estimate.passes(size) for size in sizes}
+        self._slowest = {n: estimate.slowest_costs(s, loader.oriented) for n, s in splits.items()}
+        self.mean_pixels = {n: float(each.mean()) or 1.0 for n, each in self._slowest.items()}
         self._loaded: dict[tuple, Any] = {}
-
-    def passes(self, size: int) -> int:
-        return self._pixels[size].shape[2]
-
-    def mean_pixels(self, size: int) -> float:
-        """Those of a step's slowest rank."""
-        return float(self._pixels[size].sum(axis=2).max(axis=1).mean()) or 1.0
 
     def typical(self, size: int, place: int, passes: int) -> tuple[Batch, float]:
         """Some of the slowest rank's passes in a step, and their pixels over those of mean ones.
@@ -41,9 +38,9 @@ class TypicalSteps:
         """
         step = self._closest_first[place % len(self._closest_first)]
         rank = int(self._pixels[size][step].sum(axis=1).argmax())
-        first = (self.passes(size) - passes) // 2  # they run from the largest to the smallest
+        first = (self.passes[size] - passes) // 2  # they run from the largest to the smallest
         part = slice(first, first + passes)
-        usual = self.mean_pixels(size) * passes / self.passes(size)
+        usual = self.mean_pixels[size] * passes / self.passes[size]
         ratio = float(self._pixels[size][step, rank, part].sum()) / usual
         return self._steps[size][step][rank][part], ratio or 1.0
 
@@ -67,8 +64,7 @@ class TypicalSteps:
 
     @cached_property
     def _closest_first(self) -> list[int]:
-        slowest = {size: each.sum(axis=2).max(axis=1) for size, each in self._pixels.items()}
-        strays = [np.abs(each / self.mean_pixels(size) - 1) for size, each in slowest.items()]
+        strays = [np.abs(each / self.mean_pixels[size] - 1) for size, each in self._slowest.items()]
         return np.argsort(np.max(strays, axis=0), kind="stable").tolist()
 
 

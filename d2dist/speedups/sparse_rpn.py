@@ -56,12 +56,12 @@ class _Convolve(torch.autograd.Function):
         return torch.conv2d(x, weight.detach(), None if bias is None else bias.detach(), padding=1)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple:
         # Under AMP, the forward pass ran in the gradient's type. Autograd casts the results back.
         x, weight = (each.to(grad.dtype) for each in ctx.saved_tensors)
         used = (is_used := grad.any(dim=1)).nonzero()
-        if len(used) > _LARGEST_SHARE * is_used.numel():  # a loss that samples no anchors
+        # A loss may sample no anchors, or differentiate this gradient again.
+        if len(used) > _LARGEST_SHARE * is_used.numel() or torch.is_grad_enabled():
             of_x = conv2d_input(x.shape, weight, grad, padding=1)
             of_weight, of_bias = (
                 conv2d_weight(x, weight.shape, grad, padding=1),

@@ -123,19 +123,19 @@ class Timings:
         best = list(map(min, zip(*self._runs[job], strict=True)))
         return sum(best) / len(best)
 
-    def forecast(self, jobs: Sequence[Job]) -> float:
-        """The seconds that the jobs will take. A new size lies between those that were timed."""
-        total, seen = 0.0, set(self._runs)
+    def usual_s(self, job: Job) -> float:
+        """The seconds of `job` on shapes that have run. A new size lies between timed ones."""
+        if alike := self._runs.get(job) or self._runs.get(job._replace(turn=0)):
+            return min(map(max, alike))
         pixels, pass_s = zip(*sorted(self._pass_s.items()), strict=True)
-        for job in (each._replace(is_nudged=False) for each in jobs):
-            if alike := self._runs.get(job) or self._runs.get(job._replace(turn=0)):
-                total += min(map(max, alike))
-            else:
-                usual_s = float(np.interp(self._pixels_a_pass(job), pixels, pass_s))
-                total += usual_s * job.passes * (2 if job.turn is None else 1)
-            total += self._new_shape_s * job.passes * (job not in seen)
-            seen.add(job)
-        return total
+        passes = 2 if job.turn is None else job.passes
+        return passes * float(np.interp(self._pixels_a_pass(job), pixels, pass_s))
+
+    def forecast(self, jobs: Sequence[Job]) -> float:
+        """The seconds that running the jobs would take now."""
+        plain = [job._replace(is_nudged=False) for job in jobs]
+        new_passes = sum(job.passes for job in set(plain) - self._runs.keys())
+        return sum(map(self.usual_s, plain)) + self._new_shape_s * new_passes
 
     def has_time_for(self, jobs: Sequence[Job], seconds: float = math.inf) -> bool:
         return not self.why_no_data and _SLACK * self.forecast(jobs) < min(seconds, self.left_s)

@@ -107,14 +107,14 @@ class Trial:
         """The first of `steps`, unless a smaller size is faster."""
         timings, (first, *smaller) = self._timings, steps
         raced: list[Job] = []
-        for step in sorted(smaller, key=lambda each: timings.forecast([each])):
+        for step in sorted(smaller, key=timings.usual_s):
             if timings.has_time_for([*raced, step] * 2, seconds):
                 raced.append(step)
         times = self._race([first, *raced], seconds)[0] if raced else {}
         times = times or {first: timings.seconds(first)}
         # A forecast will do for the size that needs no trial, and for the one whose pass was timed.
         sound = [each for each in (untimed, steps[-1]) if each not in timings.failures]
-        known = {each: timings.forecast([each]) for each in sound} | times
+        known = {each: timings.usual_s(each) for each in sound} | times
         best, *others = [each for each in steps if each in known]
         for step in others:
             best = step if known[step] * _LEAST_GAIN <= known[best] else best
@@ -173,16 +173,15 @@ class Trial:
         """Why any of these speed-ups must go for the memory's sake."""
         without = self._timings.headroom.get(_largest_pass_of(step), math.inf)
         headroom = min(_HEADROOM, without / _NOISE)
-        together = step._replace(speedups=(*step.speedups, *names))
-        if not names or not self._why_too_large(together, headroom):
-            return {}
-        dropped = {}
-        for name in names:
-            tried = step._replace(speedups=(*step.speedups, name))
-            if why := self._why_too_large(tried, headroom):
+
+        def why_not(*added: str) -> str | None:
+            tried = step._replace(speedups=(*step.speedups, *added))
+            return self._why_too_large(tried, headroom) or (self._timings.why_no_data and _NO_TIME)
+
+        dropped: dict[str, str] = {}
+        for place, name in enumerate(names if names and why_not(*names) else ()):
+            if why := why_not(*(each for each in names[: place + 1] if each not in dropped)):
                 dropped[name] = why
-            else:
-                step = tried
         return dropped
 
     def _why_wrong_in_float32(self, smallest: Job, speedups: tuple[str, ...]) -> str | None:

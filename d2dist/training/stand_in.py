@@ -104,9 +104,9 @@ class StandIn(contextlib.ExitStack):
         """The factor by which the memory of the latest pass could grow, and still fit the GPU."""
         if not self._on_gpu:
             return math.inf
-        taken = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info()[0] / max(1, taken)
+        held = torch.cuda.memory_allocated()
+        free = torch.cuda.mem_get_info()[0] + max(0, torch.cuda.memory_reserved() - held)
+        return free / max(1, torch.cuda.max_memory_allocated() - held)
 
     def _is_sound(self) -> bool:
         try:

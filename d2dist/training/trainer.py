@@ -51,7 +51,8 @@ class Trainer(SimpleTrainer):
     precision = torch.float16
     active_speedups = Speedups()
     logs_after_the_update = False  # while the step boundary reads and logs the losses
-    _images: Sequence[Any] = ()  # the names of the latest batch's
+    step_losses: Losses | None = None  # the latest step's
+    _image_names: Sequence[Any] = ()  # and its images'
     _prepared_for: Any = None  # the loader
     _reduction: SplitReduction | None = None
     _chosen_speedups: Sequence[str] | None = None  # by a trial or the user, which a resume keeps
@@ -88,9 +89,10 @@ class Trainer(SimpleTrainer):
         start = time.perf_counter()
         batch = self.next_batch()
         data_time = time.perf_counter() - start
-        self._images, losses = _names_in(batch), self.backward(batch)
+        self._image_names, losses = _names_in(batch), self.backward(batch)
         if not self._checks_after_the_update:
             self.read_losses(losses := {name: loss.detach().cpu() for name, loss in losses.items()})
+        self.step_losses = losses
         d2compat.end_backward(self, losses, data_time)
         self.update()
 
@@ -158,14 +160,14 @@ class Trainer(SimpleTrainer):
 
     def read_losses(self, losses: Losses) -> dict[str, float]:
         """This rank's losses as numbers, in one wait for the GPU. Raises if one is not finite."""
-        if any(loss.is_cuda for loss in losses.values()):
-            flat = [loss.detach().reshape(1).to(self._device) for loss in losses.values()]
+        if gpu := next((loss.device for loss in losses.values() if loss.is_cuda), None):
+            flat = [loss.detach().reshape(1).to(gpu) for loss in losses.values()]
             losses = dict(zip(losses, torch.cat(flat).cpu(), strict=True))
         values = {name: loss.item() for name, loss in losses.items()}
         bad = [f"{name} is {value}" for name, value in values.items() if not math.isfinite(value)]
         if not bad:
             return values
-        images = f" Its images: {first_few(self._images, 64)}." if self._images else ""
+        images = f" Its images: {first_few(self._image_names, 64)}." if self._image_names else ""
         advice = "Check their annotations, or lower the learning rate."
         if not all(each.isfinite().all() for each in self.model.parameters()):
             if self._checks_after_the_update:

@@ -82,7 +82,7 @@ class _Jobs:
     def costs(self) -> dict[int, Cost]:
         if (steps := self._steps) is None:
             return {self._sizes[0]: Cost(1, 1.0)}
-        return {size: Cost(steps.passes(size), steps.mean_pixels(size)) for size in self._sizes}
+        return {size: Cost(steps.passes[size], steps.mean_pixels[size]) for size in self._sizes}
 
     def measure(self, job: Job, loading_s: float | None) -> Measured:
         try:

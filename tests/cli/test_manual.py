@@ -142,7 +142,7 @@ def test_the_sweep(user, cluster):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_the_readmes_demo(user):
     demo, tests = WITHOUT_DETECTRON2.splitlines()

@@ -88,7 +88,7 @@ def test_recorded_runs(run, expected):
     assert [(each["rank"], each["cause"]) for each in found.slow_ranks] == expected
 
 
-def ever_named(ranks, passes, power, *, slow=(), by_length=False):
+def ever_named(ranks, passes, power, *, slow=(), only_planned=False):
     """In a run whose passes are dealt as the plan deals them, and cost their size to `power`."""
     random, named = np.random.default_rng(0), set()
     found = Stragglers([f"n{rank // 8}" for rank in range(ranks)], 500)
@@ -100,7 +100,7 @@ def ever_named(ranks, passes, power, *, slow=(), by_length=False):
         seconds[list(slow)] *= 1.6
         work = [sizes.sum(axis=1), sizes.max(axis=1), 0 * seconds]
         times = seconds, 0 * seconds, seconds, 0 * seconds, seconds
-        found.add(StepTimes(*times, *(work[2:] * 2 + work[:1] if by_length else work)))
+        found.add(StepTimes(*times, *(work[2:] * 2 + work[:1] if only_planned else work)))
         named |= {each["rank"] for each in found.slow_ranks or ()}
     return named
 
@@ -111,8 +111,8 @@ def test_the_rank_that_is_dealt_the_costliest_images_is_not_slow(ranks, passes, 
     assert ever_named(ranks, passes, power) == set()
 
 
-def test_nor_is_the_rank_that_is_dealt_the_longest_samples():
-    assert ever_named(8, 1, 2, by_length=True) == set()
+def test_nor_is_it_where_only_the_plan_shows_the_sizes():
+    assert ever_named(8, 1, 2, only_planned=True) == set()
 
 
 @pytest.mark.parametrize("power", [1, 2])
@@ -122,3 +122,11 @@ def test_nor_is_the_rank_that_is_dealt_the_longest_samples():
 def test_a_rank_that_is_slower_on_like_work_is_named(ranks, passes, slow, power):
     """A slow node's first ranks may have only each other to be compared with."""
     assert set() < ever_named(ranks, passes, power, slow=slow) <= set(slow)
+
+
+def test_with_images_of_one_size_a_slow_step_of_the_other_rank_excuses_nobody():
+    found, one = Stragglers(["n1", "n2"], 30), np.ones(2)
+    for step in range(30):
+        seconds = np.array([2.0, 3.0 if step == 0 else 1.0])
+        found.add(StepTimes(3 * one, 0 * one, seconds, 0 * one, one, one, one, one))
+    assert [each["rank"] for each in found.slow_ranks] == [0]

@@ -10,6 +10,8 @@ from detectron2.engine import CallbackHook, SimpleTrainer
 from detectron2.utils import comm
 
 import d2dist
+from d2dist.hooks.stalls import StallWatch
+from tests import simulated_gpu
 from tests.support import on_ranks
 
 STEPS = 5
@@ -24,13 +26,13 @@ class Model(torch.nn.Linear):
         self.names = names
 
     def forward(self, step):
-        output = super().forward(torch.tensor([math.sin(step + comm.get_rank())])).sum()
+        output = super().forward(self.bias.new_tensor([math.sin(step + comm.get_rank())])).sum()
         return {name: (output - n).square() / 3 for n, name in enumerate(self.names(step))}
 
 
-def train(kind, folder, names=lambda _: ["loss_b", "loss_a"], hooks=(), prepare=lambda _: None):
+def train(kind, folder, names=lambda _: ["loss_b", "loss_a"], hooks=(), prepare=id, device="cpu"):
     """Returns what was logged. Only d2dist's trainers get its hooks."""
-    model = Model(names)
+    model = Model(names).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     trainer = kind(d2dist.create_ddp_model(model, fixed_buckets=False), range(99), optimizer)
     if isinstance(trainer, d2dist.Trainer):
@@ -66,6 +68,42 @@ def test_the_values_are_stocks(tmp_path, ranks, names):
         assert ours == stock
 
 
+@pytest.mark.skipif(bool(simulated_gpu.WHY_UNAVAILABLE), reason=str(simulated_gpu.WHY_UNAVAILABLE))
+def test_so_they_are_on_the_simulated_gpu(tmp_path):
+    def both(_):
+        simulated_gpu.install()
+        return [train(kind, tmp_path, device="cuda") for kind in (SimpleTrainer, d2dist.Trainer)]
+
+    stock, ours = on_ranks(2, both)[0]
+    assert ours == stock and len(ours["loss_a"]) == STEPS
+
+
+def test_data_time_is_the_longest_wait(tmp_path, monkeypatch):
+    def check(rank):
+        def note(trainer):
+            seen.append(trainer.storage.latest().get("data_time", [None])[0])
+
+        seen = []
+        monkeypatch.setattr(StallWatch, "_whole_wait", lambda *_: [2.0, 7.0, 3.0][rank])
+        train(d2dist.Trainer, tmp_path, hooks=[CallbackHook(after_step=note)])
+        return seen
+
+    assert on_ranks(3, check)[0] == [7.0] * STEPS
+
+
+def test_a_hook_can_log_losses_of_its_own_through_the_trainer(tmp_path):
+    def log(trainer):
+        losses = {"val_a": torch.tensor(1.0), "val_b": torch.tensor(float(comm.get_rank()))}
+        trainer._write_metrics(losses, 0.0, prefix="val_")
+
+    def both(_):
+        kinds = SimpleTrainer, d2dist.Trainer
+        return [train(kind, tmp_path, hooks=[CallbackHook(after_step=log)]) for kind in kinds]
+
+    stock, ours = on_ranks(2, both)[0]
+    assert ours == stock and ours["val_total_loss"] == [(1.5, n) for n in range(STEPS)]
+
+
 def test_the_ranks_meet_once_in_a_step(tmp_path, monkeypatch):
     def count(_):
         def noting(real):
@@ -74,7 +112,16 @@ def test_the_ranks_meet_once_in_a_step(tmp_path, monkeypatch):
             )
 
         calls = [[]]
-        for name in ("all_gather", "all_gather_object", "gather", "gather_object", "isend"):
+        for name in (
+            "all_gather",
+            "all_gather_object",
+            "gather",
+            "gather_object",
+            "isend",
+            "all_reduce",
+            "broadcast",
+            "barrier",
+        ):
             monkeypatch.setattr(dist, name, noting(getattr(dist, name)))
         train(d2dist.Trainer, tmp_path, hooks=[CallbackHook(after_step=lambda _: calls.append([]))])
         return calls[1:STEPS]

@@ -50,10 +50,17 @@ def test_the_log_and_status_name_a_slow_rank(paced, words, rank, cause):
     assert slow["ratio"] > 1.5
 
 
-@pytest.mark.parametrize("grouping", ["shape", pytest.param("stock", marks=long)])
-def test_a_healthy_run_names_nobody(paced, grouping):
+@pytest.mark.parametrize(
+    "more",
+    [
+        [],
+        pytest.param(["d2dist.sampler.group_by=stock"], marks=long),
+        pytest.param(["dataloader.train.collate_fn=${as_a_dict}"], marks=long),
+    ],
+)
+def test_a_healthy_run_names_nobody(paced, more):
     words = "dataloader.train.mapper.widths=[16,24,32,48,64]", "model.power=2", NO_WORKERS
-    log, _, status = paced(*words, f"d2dist.sampler.group_by={grouping}", PRETEND=1)
+    log, _, status = paced(*words, *more, PRETEND=1)
     assert "--exclude" not in log and status["slow_ranks"] == []
     assert status["attempts"][0]["slow_ranks"] == []  # it was judged
 

@@ -293,9 +293,25 @@ def test_a_timeout_must_be_a_timedelta():
         d2dist.launch(print, startup_timeout=timedelta(0))
 
 
-@pytest.mark.smoke
+LOADING = """
+import multiprocessing.util, torch, d2dist
+{before}
+def load():
+    print(*(each.item() for each in torch.utils.data.DataLoader(range(3), num_workers=2)))
+d2dist.launch(load, device="cpu")
+"""
+
+
 @pytest.mark.long
-def test_workers_load_under_a_long_tmpdir(run, tmp_path):
+@pytest.mark.parametrize(
+    "before",
+    [
+        pytest.param("", marks=pytest.mark.smoke),
+        "multiprocessing.util.get_temp_dir()",
+        "torch.multiprocessing.set_sharing_strategy('file_system')",
+    ],
+)
+def test_workers_load_under_a_long_tmpdir(tmp_path, before):
     (long := tmp_path / ("scratch" * 15)).mkdir()
-    words = run.words("--num-gpus=2", "train.max_iter=2")
-    Command(*words, env=run.env() | {"TMPDIR": long}).wait(120).succeeds()
+    command = Command(PYTHON, "-c", LOADING.format(before=before), env={"TMPDIR": long})
+    assert "0 1 2" in command.wait(120).succeeds().output

@@ -77,6 +77,8 @@ NO_HANDLE = "ncclSystemError: System call failed. nvmlDeviceGetHandleByPciBusId(
         (NO_HANDLE, None, RuntimeError, []),
         ("Cuda failure 101 'invalid device ordinal'", "n1", D2DistError, [GPUS]),
         ("ncclInvalidUsage: Duplicate GPU detected : rank 0", None, D2DistError, ["MIG"]),
+        ("Distributed package doesn't have NCCL built in", "n1", RuntimeError, []),
+        ("Failed to initialize NCCL communicator: unhandled cuda error", None, RuntimeError, []),
         ("NCCL error: Cuda failure 2 'out of memory'", "n1", RuntimeError, []),
     ],
 )

@@ -4,6 +4,7 @@ import os
 import random
 import zlib
 from collections import Counter
+from types import SimpleNamespace
 
 import detectron2.data.transforms as T
 import numpy as np
@@ -48,6 +49,23 @@ def test_the_global_batch_is_the_same_for_any_ranks_and_workers(
 ):
     steps = functools.partial(contents, dicts, window_steps=window_steps)
     assert joined(on_ranks(ranks, lambda _: steps(num_workers=workers))) == joined([steps()])
+
+
+@pytest.mark.parametrize(
+    ("total", "workers", "pauses"), [(4, 2, True), (8, 2, False), (4, 0, False)]
+)
+def test_only_a_worker_that_is_a_step_ahead_gives_way(monkeypatch, total, workers, pauses):
+    def mapper(record):
+        return {**record, "has_paused": bool(slept)}
+
+    slept, clock = [], SimpleNamespace(perf_counter=itertools.count().__next__)
+    clock.sleep = slept.append
+    monkeypatch.setattr("d2dist.loader.mapping.time", clock)
+    mapper.output_shape = lambda height, width: (height, width)
+    records = [{"height": 8, "width": 8}] * 32
+    options = {"total_batch_size": total, "num_workers": workers}
+    with build_train_loader(records, mapper=mapper, **options) as batches:
+        assert list(itertools.islice(batches, 2))[1][0]["has_paused"] == pauses
 
 
 def test_with_no_seed_the_ranks_share_one(dicts):

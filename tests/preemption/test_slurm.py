@@ -1,4 +1,4 @@
-"""Stops and requeues on real SLURM. A requeued job waits about 20 s, so most of these are slow."""
+"""Stops and requeues on real SLURM. A requeued job waits about 20 s, so none of these is quick."""
 
 import shlex
 import shutil
@@ -137,7 +137,7 @@ def test_scontrol_requeue(cluster, run):
     job.assert_ends_as_if_uninterrupted(3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_time_limit_needs_no_signal_line(cluster, run):
     longer = "train.max_iter=260"
     job = Job(cluster, run, longer, options=(*THREE_RANKS, "--time=2"))

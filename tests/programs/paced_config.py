@@ -44,6 +44,7 @@ class Sleeping(torch.nn.Module):
         self.collective, self.power = collective, power
 
     def forward(self, batch):
+        batch = batch["samples"] if isinstance(batch, dict) else batch
         sleep(self.forward_s * (sum(each["image"].numel() for each in batch) / 32**2) ** self.power)
         if self.collective:
             {"seen": dist.all_reduce, "unseen": all_reduce}[self.collective](torch.zeros(1))
@@ -75,6 +76,7 @@ def records():
     return [{"height": 32, "width": 32}] * 40
 
 
+as_a_dict = L(lambda: lambda samples: {"samples": samples})()  # a collate_fn
 model = L(Sleeping)(forward_s=[0.025], backward_s=[0], collective=None, power=1)
 optimizer = L(torch.optim.SGD)(params=L(get_default_optimizer_params)(), lr=0.01)
 lr_multiplier = L(LinearParamScheduler)(start_value=1, end_value=1)

@@ -98,6 +98,7 @@ _TORCH_CUDA = {
     "empty_cache": card.require_sound,
     "mem_get_info": lambda device=None: (card.capacity - card.used, card.capacity),
     "memory_allocated": lambda device=None: card.used,
+    "memory_reserved": lambda device=None: card.used,
     "max_memory_allocated": lambda device=None: card.peak,
     "max_memory_reserved": lambda device=None: card.peak,
     "reset_peak_memory_stats": lambda device=None: setattr(card, "peak", card.used),

@@ -92,6 +92,18 @@ def test_sparse_rpn_gives_the_same_bits_on_several_threads():
     assert on_ranks(1, check) == [True]
 
 
+def test_sparse_rpn_can_be_differentiated_twice():
+    def penalised(names):
+        torch.manual_seed(0)
+        head, x = StandardRPNHead(in_channels=2, num_anchors=1), torch.randn(1, 2, 8, 8)
+        with Speedups.suiting(head, names).during_pass(None):
+            logit = head([x.requires_grad_()])[0][0][0, 0, 3, 3]
+            torch.autograd.grad(logit, x, create_graph=True)[0].square().sum().backward()
+        return head.conv.weight.grad
+
+    torch.testing.assert_close(penalised(["sparse_rpn"]), penalised([]), rtol=1e-5, atol=0)
+
+
 def test_each_does_its_work():
     stock = operators(trainer_of(detector(), []))
     assert "rsqrt" in stock

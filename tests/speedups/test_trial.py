@@ -305,6 +305,19 @@ def test_images_that_do_not_load_decide_nothing(clock, monkeypatch, caplog):
     assert verdict(caplog, "loading images") == "it fails (no result in 20 s)"
 
 
+def test_a_speed_up_whose_memory_could_not_be_checked_is_not_kept(clock, offer, monkeypatch):
+    def load(steps, draws, timeout_s, real=TypicalSteps.load):
+        if len(passes) > 1:
+            raise ForkFailed("no result in 20 s")
+        return real(steps, draws)
+
+    passes = []
+    monkeypatch.setattr(TypicalSteps, "load", load)
+    offer("fold_norms", 0.5, lambda _: contextlib.nullcontext(passes.append(1)))
+    assert result(trainer_of(segmentor(on_pass=clock.costing(20, 0))))[1] == []
+    assert passes
+
+
 def test_under_amp_it_checks_in_float32_too(clock, offer, caplog):
     offer("fold_norms", 0.9)
     offer("sparse_rpn", 0.5, scaling_a_gradient)

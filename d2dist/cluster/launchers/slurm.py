@@ -91,9 +91,10 @@ def require_no_lost_variables(processes: Sequence[Process]) -> None:
         tasks = tasks or scontrol.show("step", step).get("Tasks")
     if tasks != "1":
         raise LaunchError(
-            f"srun started this process, in step {step}, but SLURM's variables do not reach it. So "
-            f"each task would train alone. Keep the SLURM_* variables: start a container without "
-            f"--cleanenv or --containall. To train alone, set d2dist.launch.launcher=local."
+            f"srun started this process, in step {step}, but SLURM's variables do not reach it. If "
+            f"the step has other tasks, each would train alone. Keep the SLURM_* variables: start "
+            f"a container without --cleanenv or --containall. To train alone, set "
+            f"d2dist.launch.launcher=local, or give a script's launch launcher='local'."
         )
 
 
