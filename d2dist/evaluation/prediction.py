@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.utils import comm
 from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from d2dist.errors import ConfigError
@@ -65,10 +66,10 @@ class Predictor(NamedTuple):
 
     def run(self, pictures: Sequence[Picture]) -> tuple[list[dict], list[str]]:
         """The results and the files that cannot be read, of all ranks, on the main rank."""
-        own = list(enumerate(pictures, 1))[comm.get_rank() :: comm.get_world_size()]
-        loader = DataLoader(
-            _Mapped(own, self.mapper), None, num_workers=self.workers, collate_fn=_as_it_is
-        )
+        own: Any = list(enumerate(pictures, 1))[comm.get_rank() :: comm.get_world_size()]
+        # Without a batch size, the workers call `collate_fn` on each item.
+        load = partial(_mapped, self.mapper)
+        loader = DataLoader(own, batch_size=None, num_workers=self.workers, collate_fn=load)
         results: list[dict] = []
         problems = []
         shown = tqdm(loader, unit="image", mininterval=1, disable=not comm.is_main_process())
@@ -119,24 +120,12 @@ def _above(output: dict, score: float) -> Any:
     return instances[instances.scores >= score].to("cpu")
 
 
-def _as_it_is(sample: Any) -> Any:
-    return sample
-
-
-class _Mapped(Dataset):
-    """The model's input for each image, or what is wrong with its file."""
-
-    def __init__(self, numbered: list[tuple[int, Picture]], mapper: Callable) -> None:
-        self._numbered, self._mapper = numbered, mapper
-
-    def __len__(self) -> int:
-        return len(self._numbered)
-
-    def __getitem__(self, index: int) -> Any:
-        number, picture = self._numbered[index]
-        try:
-            return self._mapper({"file_name": str(picture.path), "image_id": number})
-        except Exception as error:
-            if (problem := problem_behind(error, str(picture.path))) is None:
-                raise
-            return problem
+def _mapped(mapper: Callable, numbered: tuple[int, Picture]) -> Any:
+    """The model's input for an image, or what is wrong with its file."""
+    number, picture = numbered
+    try:
+        return mapper({"file_name": str(picture.path), "image_id": number})
+    except Exception as error:
+        if (problem := problem_behind(error, str(picture.path))) is None:
+            raise
+        return problem

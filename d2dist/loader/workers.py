@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from detectron2.data.build import trivial_batch_collator
 from torch.utils.data import DataLoader
 
 from d2dist import rng
@@ -24,7 +25,7 @@ def step_by_step(
     """A worker loads a whole step, as stock's do under `aspect_ratio_grouping=False`."""
     # Without a generator of its own, the loader would take a draw from the global one.
     generator = torch.Generator().manual_seed(load.planner.seed % 2**63)
-    own: Any = {"batch_size": None, "collate_fn": _unchanged, "generator": generator}
+    own: Any = {"batch_size": None, "collate_fn": trivial_batch_collator, "generator": generator}
     return iter(DataLoader(load, sampler=plan, **own, **options))
 
 
@@ -67,7 +68,3 @@ def _collated(samples: list[Any], load: Steps, report: Report) -> Any:
     with rng.preserved():
         rng.restore(pickle.loads(report.generators))
         return load.collate_fn(samples)
-
-
-def _unchanged(item: Any) -> Any:
-    return item
