@@ -37,12 +37,19 @@ class FastEvaluator(stock.DatasetEvaluator):
     _RESULTS: ClassVar[str]
     _IS_LVIS: ClassVar[bool]
 
-    def __init__(self, most: int, sigmas: Sequence[float], **arguments: Any) -> None:
-        self._arguments, self._most, self._sigmas = arguments, most, tuple(sigmas)
-        self._dataset, self._distributed = arguments["dataset_name"], arguments["distributed"]
-        self._tasks = [
-            require_choice("tasks", each, _FIELD_OF) for each in arguments["tasks"] or ()
-        ]
+    def __init__(
+        self,
+        dataset_name: str,
+        tasks: Sequence[str] | None = None,
+        distributed: bool = True,
+        output_dir: str | None = None,
+        *,
+        max_dets_per_image: int | None = None,
+    ) -> None:
+        self._dataset, self._distributed, self._folder = dataset_name, distributed, output_dir
+        self._tasks = [require_choice("tasks", each, _FIELD_OF) for each in tasks or ()]
+        self._most = max_dets_per_image or 300  # LVIS's default. COCO's evaluator passes its own
+        self._sigmas: Sequence[float] = ()
         classes = classes_of(self._dataset, with_ids=not self._IS_LVIS)
         self._names = classes["things"]
         # Without ids in the metadata, stock takes LVIS's to start at 1, and COCO's at 0.
@@ -50,7 +57,7 @@ class FastEvaluator(stock.DatasetEvaluator):
         self._ids = dict(enumerate(classes["ids"] or numbers))
         self._truth = None
         if comm.is_main_process() or not self._distributed:
-            self._truth = GroundTruth(self._dataset, arguments["output_dir"], is_lvis=self._IS_LVIS)
+            self._truth = GroundTruth(dataset_name, output_dir, is_lvis=self._IS_LVIS)
         self.reset()
 
     def reset(self) -> None:
@@ -134,13 +141,11 @@ class FastEvaluator(stock.DatasetEvaluator):
             ) from None
 
     def _write(self, images: list[Detections]) -> None:
-        if folder := self._arguments["output_dir"]:
+        if folder := self._folder:
             PathManager.mkdirs(folder)
             logger.info(f"Saving results to {folder}/{self._RESULTS}")
-            for name, write in [
-                ("instances_predictions.pth", write_pickle),
-                (self._RESULTS, write_json),
-            ]:
+            writers = {"instances_predictions.pth": write_pickle, self._RESULTS: write_json}
+            for name, write in writers.items():
                 with PathManager.open(f"{folder}/{name}", "wb") as file:
                     write(images, file)
 
@@ -170,8 +175,9 @@ class FastEvaluator(stock.DatasetEvaluator):
 
     def _stock_evaluator(self) -> Any:
         if self._of_proposals is None:
+            arguments = self._dataset, self._tasks or None, self._distributed, self._folder
             with coco_files.tidied(for_scoring=True):
-                self._of_proposals = self.stocks(**self._arguments)
+                self._of_proposals = self.stocks(*arguments)
             self._of_proposals.reset()
         return self._of_proposals
 
@@ -194,8 +200,8 @@ class COCOEvaluator(FastEvaluator):
         allow_cached_coco: bool = True,
     ) -> None:
         most = max(10, max_dets_per_image or 100)  # stock sorts the limit in among 1 and 10
-        usual = {"dataset_name": dataset_name, "tasks": tasks, "distributed": distributed}
-        super().__init__(most, kpt_oks_sigmas, **usual, output_dir=output_dir)
+        super().__init__(dataset_name, tasks, distributed, output_dir, max_dets_per_image=most)
+        self._sigmas = tuple(kpt_oks_sigmas)
 
     def _by_class(self, truth: GroundTruth, precision: np.ndarray, task: str) -> dict[str, float]:
         if len(self._names) < 2:
@@ -219,18 +225,6 @@ class LVISEvaluator(FastEvaluator):
     """detectron2's `LVISEvaluator`. It does not need the `lvis` package."""
 
     stocks, _RESULTS, _IS_LVIS = stock.LVISEvaluator, "lvis_instances_results.json", True
-
-    def __init__(
-        self,
-        dataset_name: str,
-        tasks: Sequence[str] | None = None,
-        distributed: bool = True,
-        output_dir: str | None = None,
-        *,
-        max_dets_per_image: int | None = None,
-    ) -> None:
-        usual = {"dataset_name": dataset_name, "tasks": tasks, "distributed": distributed}
-        super().__init__(max_dets_per_image or 300, (), **usual, output_dir=output_dir)
 
     def _by_class(self, truth: GroundTruth, precision: np.ndarray, task: str) -> dict[str, float]:
         frequencies = np.array([each.get("frequency") for each in truth.categories])
