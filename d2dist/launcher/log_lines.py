@@ -56,8 +56,7 @@ def logging_like_detectron2(is_main: bool) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def only_tracebacks_that_help() -> Iterator[None]:
+def only_tracebacks_that_help() -> contextlib.AbstractContextManager:
     """Drop the traceback that detectron2's train loop logs where another rank is to blame."""
 
     def helps(record: logging.LogRecord) -> bool:
@@ -65,11 +64,7 @@ def only_tracebacks_that_help() -> Iterator[None]:
         return error is None or report_of(error).state == "raised"
 
     logger = logging.getLogger("detectron2.engine.train_loop")
-    logger.addFilter(helps)
-    try:
-        yield
-    finally:
-        logger.removeFilter(helps)
+    return patched(logger, filters=[*logger.filters, helps])
 
 
 @contextlib.contextmanager

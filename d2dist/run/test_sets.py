@@ -1,6 +1,5 @@
 """Builds a config's test loaders, evaluators and validation-loss loader."""
 
-import contextlib
 import copy
 import logging
 import os
@@ -159,35 +158,27 @@ def _build_evaluator(cfg: DictConfig, name: str, options: Options, subfolder: st
     sets = _nodes_by_name(cfg)
     others = [each for key in sets.keys() - {name} for each in _calls_with_a_folder(sets[key][1])]
     node = copy.deepcopy(sets[name][1])
-    with contextlib.ExitStack() as stack:
-        for call in _calls_with_a_folder(node):
-            folder, module = (
-                call.get("output_dir"),
-                getattr(nodes.target_of(call), "__module__", ""),
-            )
-            is_ours = options.keys.evaluator == "auto" and module.startswith(
-                ("detectron2.", "d2dist.")
-            )
-            if not folder and (name or is_ours):
-                folder = os.path.join(cfg.train.output_dir, options.inference_folder, name).rstrip(
-                    "/"
-                )
-            elif folder and any(each.get("output_dir") == folder for each in others):
-                folder = os.path.join(folder, name)
-            if folder:
-                call.output_dir = os.path.join(folder, subfolder) if subfolder else folder
-            if faster := _faster_for(call, options):
-                call._target_ = faster
-            _renew_stocks_conversion(call)
-        for each in (
-            dataset_errors_explained(),
-            coco_files.tidied(for_scoring=True),
-            d2compat.what_evaluators_need(),
-        ):
-            stack.enter_context(each)
-        built = []
+    for call in _calls_with_a_folder(node):
+        folder = call.get("output_dir")
+        module = getattr(nodes.target_of(call), "__module__", "")
+        is_ours = options.keys.evaluator == "auto" and module.startswith(("detectron2.", "d2dist."))
+        if not folder and (name or is_ours):
+            folder = os.path.join(cfg.train.output_dir, options.inference_folder, name).rstrip("/")
+        elif folder and any(each.get("output_dir") == folder for each in others):
+            folder = os.path.join(folder, name)
+        if folder:
+            call.output_dir = os.path.join(folder, subfolder) if subfolder else folder
+        if faster := _faster_for(call, options):
+            call._target_ = faster
+        _renew_stocks_conversion(call)
+    built = []
+    with (
+        dataset_errors_explained(),
+        coco_files.tidied(for_scoring=True),
+        d2compat.what_evaluators_need(),
+    ):
         on_all_ranks(lambda: built.append(instantiate(node)))  # only the main rank reads the labels
-        return built[0]
+    return built[0]
 
 
 def _renew_stocks_conversion(call: DictConfig) -> None:
