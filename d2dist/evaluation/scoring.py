@@ -106,7 +106,9 @@ class Evaluation(NamedTuple):
                     logger.info(
                         f"{len(done)} images were done before the stop, and are not repeated."
                     )
-            return scorer.run(model, [] if records == [] else data.loader_of(records))
+            loader = [] if records == [] else data.loader_of(records)
+            with d2compat.what_evaluators_need():
+                return inference_on_dataset(model, loader, scorer)
 
 
 class Scorer(DatasetEvaluator):
@@ -133,10 +135,6 @@ class Scorer(DatasetEvaluator):
             )
             done.append(each.keep_journal(journal))
         return on_main_rank(lambda: set.intersection(*done))
-
-    def run(self, model: nn.Module, loader: Iterable) -> Any:
-        with d2compat.what_evaluators_need():
-            return inference_on_dataset(model, loader, self)
 
     def process(self, inputs: Any, outputs: Any) -> None:
         if self._match and isinstance(outputs, list):

@@ -79,11 +79,8 @@ class BestCheckpoint(HookBase):
         return {"metric": self.metric, "mode": self.mode, **progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._is_comparable(state):
+        if (state["metric"], state["mode"]) == (self.metric, self.mode):
             self._best, self._best_at, self._since = state["best"], state["best_at"], state["since"]
-
-    def _is_comparable(self, state: Mapping[str, Any]) -> bool:
-        return (state["metric"], state["mode"]) == (self.metric, self.mode)
 
     def _score(self) -> float:
         """The evaluation's score or a scalar of these weights, or NaN if it gave none."""

@@ -197,9 +197,6 @@ class Run:
             return instantiate(self._cfg.dataloader.train.mapper)
         return None
 
-    def test_mapper(self) -> tuple[Any, int]:
-        return test_sets.build_test_mapper(self._cfg)
-
     @cached_property
     def why_not_planned(self) -> str | None:
         return overrides.reason_to_keep_the_loader(self._cfg, self.settings)

@@ -42,6 +42,7 @@ from d2dist.output_dir.scores import add_scores, without_nan
 from d2dist.preemption.stopper import Stopper
 from d2dist.run import as_trained
 from d2dist.run.build import Run, build_run
+from d2dist.run.test_sets import build_test_mapper
 from d2dist.run.train import check_run
 
 logger = logging.getLogger(__name__)
@@ -123,7 +124,7 @@ def predict(
             _load(run, trained, strictly=True),
             args.output / DRAWN if args.draw else None,
         )
-        mapper, workers = run.test_mapper()
+        mapper, workers = build_test_mapper(cfg)
         classes = run.trained_classes or {"things": [], "stuff": [], "ids": []}
         with world.evaluating():
             results, problems = Predictor(

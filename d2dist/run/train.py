@@ -42,7 +42,8 @@ def train(args: argparse.Namespace, launched_with: Preview, command: Command) ->
     with Stopper(launched_with.output_dir, launched_with.settings.preemption) as stopper:
         with stopper.at_any_moment():
             texts = dict(command.config_files or {})
-            cfg = _load(args, texts)
+            cfg = load_config(args.config_file, args.opts, texts)
+            nodes.require_keys(cfg, "model", "dataloader", "train.device", "train.output_dir")
             command = keep_as_started(cfg, texts, command)
             run, stopper.output_dir = build_run(cfg), cfg.train.output_dir
             check_run(run, args.opts, launched_with, stopper, training=True)
@@ -84,12 +85,6 @@ def check_run(
     run.require_datasets(*["train", "val_loss"] * training, "test")
     for check in run.checks(training=training):
         check()
-
-
-def _load(args: argparse.Namespace, texts: dict[str, str]) -> DictConfig:
-    cfg = load_config(args.config_file, args.opts, texts)
-    nodes.require_keys(cfg, "model", "dataloader", "train.device", "train.output_dir")
-    return cfg
 
 
 def _prepare(
