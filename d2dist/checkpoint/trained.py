@@ -31,9 +31,8 @@ class Trained:
     @property
     def last_iteration(self) -> int | None:
         """The last one trained. As in stock, a save in the last evaluation holds `max_iter`."""
-        is_past_the_end = self.iteration and self.iteration == (self.config or {}).get(
-            "train.max_iter"
-        )
+        max_iter = (self.config or {}).get("train.max_iter")
+        is_past_the_end = self.iteration == max_iter
         return self.iteration - 1 if self.iteration and is_past_the_end else self.iteration
 
     @classmethod

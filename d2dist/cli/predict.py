@@ -40,10 +40,8 @@ def main(argv: Sequence[str]) -> None:
     if args.draw and not find_spec("cv2"):
         raise ConfigError("--draw needs OpenCV. Run `pip install opencv-python-headless`.")
     args.output = Path(os.path.abspath(args.output))
-    trained, pictures = (
-        Trained.read(str(checkpoint_at(args.path))),
-        find_images(args.words, args.output),
-    )
+    trained = Trained.read(str(checkpoint_at(args.path)))
+    pictures = find_images(args.words, args.output)
     try:
         args.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -21,6 +21,7 @@ from d2dist.loader.catalog import dataset_errors_explained
 
 _CONVERTED = "_coco_format.json"
 _OF_LVIS_IMAGES = "neg_category_ids", "not_exhaustive_category_ids"
+_KEY_OF_TASK = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
 _OF_ANNOTATIONS = "bbox", "area", "iscrowd", "segmentation", "keypoints", "num_keypoints"
 
 
@@ -78,11 +79,7 @@ class GroundTruth:
         # For each task, an annotation that cannot be scored in it.
         self._lacking = {
             task: next((each for each in known if not _has(each, key)), None)
-            for task, key in [
-                ("bbox", "bbox"),
-                ("segm", "segmentation"),
-                ("keypoints", "keypoints"),
-            ]
+            for task, key in _KEY_OF_TASK.items()
         }
         self._keypoints = len(known[0].get("keypoints") or ()) // 3 if known else 0
         self.require(["bbox"])

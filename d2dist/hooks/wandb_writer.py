@@ -99,11 +99,8 @@ class WandbWriter(EventWriter):
         )
         on_disk = last_offline_step(Path(run.dir).parents[1], state["id"])
         on_the_server = run.step - 1 if run.resumed else -1
-        self._id, self._sent, self._read = (
-            state["id"],
-            max(state["sent"], on_disk, on_the_server),
-            0,
-        )
+        self._id, self._read = state["id"], 0
+        self._sent = max(state["sent"], on_disk, on_the_server)
         return run
 
     def _send_new_lines(self) -> None:

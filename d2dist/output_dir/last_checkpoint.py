@@ -21,9 +21,8 @@ def is_a_checkpoint_to_resume_from(name: str) -> bool:
 
 def read(folder: Path) -> str:
     with contextlib.suppress(OSError, ValueError):
-        return retrying(folder / NAME, lambda: (folder / NAME).read_text("utf-8-sig")).strip(
-            "\0 \r\n"
-        )
+        text = retrying(folder / NAME, lambda: (folder / NAME).read_text("utf-8-sig"))
+        return text.strip("\0 \r\n")
     return ""
 
 

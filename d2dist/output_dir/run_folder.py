@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any
 
@@ -320,9 +321,6 @@ def _find(command: Command, among: list[Command]) -> Command | None:
 
 def _repeats(command: Command, other: Command) -> bool:
     """Whether `command` takes the place of `other`, as its restart or as a script's second try."""
-    is_alike = (command.job, command.words, command.values_digest) == (
-        other.job,
-        other.words,
-        other.values_digest,
-    )
+    identity = attrgetter("job", "words", "values_digest")
+    is_alike = identity(command) == identity(other)
     return command.id == other.id or (is_alike and not other.is_finished)

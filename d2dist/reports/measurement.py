@@ -23,10 +23,8 @@ def measure(run: Run, forecast: Forecast) -> Result:
         DetectionCheckpointer(run.model).load(run.initial_weights())
     except (OSError, ConfigError) as error:
         logger.warning(f"train.init_checkpoint cannot be read, so the weights are random: {error}")
-    loader, speedups = (
-        dataclasses.replace(forecast.loader, window_steps=1),
-        run.settings.step.speedups,
-    )
+    loader = dataclasses.replace(forecast.loader, window_steps=1)
+    speedups = run.settings.step.speedups
     given = None if isinstance(speedups, str) else speedups
     untimed, candidates = tuning.starting_point(run.model, forecast.choice, loader, given)
     return run_trial(run.idle_trainer(), loader, untimed, sizes_of(loader), candidates, math.inf)

@@ -329,11 +329,8 @@ class Run:
         own.find(Epochs).steps_per_epoch = self.steps_per_epoch
         own += self.users_hooks()
         if loop.best:
-            own.append(
-                BestCheckpoint(
-                    own.find(PeriodicCheckpointer), loop.best, bool(self.evaluation.test_sets)
-                )
-            )
+            saver = own.find(PeriodicCheckpointer)
+            own.append(BestCheckpoint(saver, loop.best, bool(self.evaluation.test_sets)))
         if comm.is_main_process():
             writers = d2compat.writers_of(own.find(Writers))
             writers += config_hooks.build(self._cfg, "writers", EventWriter, self._offered())

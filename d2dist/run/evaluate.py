@@ -100,10 +100,8 @@ def evaluate_checkpoints(
                     raise ConfigError(
                         "The config has no dataloader.evaluator, so it gives no score."
                     )
-                folder, model = (
-                    Path(cfg.train.output_dir).absolute(),
-                    _load(run, trained, strictly=True),
-                )
+                folder = Path(cfg.train.output_dir).absolute()
+                model = _load(run, trained, strictly=True)
                 subfolder = Path(trained.path).stem * (is_typed and len(checkpoints) > 1)
                 scores = _flat(_score(run, trained, model, folder, subfolder))
                 row = {"checkpoint": trained.path, "iteration": trained.iteration}
@@ -120,16 +118,13 @@ def predict(
     """Write predictions.json. Returns the number of detections, and what could not be read."""
     with as_trained.config_of(trained, args.config_file, args.opts) as cfg:
         run = _run_of(cfg, trained, args.opts, seen)
-        model, drawn = (
-            _load(run, trained, strictly=True),
-            args.output / DRAWN if args.draw else None,
-        )
+        model = _load(run, trained, strictly=True)
+        drawn = args.output / DRAWN if args.draw else None
         mapper, workers = build_test_mapper(cfg)
         classes = run.trained_classes or {"things": [], "stuff": [], "ids": []}
+        predictor = Predictor(model, mapper, workers, classes, args.threshold, drawn)
         with world.evaluating():
-            results, problems = Predictor(
-                model, mapper, workers, classes, args.threshold, drawn
-            ).run(pictures)
+            results, problems = predictor.run(pictures)
     on_main_rank(
         lambda: write_atomically(args.output / "predictions.json", json.dumps(results).encode())
     )
@@ -178,17 +173,14 @@ def _load(run: Run, trained: Trained, *, strictly: bool = False) -> nn.Module:
     if average or not strictly:
         saved = {"ema_state": average} if average else {}
         reading(path, lambda: DetectionCheckpointer(run.model, **saved).load(path))
-    return (average.model if average and average.was_loaded else run.model).to(
-        run.model_settings.device
-    )
+    model = average.model if average and average.was_loaded else run.model
+    return model.to(run.model_settings.device)
 
 
 def _classes_that_fit(run: Run) -> Classes | None:
     """The config's training set may be a recipe's default, and not what the weights have learnt."""
-    classes, sizes = (
-        run.trained_classes,
-        {getattr(m, "num_classes", None) for m in run.model.modules()},
-    )
+    classes = run.trained_classes
+    sizes = {getattr(module, "num_classes", None) for module in run.model.modules()}
     sizes = {each for each in sizes if type(each) is int}
     return classes if classes and (not sizes or len(classes["things"]) in sizes) else None
 

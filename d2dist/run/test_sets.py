@@ -183,11 +183,8 @@ def _build_evaluator(cfg: DictConfig, name: str, options: Options, subfolder: st
 
 def _renew_stocks_conversion(call: DictConfig) -> None:
     """Stock converts a dataset without a COCO file once, and trusts that file ever after."""
-    target, dataset, folder = (
-        nodes.target_of(call),
-        call.get("dataset_name"),
-        call.get("output_dir"),
-    )
+    target = nodes.target_of(call)
+    dataset, folder = call.get("dataset_name"), call.get("output_dir")
     converts = isinstance(target, type) and issubclass(target, stock.COCOEvaluator)
     if converts and dataset and folder and not MetadataCatalog.get(dataset).get("json_file"):
         on_main_rank(lambda: bool(convert(dataset, folder)))
