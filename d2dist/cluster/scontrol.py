@@ -14,9 +14,9 @@ class Silent(LaunchError):
     """The controller did not answer in time."""
 
 
-def show(entity: str, name: str, tries: int = 3, timeout_s: float = 20) -> dict[str, str]:
+def show(entity: str, name: str, tries: int = 3) -> dict[str, str]:
     """The fields of a job, a step or a node. Times are in seconds since the epoch."""
-    return _fields(run("--oneliner", "show", entity, name, tries=tries, timeout_s=timeout_s))
+    return _fields(run("--oneliner", "show", entity, name, tries=tries))
 
 
 def show_jobs(job: str | None, timeout_s: float) -> list[dict[str, str]]:

@@ -93,7 +93,7 @@ def evaluate_checkpoints(
             with as_trained.config_of(trained, config_file, typed) as cfg:
                 if not is_typed:
                     _write_beside(cfg, Path(trained.path), scratch)
-                run = _run_of(cfg, trained, typed, seen)
+                run = _run_of(cfg, typed, seen)
                 _keep_apart(run, trained, typed, is_in_a_run=True)
                 run.require_datasets("test")
                 if not run.evaluation.test_sets:
@@ -117,7 +117,7 @@ def predict(
 ) -> tuple[int, list[str]]:
     """Write predictions.json. Returns the number of detections, and what could not be read."""
     with as_trained.config_of(trained, args.config_file, args.opts) as cfg:
-        run = _run_of(cfg, trained, args.opts, seen)
+        run = _run_of(cfg, args.opts, seen)
         model = _load(run, trained, strictly=True)
         drawn = args.output / DRAWN if args.draw else None
         mapper, workers = build_test_mapper(cfg)
@@ -131,7 +131,7 @@ def predict(
     return len(results), problems
 
 
-def _run_of(cfg: DictConfig, trained: Trained, typed: Sequence[str], seen: Preview) -> Run:
+def _run_of(cfg: DictConfig, typed: Sequence[str], seen: Preview) -> Run:
     nodes.require_keys(cfg, "model", "dataloader", "train.device")
     if seen.device == "cpu":
         overrides.move_to_cpu(cfg)
