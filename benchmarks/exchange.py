@@ -12,7 +12,7 @@ from workloads import SIZES_HELP, as_dicts, read_sizes
 
 import d2dist
 
-RANKS, ROUNDS = 8, 3
+RANKS, ROUNDS = 8, 5
 
 
 def main(args: argparse.Namespace) -> None:

@@ -31,8 +31,8 @@ def exchange(floats: Mapping[str, float] = {}, /, **integers: int) -> Messages:
     table, group = torch.from_numpy(rows), world.own_group()
     _wait([dist.irecv(table[child.start : child.stop], child.start, group) for child in children])
     if rank:
-        _wait([dist.isend(table[rank:end], parent, group)])
-        _wait([dist.irecv(table, parent, group)])
+        # The table comes only once the parent has these rows, so it cannot overwrite them early.
+        _wait([dist.irecv(table, parent, group), dist.isend(table[rank:end], parent, group)])
     _wait([dist.isend(table, child.start, group) for child in children])
     columns = *rows.T[:split], *rows.view(np.float64).T[split:]
     return dict(zip([*integers, *floats], columns, strict=True))

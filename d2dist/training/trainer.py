@@ -143,7 +143,8 @@ class Trainer(SimpleTrainer):
                     losses = self.compute_losses(inputs)
                 if not one.is_whole:
                     losses = without_empty_means(losses, one.inputs, self.model)
-                total: Any = one.weight * sum(losses.values())
+                total: Any = sum(losses.values())
+                total = total if one.weight == 1 else one.weight * total
                 if one.is_whole or getattr(total, "requires_grad", False):
                     self.grad_scaler.scale(total).backward()
         except torch.cuda.OutOfMemoryError as error:
