@@ -191,6 +191,7 @@ def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
         "from detectron2.data.datasets import register_coco_instances as register\n"
         f"register('tiny', {{}}, '{run.datasets}/tiny/annotations.json', '{run.datasets}/tiny')\n"
         "import d2dist; d2dist.DefaultTrainer.speedups = ['fold_norms']\n"
+        "d2dist.DefaultTrainer.micro_batch_size = 1\n"
         + (ROOT / "examples" / "yacs_train_net.py").read_text()
     )
 

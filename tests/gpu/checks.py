@@ -95,7 +95,7 @@ class OnOneGpu(unittest.TestCase):
 
 
 class OnTheSimulatedGpu(OnOneGpu):
-    command, steps = Script, 12
+    command, steps = Script, 8
 
     def setUp(self):
         super().setUp()

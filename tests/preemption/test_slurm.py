@@ -139,9 +139,12 @@ def test_scontrol_requeue(cluster, run):
 
 @pytest.mark.long
 def test_a_time_limit_needs_no_signal_line(cluster, run):
-    longer = "train.max_iter=260"
-    job = Job(cluster, run, longer, options=(*THREE_RANKS, "--time=2"))
-    job.assert_ends_as_if_uninterrupted(3, longer)
+    """The job stops after 90 s of its 120. Its second attempt has time for the rest."""
+    longer = "train.max_iter=92", "train.eval_period=0"
+    job = Job(cluster, run, *longer, "model.step_s=1", options=(*THREE_RANKS, "--time=2"))
+    wait_until(lambda: "The run has stopped" in job.output, explain=lambda: job.output)
+    cluster.ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=10")
+    job.assert_ends_as_if_uninterrupted(3, *longer)
     assert "the approach of the job's time limit" in job.output
 
 

@@ -38,11 +38,14 @@ def _scripted(detector):
 if os.environ.get("MODEL") == "retinanet":
     model = model_zoo.get_config("common/models/retinanet.py").model
     model.update(num_classes=3, pixel_std=[58.0] * 3)
-    model.backbone.top_block.in_channels, model.head.conv_dims = 8, [16]
+    model.backbone.top_block.update(in_channels=8, out_channels=16)
+    model.head.update(input_shape=[ShapeSpec(channels=16)] * 5, conv_dims=[16])
 else:
-    model.roi_heads.box_head.fc_dims = [16]
+    model.proposal_generator.head.in_channels = 16
+    model.roi_heads.box_head.update(input_shape=ShapeSpec(16, 7, 7), fc_dims=[16])
     model.roi_heads.box_predictor.input_shape = L(ShapeSpec)(channels=16)
-    model.roi_heads.mask_head.conv_dims = [16, 16]
+    model.roi_heads.mask_head.update(input_shape=ShapeSpec(16, 14, 14), conv_dims=[16, 16])
+model.backbone.out_channels = 16
 model.backbone.bottom_up.stages = [
     [L(BasicBlock)(in_channels=before, out_channels=after, stride=stride, norm=_norm)]
     for before, after, stride in [(64, 4, 1), (4, 12, 2), (12, 16, 2), (16, 8, 2)]
