@@ -49,7 +49,9 @@ class User:
     def types(self, lines, start=Command):
         """The working directory and $CONFIG carry over to the next call."""
         script = f'{lines}\nprintf "%s\\n" "$PWD" "$CONFIG" >{self.state}'
-        output = start("bash", "-ec", script, cwd=self.cwd, env=self.env).succeeds().output
+        output = (
+            start("bash", "-ec", script, cwd=self.cwd, env=self.env).wait(800).succeeds().output
+        )
         self.cwd, self.env["CONFIG"] = self.state.read_text().splitlines()
         return output
 
