@@ -49,9 +49,8 @@ class User:
     def types(self, lines, start=Command):
         """The working directory and $CONFIG carry over to the next call."""
         script = f'{lines}\nprintf "%s\\n" "$PWD" "$CONFIG" >{self.state}'
-        output = (
-            start("bash", "-ec", script, cwd=self.cwd, env=self.env).wait(800).succeeds().output
-        )
+        shell = start("bash", "-ec", script, cwd=self.cwd, env=self.env)
+        output = shell.wait(800).succeeds().output  # the demo takes minutes on a busy machine
         self.cwd, self.env["CONFIG"] = self.state.read_text().splitlines()
         return output
 
