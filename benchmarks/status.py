@@ -15,7 +15,7 @@ from pathlib import Path
 import d2dist
 from d2dist.config.loading import find_config, load_config
 from d2dist.output_dir.attempts import Attempt, AttemptLine
-from d2dist.output_dir.record import Record
+from d2dist.output_dir.record import Command, Record
 
 SEEDS, LOG_PERIOD, EVAL_PERIOD = 5, 20, 5000
 LOGGED = """data_time epoch eta_seconds fast_rcnn/cls_accuracy fast_rcnn/false_negative
@@ -47,7 +47,7 @@ def write_sweep(root: Path, runs: int, steps: int) -> list[Path]:
         rate, seed = divmod(number, SEEDS)
         folder.mkdir()
         own = {"optimizer.lr": rate / 1e3, "train.seed": seed, "train.output_dir": str(folder)}
-        Record(config=config | own).write(folder)
+        Record(commands=[Command(config=config | own)]).write(folder)
         line = AttemptLine(folder)
         line.write(Attempt(0, steps, steps, steps, "finished", ranks=8, metrics=SCORES[:64]))
         line.close()

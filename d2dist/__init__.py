@@ -16,10 +16,9 @@ if sys.version_info < (3, 10):  # noqa: UP036  # nothing else in d2dist would ev
 
 from d2dist.errors import explain_missing_detectron2
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
-    from d2dist.checkpoint.checkpointer import Checkpointer
     from d2dist.config.values import config_values
     from d2dist.distributed.collectives import (
         all_gather,
@@ -45,14 +44,15 @@ if TYPE_CHECKING:
     from d2dist.evaluation.evaluators import COCOEvaluator, LVISEvaluator
     from d2dist.hooks.bundle import training_hooks
     from d2dist.hooks.evaluation import EvalHook
+    from d2dist.hooks.periodic import PeriodicCheckpointer
     from d2dist.hooks.preemption import Preemption
-    from d2dist.hooks.saving import PeriodicCheckpointer
     from d2dist.hooks.useful_share import UsefulShare
     from d2dist.launcher.launch import launch
     from d2dist.loader.build import build_train_loader
     from d2dist.loader.dry_run import DryRun
     from d2dist.loader.shared_dataset import get_shared_dataset_dicts
     from d2dist.run.default_trainer import DefaultTrainer
+    from d2dist.run.script_checkpointer import Checkpointer
     from d2dist.samplers.endless import LengthGroupedTrainingSampler
     from d2dist.samplers.epoch import DistributedLengthGroupedSampler, LengthGroupedSampler
     from d2dist.streams.splitting import require_split, split_by_rank, split_by_worker

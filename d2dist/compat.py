@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -288,15 +288,19 @@ def gpu_uuid(index: int) -> str | None:
     return None if failed else str(uuid.UUID(bytes=raw.raw))
 
 
-def load_checkpoint(path: Path, *, mmap: bool) -> Any:
+def load_checkpoint(file: Path | IO[bytes], *, mmap: bool = False) -> Any:
     """Load a checkpoint as detectron2 will: from torch 2.6 on, that is with `weights_only`."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You are using `torch.load`", FutureWarning)  # 2.4, 2.5
-        return torch.load(str(path), map_location="cpu", mmap=mmap)  # a Path fails before 2.3
+        source = str(file) if isinstance(file, Path) else file  # a Path fails before 2.3
+        return torch.load(source, map_location="cpu", mmap=mmap)
 
 
-def globals_that_load_refuses(path: Path) -> list[str]:
-    return torch.serialization.get_unsafe_globals_in_checkpoint(path) if TORCH >= (2, 6) else []
+def loading_plain_data() -> contextlib.AbstractContextManager:
+    """Have `torch.load` refuse code, as it does by itself from 2.6 on, with the same way out."""
+    if TORCH >= (2, 6) or os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD") == "1":
+        return contextlib.nullcontext()
+    return patched(torch, load=functools.partial(torch.load, weights_only=True))
 
 
 def prepare_for_workers() -> None:

@@ -26,6 +26,7 @@ from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
 
 from d2dist.compat import patched
+from d2dist.user_code import show_in_tracebacks
 
 hooks_of = attrgetter("_hooks")  # of any trainer
 batches_of = attrgetter("_data_loader_iter")  # of a SimpleTrainer
@@ -155,21 +156,19 @@ def log_own_data_time(stepper: Any, seconds: float) -> None:
         get_event_storage().put_scalar("rank_data_time", seconds)
 
 
-def default_setup(cfg: Any, args: Any, config_texts: dict[str, str]) -> dict[str, bytes]:
-    """Call detectron2's, but return the config's files, which might overwrite an earlier run's."""
+def default_setup(cfg: Any, args: Any, config_texts: dict[str, str]) -> None:
+    """Call detectron2's, but save no config.yaml, which might overwrite an earlier run's."""
     from detectron2.engine import defaults
 
     def is_true(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith("Full config saved")
 
-    logger, files = logging.getLogger("detectron2"), {}
-    aside = SimpleNamespace(save=lambda cfg, _: files.update(config_files(cfg)))
+    logger, not_saving = logging.getLogger("detectron2"), SimpleNamespace(save=lambda *_: None)
     with (
-        patched(defaults, LazyConfig=aside, PathManager=_KeptTexts(config_texts)),
+        patched(defaults, LazyConfig=not_saving, PathManager=_KeptTexts(config_texts)),
         patched(logger, filters=[*logger.filters, is_true]),
     ):
         defaults.default_setup(cfg, args)
-    return files
 
 
 def config_files(cfg: Any) -> dict[str, bytes]:
@@ -213,11 +212,18 @@ class _KeptTexts:
         if self._key(path) not in self._texts:
             with self._real.open(path) as file:
                 self._texts[self._key(path)] = file.read()
-        return io.StringIO(self._texts[self._key(path)])
+        show_in_tracebacks(path, text := self._texts[self._key(path)])
+        return io.StringIO(text)
 
     @staticmethod
     def _key(path: str) -> str:
         return path if "://" in path else os.path.abspath(path)
+
+
+def is_defined_in_a_config(value: Any) -> bool:
+    from detectron2.config import lazy
+
+    return str(getattr(value, "__module__", "")).startswith(lazy._CFG_PACKAGE_NAME)
 
 
 @contextlib.contextmanager
@@ -350,6 +356,19 @@ def train_keys_of_default_setup() -> set[str]:
 
     newer = {"float32_precision"} if hasattr(defaults, "_set_float32_precision") else set()
     return {"output_dir", "seed", "cudnn_benchmark"} | newer
+
+
+def load_anew(checkpointer: Any, path: str, **options: Any) -> dict[str, Any]:
+    """`checkpointer.load`, which on the main branch would refuse after a load that has raised."""
+    checkpointer._parsed_url_during_load = None
+    return checkpointer.load(path, **options)
+
+
+def unpickling_with(load: Callable) -> AbstractContextManager:
+    """Have detectron2's checkpointer read a .pkl file with `load`."""
+    from detectron2.checkpoint import detection_checkpoint
+
+    return patched(detection_checkpoint, pickle=SimpleNamespace(load=load))
 
 
 def keys_that_do_not_fit(model: Any, weights: str) -> tuple[list[str], list[str], list[str]]:

@@ -30,6 +30,10 @@ class SplitError(DataError):
     """A stream would give the same items to several ranks or workers, or would lose some."""
 
 
+class DataEnded(DataError, StopIteration):
+    """The train loader has no more batches."""
+
+
 class LaunchError(D2DistError, RuntimeError):
     """The ranks could not start together, or one of them failed."""
 

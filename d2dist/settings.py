@@ -23,8 +23,9 @@ SPEEDUPS = ("fold_norms", "sparse_rpn", "channels_last", "merge_levels", "mask_t
 Node = TypeVar("Node")
 
 
-def _key(default: Any, check: Callable, **limits: Any) -> Any:
-    return field(default=default, metadata={"check": partial(check, **limits)})
+def _key(default: Any, check: Callable, *, takes_null: bool = False, **limits: Any) -> Any:
+    metadata = {"check": partial(check, **limits), "takes_null": takes_null or default is None}
+    return field(default=default, metadata=metadata)
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -54,6 +55,13 @@ def _seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ConfigError(f"{name} must be a number of seconds above 0, but it is {value!r}.")
     return value
+
+
+def _patterns(name: str, value: Any) -> tuple[str, ...]:
+    is_a_list = isinstance(value, Sequence) and not isinstance(value, str)
+    if not (is_a_list and all(isinstance(pattern, str) for pattern in value)):
+        raise ConfigError(f"{name} must be a list such as [model.token], but it is {value!r}.")
+    return tuple(value)
 
 
 def _key_or_function(name: str, value: Any) -> Any:
@@ -119,11 +127,13 @@ class PreemptionSettings:
     requeue: bool = _key(True, _flag)
     margin_s: float | None = _key(None, _seconds)
     max_stalled_attempts: int = _key(3, require_int, low=1)
+    save_every_s: float | None = _key(600, _seconds, takes_null=True)
 
 
 @dataclass(frozen=True)
 class ResumeSettings:
     allow_changes: bool = _key(False, _flag)
+    ignore: Sequence[str] = _key((), _patterns)
     apply_new_lr: bool = _key(True, _flag)
     fixed_buckets: bool | None = _key(None, _flag)
     optimize_jit: bool | None = _key(None, _flag)
@@ -160,7 +170,7 @@ def _read(defaults: Node, given: Any, path: str) -> Node:
         example, _ = next(all_keys(defaults, path))
         raise ConfigError(f"{path} holds keys such as {example}, but it is set to {given!r}.")
     fields = {each.name: each for each in dataclasses.fields(defaults)}  # type: ignore[arg-type]
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in given.items():
         name = f"{path}.{key}"
         if key not in fields:
@@ -168,7 +178,9 @@ def _read(defaults: Node, given: Any, path: str) -> Node:
         default = fields[key].default
         if dataclasses.is_dataclass(default):
             values[key] = _read(default, value, name)
-        elif default is not None or value is not None:
+        elif value is None and fields[key].metadata["takes_null"]:
+            values[key] = None
+        else:
             values[key] = fields[key].metadata["check"](name, value)
     return dataclasses.replace(defaults, **values)  # type: ignore[type-var]
 

@@ -1,6 +1,5 @@
 """d2dist's part of a checkpoint. The rest is detectron2's. docs/formats.md has both."""
 
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
@@ -8,12 +7,11 @@ from typing import Any, TypedDict
 import torch
 
 from d2dist.checkpoint.plain_types import Types, from_plain, plain
-from d2dist.compat import globals_that_load_refuses
+from d2dist.checkpoint.progress import Phase, Progress
+from d2dist.config.changes import Values, from_before_0_4
 from d2dist.errors import CheckpointError
 
-logger = logging.getLogger(__name__)
-
-VERSION = 3
+VERSION = 4
 _KEY = "d2dist"
 
 
@@ -23,15 +21,6 @@ class SavedRank(TypedDict):
     numbers: dict[str, Any]  # the modules' plain attributes that training has changed
     hooks: dict[str, Any]  # what the trainer's own state lacks. Version 1 has none
     hook_types: Types
-
-
-class Recipe(TypedDict):
-    """What rebuilds the config."""
-
-    config_file: str
-    files: dict[str, str]  # the texts of that file and of those that it loads, by path
-    overrides: list[str]
-    directory: str  # the working directory
 
 
 @dataclass(frozen=True)
@@ -44,21 +33,20 @@ class RunState:
     # Each rank's state, in rank order. If the main rank saved alone, only its own.
     ranks: list[SavedRank]
     schedulers: list[dict[str, Any]]  # the states that detectron2's `LRScheduler` hook leaves out
-    evaluated_at: int  # the last iteration after which an evaluation ran to its end
-    # The resolved config's values by key, if the checkpointer was given them.
-    config: dict[str, Any] | None = None
+    progress: Progress
+    command: str | None = None  # the id, in the run's record, of the one that trained the weights
+    config: Values | None = None  # with digests in the place of its texts
     annotations: str | None = None  # a digest of a planned dataset's labels
-    # The scores of each evaluation so far, by iteration.
-    scores: dict[int, dict[str, float]] = field(default_factory=dict)
     # The settings of the optimizer and of torch's schedulers, as they were built.
     optimizer_settings: list[dict[str, Any]] | None = None
-    recipe: Recipe | None = None
     classes: dict[str, list] | None = None  # the training set's, in the model's order
     # The types of the checkpoint's other entries, such as the trainer's, by key.
     types: dict[str, Types] = field(default_factory=dict)
 
     def as_entry(self) -> dict[str, Any]:
-        return {_KEY: {"version": VERSION, **plain(vars(self))}}
+        phase = self.progress.phase
+        progress = vars(self.progress) | {"phase": phase and phase.value}
+        return {_KEY: {"version": VERSION, **plain(vars(self) | {"progress": progress})}}
 
     @classmethod
     def take_from(cls, checkpoint: dict[str, Any], path: Path) -> "RunState | None":
@@ -71,11 +59,33 @@ class RunState:
                 f"{path} has format version {version}, and this d2dist reads up to version "
                 f"{VERSION}. Upgrade d2dist, or start from its weights with train.init_checkpoint."
             )
-        if version == 1 and fields["loader"]:  # its steps were neither split nor oriented
-            split = {"size": None, "ranks": max(1, len(fields["ranks"])), "sliced": True}
-            fields["loader"] = {**fields["loader"], "oriented": 0, "split": split}
-        fields["ranks"] = [{"hooks": {}, "hook_types": None, **each} for each in fields["ranks"]]
+        if version < 4:
+            _upgrade(fields, version)
+        phase = fields["progress"]["phase"]
+        fields["progress"] = Progress(**fields["progress"] | {"phase": phase and Phase(phase)})
         return cls(**fields)
+
+
+def _upgrade(fields: dict[str, Any], version: int) -> None:
+    if version == 1 and fields["loader"]:  # its steps were neither split nor oriented
+        split = {"size": None, "ranks": max(1, len(fields["ranks"])), "sliced": True}
+        fields["loader"] = {**fields["loader"], "oriented": 0, "split": split}
+    fields.pop("recipe", None)  # version 3 held the config's text
+    fields["config"] = from_before_0_4(fields.get("config"))
+    progress = {"evaluated_at": fields.pop("evaluated_at"), "scores": fields.pop("scores", {})}
+    fields["progress"] = progress | {"phase": None}
+    fields["ranks"] = [{"hooks": {}, "hook_types": None, **rank} for rank in fields["ranks"]]
+    for rank in reversed(fields["ranks"]):  # in version 3, the phase was each EvalHook's state
+        for key, state in reversed(list(rank["hooks"].items())):
+            if isinstance(state, dict) and "step_is_unfinished" in state:
+                phase = Phase.BEFORE_EVALUATION if state["step_is_unfinished"] else Phase.DONE
+                fields["progress"] |= {"phase": phase, "scalars": state["pending_scalars"]}
+                del rank["hooks"][key]
+
+
+def recipe_in(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+    """Version 3's `files`, `overrides` and `directory` of the command that wrote it."""
+    return checkpoint.get(_KEY, {}).get("recipe")
 
 
 def restore_types(checkpoint: dict[str, Any], owners: list) -> None:
@@ -83,12 +93,3 @@ def restore_types(checkpoint: dict[str, Any], owners: list) -> None:
     for key, types in checkpoint.get(_KEY, {}).get("types", {}).items():
         if key in checkpoint:
             checkpoint[key] = from_plain(checkpoint[key], types, owners)
-
-
-def warn_if_unloadable(path: Path) -> None:
-    """Warn now if torch.load will refuse `path`, which would otherwise show only on resume."""
-    if refused := globals_that_load_refuses(path):
-        logger.warning(
-            f"{path} holds {', '.join(refused)}, which torch.load will refuse on resume. Have "
-            f"state_dict return only numbers, strings, tensors, arrays and containers of them."
-        )

@@ -13,7 +13,9 @@ from detectron2.engine import HookBase, hooks
 from detectron2.utils import comm
 
 from d2dist import d2compat, rng
+from d2dist.checkpoint.plain_types import plain, unloadable_in
 from d2dist.checkpoint.snapshot import plain_tensors
+from d2dist.errors import ConfigError
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.unplanned import read_past
 
@@ -26,12 +28,22 @@ def large_tensors(trainer: Any) -> dict[str, list[torch.Tensor]]:
     return {key: own for key, own in found.items() if sum(t.nbytes for t in own) > _LARGE_BYTES}
 
 
+def require_loadable(trainer: Any) -> None:
+    """Refuse a hook whose state would make this run's checkpoints useless for a resume."""
+    for _, hook in _by_key(trainer):
+        name, state = type(hook).__qualname__, plain(hook.state_dict())
+        if problem := unloadable_in(state):
+            raise ConfigError(f"The state of the hook {name} holds {problem}")
+        if state and not hasattr(hook, "load_state_dict"):
+            raise ConfigError(f"The hook {name} has a state_dict. Give it a load_state_dict too.")
+
+
 def capture(trainer: Any, as_on_main: Container[str] = ()) -> dict[str, Any]:
     """This rank's hooks' state by key, without those that `as_on_main` names."""
     states: dict[str, Any] = {}
     for key, hook in _by_key(trainer):
-        if names := _saved_attributes(hook):
-            states[key] = {name: getattr(hook, name) for name in names}
+        if _is_stocks_best(hook):
+            states[key] = {"best_metric": hook.best_metric, "best_iter": hook.best_iter}
         elif batches := batches_of(hook, trainer):
             states[key] = batches.state_dict()
         elif isinstance(hook, hooks.LRScheduler):
@@ -47,7 +59,7 @@ def restore(trainer: Any, states: dict[str, Any]) -> None:
     for key, hook in _by_key(trainer):
         if key not in states:
             continue
-        if _saved_attributes(hook):
+        if _is_stocks_best(hook):
             vars(hook).update(states[key])
         else:
             (batches_of(hook, trainer) or hook).load_state_dict(states[key])
@@ -61,10 +73,8 @@ def batches_of(hook: HookBase, trainer: Any) -> "_Batches | None":
     return batches if isinstance(batches, _Batches) else None
 
 
-def _saved_attributes(hook: HookBase) -> tuple[str, ...]:
-    if isinstance(hook, hooks.BestCheckpointer) and not hasattr(hook, "load_state_dict"):
-        return "best_metric", "best_iter"
-    return getattr(hook, "attributes_in_checkpoint", ())
+def _is_stocks_best(hook: HookBase) -> bool:
+    return isinstance(hook, hooks.BestCheckpointer) and not hasattr(hook, "load_state_dict")
 
 
 def _by_key(trainer: Any) -> Iterator[tuple[str, Any]]:

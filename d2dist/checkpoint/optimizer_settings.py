@@ -24,6 +24,7 @@ Settings = list[dict[str, Any]]  # of each parameter group, and then of each of 
 # The last two decide where the loaded state lies.
 _NOT_SETTINGS = "params", "param_names", "initial_lr", "_last_lr", "fused", "capturable"
 _DECIDE_THE_STATE = "class", "amsgrad", "centered"
+_KEYS = "optimizer.", "lr_multiplier.", "SOLVER.BASE_LR", "SOLVER.MOMENTUM", "SOLVER.WEIGHT_DECAY"
 
 
 class NewSetting(NamedTuple):
@@ -78,6 +79,10 @@ def apply(changes: list[NewSetting], schedules: Schedules) -> None:
         each.apply()
     if any("params" not in each.holder and each.name != "base_lrs" for each in changes):
         schedules.replay()
+
+
+def is_a_setting(change: Change) -> bool:
+    return change.key.startswith(_KEYS)
 
 
 def settings_of(trainer: Any) -> Settings:

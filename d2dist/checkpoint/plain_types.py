@@ -8,6 +8,7 @@ import builtins
 import dataclasses
 import enum
 import inspect
+import io
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 from omegaconf import DictConfig, ListConfig
+
+from d2dist.compat import load_checkpoint
 
 # None for a value that is plain throughout. Otherwise the type's name, what it needs beside the
 # plain value, and the types of the items: by index, or as (the key's, the value's) by plain key.
@@ -60,6 +63,24 @@ def to_plain(value: Any) -> tuple[Any, Types]:
         if isinstance(value, kind):
             return _from_sequence(value, kind.__name__, None)
     return value, None
+
+
+def unloadable_in(state: Any) -> str | None:
+    """What torch could not save or load again of a plain `state`, and the fix. None if nothing."""
+    if isinstance(state, dict | list | tuple):
+        items = [*state, *state.values()] if isinstance(state, dict) else state
+        return next(filter(None, map(unloadable_in, items)), None)
+    if state is None or type(state) in (bool, int, float, str, torch.Tensor, torch.nn.Parameter):
+        return None
+    try:
+        torch.save(state, file := io.BytesIO())
+        load_checkpoint(io.BytesIO(file.getvalue()))
+    except Exception:
+        return (
+            f"a {'.'.join(_name_of(type(state)))}, which torch cannot load on a resume. Have "
+            f"state_dict return only numbers, strings, tensors, arrays, dataclasses and containers."
+        )
+    return None
 
 
 def _from_mapping(mapping: Mapping, name: str, detail: Any) -> tuple[dict, Types]:

@@ -11,8 +11,7 @@ import struct
 import time
 import zipfile
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +20,12 @@ from detectron2.utils import comm
 
 from d2dist.checkpoint.format import RunState
 from d2dist.compat import load_checkpoint
-from d2dist.config.changes import Values
-from d2dist.distributed.shared_errors import on_all_ranks, on_main_rank
+from d2dist.distributed.shared_errors import on_all_ranks
 from d2dist.errors import CheckpointError
 from d2dist.output_dir.filesystem import appears, os_error_behind, retrying
+from d2dist.output_dir.record import Record
 from d2dist.output_dir.run_folder import RunFolder
+from d2dist.start.plan import ResumePoint
 
 logger = logging.getLogger(__name__)
 
@@ -43,52 +43,10 @@ class _Corrupt(Exception):
     """A file does not hold the bytes that were written to it."""
 
 
-@dataclass(frozen=True)
-class ResumePoint:
-    path: Path
-    size: int
-    train_seed: int | None
-    steps_done: int = 0
-    config: Values | None = None
-
-
-def find_resume_point(
-    folder: RunFolder, resume: bool, check: Callable[[ResumePoint], None] = lambda _: None
-) -> ResumePoint | None:
-    """Claim the folder, and agree on the checkpoint to continue from. Every rank must call this.
-
-    `check` may refuse that checkpoint, on the main rank, while the folder is still untouched.
-    """
-
-    def find() -> ResumePoint | None:
-        folder.claim()
-        if point := _newest_complete(folder, resume):
-            check(point)
-        elif folder.is_used():
-            logger.warning(
-                f"This run starts at iteration 0, but {folder.path} holds an earlier run's files. "
-                f"They will move to previous-N/ there when training begins."
-                + (" To continue that run, end this one now and add --resume." * (not resume))
-            )
-        return point
-
-    return _visible_to_all(on_main_rank(find))
-
-
-def newest_checkpoint(output_dir: str) -> ResumePoint | None:
-    """The newest complete checkpoint, without claiming the folder: a live run may be using it."""
-    return _visible_to_all(on_main_rank(lambda: _newest_complete(RunFolder(output_dir), True)))
-
-
-def _visible_to_all(point: ResumePoint | None) -> ResumePoint | None:
-    if point is not None:
-        on_all_ranks(lambda: retrying(point.path, lambda: _require_visible(point)))
-    return point
-
-
-def _newest_complete(folder: RunFolder, resume: bool) -> ResumePoint | None:
+def newest_complete(folder: RunFolder, *, only_its_own: bool = False) -> ResumePoint | None:
+    """The first of the folder's candidates that is not corrupt. None if there is no candidate."""
     problems = []
-    for name in folder.candidates(resume):
+    for name in folder.candidates(only_its_own=only_its_own):
         path = folder.path / name
         try:
             point = retrying(path, lambda: _point_at(path))  # noqa: B023
@@ -120,9 +78,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 def _point_at(path: Path) -> ResumePoint:
     contents = _read(path)
-    state = RunState.take_from(contents, path)
-    seed, config = (state.train_seed, state.config) if state else (None, None)
-    return ResumePoint(path, path.stat().st_size, seed, contents.get("iteration", -1) + 1, config)
+    point = ResumePoint(path, contents.get("iteration", -1) + 1, size=path.stat().st_size)
+    if (state := RunState.take_from(contents, path)) is None:
+        return point
+    command = Record.read(path.parent).command(state.command)  # it has the config's texts too
+    config = command.config if command else state.config
+    return replace(point, train_seed=state.train_seed, command=state.command, config=config)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -163,10 +124,15 @@ def _verify(path: Path) -> bool:
     return True
 
 
-def _require_visible(point: ResumePoint) -> None:
-    path = point.path
-    if not appears(lambda: os.access(path, os.R_OK) and path.stat().st_size == point.size):
-        raise CheckpointError(
-            f"Rank {comm.get_rank()} on {socket.gethostname()} cannot see {point.path} as the "
-            f"main rank does. Put train.output_dir on a filesystem that all nodes share."
-        )
+def require_visible(point: ResumePoint | None) -> None:
+    """Raise on all ranks if one does not see the main rank's file. Every rank must call this."""
+
+    def check(path: Path, size: int) -> None:
+        if not appears(lambda: os.access(path, os.R_OK) and path.stat().st_size == size):
+            raise CheckpointError(
+                f"Rank {comm.get_rank()} on {socket.gethostname()} cannot see {path} as the "
+                f"main rank does. Put train.output_dir on a filesystem that all nodes share."
+            )
+
+    if point is not None:
+        on_all_ranks(lambda: retrying(point.path, lambda: check(point.path, point.size)))

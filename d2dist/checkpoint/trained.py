@@ -1,17 +1,20 @@
 """A checkpoint as `eval`, `predict` and `export` use it: what it says of its own training."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from d2dist.checkpoint.format import Recipe, RunState
+from d2dist.checkpoint.format import RunState, recipe_in
 from d2dist.checkpoint.resume_point import read_checkpoint
+from d2dist.checkpoint.untrusted import reading_safely
 from d2dist.config.changes import Values
 from d2dist.errors import CheckpointError, ConfigError
+from d2dist.output_dir import last_checkpoint
 from d2dist.output_dir.filesystem import write_atomically
+from d2dist.output_dir.record import Command, Record
 from d2dist.output_dir.run_folder import RunFolder
 
 _OF_OTHER_FRAMEWORKS = ".pkl", ".pyth"  # stock's checkpointer goes by these suffixes
@@ -24,7 +27,7 @@ class Trained:
     path: str
     iteration: int | None = None
     config: Values | None = None
-    recipe: Recipe | None = None
+    command: Command | None = None  # the one that trained it, if it lies in its run's folder
     classes: Any = None
     has_average: bool = False
 
@@ -37,14 +40,36 @@ class Trained:
 
     @classmethod
     def read(cls, path: str) -> "Trained":
-        if "://" in path or Path(path).suffix in _OF_OTHER_FRAMEWORKS or not Path(path).is_file():
+        file = Path(path)
+        if "://" in path or file.suffix in _OF_OTHER_FRAMEWORKS or not file.is_file():
             return cls(path)
-        contents = read_checkpoint(Path(path))
-        iteration, state = contents.get("iteration"), RunState.take_from(contents, Path(path))
-        if state is None:
+        record = Record.read(file.resolve().parent)
+        with reading_safely(path):
+            contents = read_checkpoint(file)
+        recipe, iteration = recipe_in(contents), contents.get("iteration")
+        if (state := RunState.take_from(contents, file)) is None:
             return cls(path, iteration)
-        facts = state.config, state.recipe, state.classes
-        return cls(path, iteration, *facts, has_average="ema_state" in contents)
+        config, command = state.config, record.command(state.command)
+        if command:
+            config = command.config
+        elif state.command is None and file.resolve().name in record.files:
+            command = _command_before_0_4(record, recipe)
+        return cls(path, iteration, config, command, state.classes, "ema_state" in contents)
+
+
+def _command_before_0_4(record: Record, recipe: dict[str, Any] | None) -> Command:
+    """Release 0.3 had the overrides in the checkpoint alone. They count if the code is the same."""
+    command = next((c for c in record.commands[::-1] if c.overrides is None), record.latest)
+    texts = {entry["path"]: entry["text"] for entry in command.sources.values() if "text" in entry}
+    if not recipe or command.overrides is not None:
+        return command
+    typed = [word for word in recipe["overrides"] if recipe["files"] == texts or is_a_value(word)]
+    return replace(command, overrides=typed, directory=recipe["directory"])
+
+
+def is_a_value(override: str) -> bool:
+    """Whether it names nothing to call or to look up."""
+    return "_target_" not in override and "$" not in override
 
 
 def checkpoint_at(given: str) -> Path:
@@ -55,7 +80,11 @@ def checkpoint_at(given: str) -> Path:
     if not path.is_dir():
         raise ConfigError(f"{given} does not exist. Give a checkpoint, or a run's folder.")
     # A final one is the newest too, unless the run has been extended since.
-    for name in ["model_best.pth", *RunFolder(path).newest_first(), "model_final.pth"]:
+    folder = RunFolder(path)
+    newest = (
+        folder.candidates() if folder.record().checkpoints or last_checkpoint.read(path) else []
+    )
+    for name in ["model_best.pth", *newest, "model_final.pth"]:
         if (path / name).is_file():
             return path / name
     raise ConfigError(f"{given} holds no checkpoint. Give a run's train.output_dir, or a file.")
@@ -69,7 +98,8 @@ def export(source: Path, destination: Path) -> bool:
         raise ConfigError(
             f"{destination} is a folder or a run's checkpoint. Give another --output."
         )
-    contents = read_checkpoint(source)
+    with reading_safely(str(source)):
+        contents = read_checkpoint(source)
     weights = contents.get("model", contents)
     # As in detrex, the average has a tied weight under its first name only.
     average = contents.get("ema_state", {}) if "d2dist" in contents else {}
@@ -83,7 +113,7 @@ def export(source: Path, destination: Path) -> bool:
 
 
 def _holds_a_run(path: Path) -> bool:
-    with contextlib.suppress(CheckpointError):
+    with contextlib.suppress(CheckpointError), reading_safely(str(path)):
         return "trainer" in read_checkpoint(path)
     return False
 

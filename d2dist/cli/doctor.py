@@ -30,8 +30,9 @@ def main(argv: Sequence[str]) -> None:
     parser = arguments.parser_for("doctor", __doc__, *_EXAMPLES)
     arguments.add_config(parser)
     parser.add_argument("--network-only", action="store_true", help="do not try the config")
-    for flag in ("--resume", "--eval-only"):  # so that a training's command line can be pasted
-        parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--resume", action="store_true", help="check that the run can go on")
+    # So that any command line of `train` can be pasted.
+    parser.add_argument("--eval-only", action="store_true", help=argparse.SUPPRESS)
     arguments.add_launch_flags(parser)
     args = parser.parse_intermixed_args(argv)
     if args.config_file:
@@ -51,8 +52,10 @@ def main(argv: Sequence[str]) -> None:
 
 def _run_rank(args: argparse.Namespace, seen: Preview) -> None:
     cluster = check_cluster(Path(seen.output_dir or "output"))
-    tries_config = args.config_file and not args.network_only
-    findings, problems = check_config(args.config_file, args.opts) if tries_config else ([], [])
+    findings: list[str] = []
+    problems: list[str] = []
+    if args.config_file and not args.network_only:
+        findings, problems = check_config(args.config_file, args.opts, args.resume)
     problems, devices = cluster.problems + problems, cluster.devices
     if get_rank() == 0:
         print("versions:", ", ".join(f"{name} {value}" for name, value in cluster.versions.items()))

@@ -10,6 +10,7 @@ from tabulate import tabulate
 
 from d2dist.cli.run_report import progress
 from d2dist.cluster.stragglers import describe_data_wait, describe_slow_ranks
+from d2dist.config.changes import shown
 from d2dist.errors import first_few, printable
 from d2dist.reports.status import headline_scores
 
@@ -21,10 +22,10 @@ _MOST_KEYS, _MOST_MEANS, _LONGEST_VALUE = 6, 2, 40
 def report(sweep: dict[str, Any]) -> str:
     runs, groups = sweep["runs"], sweep["groups"]
     keys = _keys_to_show(sweep)
-    shown, metric = keys[:_MOST_KEYS], main_metric(runs)
-    parts = [_table_of_runs(runs, shown, metric)]
+    columns, metric = keys[:_MOST_KEYS], main_metric(runs)
+    parts = [_table_of_runs(runs, columns, metric)]
     if any(each["folders"][1:] for each in groups):
-        of_groups = [key for key in shown if any(key in each["config"] for each in groups)]
+        of_groups = [key for key in columns if any(key in each["config"] for each in groups)]
         parts.append(_table_of_groups(groups, of_groups, metric))
     notes = [each["error"] for each in runs if "error" in each] + sweep["notes"]
     if more := keys[_MOST_KEYS:]:
@@ -112,8 +113,8 @@ def _table(columns: list[str], rows: list[list[Any]]) -> str:
 
 def _cell(config: dict[str, Any], key: str) -> str:
     if isinstance(value := config.get(key, "-"), dict):
-        digest = f" #{value['digest']}" if value.get("digest") else ""
-        value = f"{value['object']}{digest}" if "object" in value else f"a list of {value['items']}"
+        digest = value.get("digest") or value.get("source")
+        value = shown(key, value) + (f" #{digest[:8]}" if digest else "")
     text, half = value if isinstance(value, str) else json.dumps(value), _LONGEST_VALUE // 2
     return text if len(text) <= _LONGEST_VALUE else f"{text[: half - 3]}...{text[-half:]}"
 

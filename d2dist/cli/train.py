@@ -9,7 +9,7 @@ from d2dist.config.loading import find_config
 from d2dist.config.preview import Preview, peek
 from d2dist.distributed.identity import get_rank
 from d2dist.run.evaluate import evaluate_only
-from d2dist.run.requeued_command import identify
+from d2dist.run.requeued_code import code_to_run
 from d2dist.run.train import train
 
 _EXAMPLES = (
@@ -31,8 +31,8 @@ def main(argv: Sequence[str]) -> None:
         args.config_file = find_config(args.config_file)
         launching.launch_by_config(_print_scores, args, peek(args.config_file, args.opts))
     else:
-        command, seen = identify(args)
-        launching.launch_by_config(partial(train, command=command), args, seen)
+        code, seen = code_to_run(args)
+        launching.launch_by_config(partial(train, code=code), args, seen)
 
 
 def _print_scores(args: argparse.Namespace, launched_with: Preview) -> None:

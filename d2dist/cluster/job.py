@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import signal
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from d2dist.cluster import scontrol
@@ -13,6 +14,32 @@ from d2dist.errors import LaunchError
 # SIGNALING shows for a moment after the CONT that SLURM sends before each warning.
 _LIVE = ("RUNNING", "SIGNALING", "CONFIGURING", "RESIZING", "STOPPED", "SUSPENDED")
 _DIED_OF_A_STOP_SIGNAL = [f"0:{n:d}" for n in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)]
+
+
+@dataclass(frozen=True)
+class JobAttempt:
+    """What tells an attempt of a job from one of another job that has, or had, the same id.
+
+    A requeue keeps the id and the submitter, raises the restart count, and resets both times.
+    What is not known is None.
+    """
+
+    name: str  # CLUSTER/JOB_ID
+    restart: int
+    submitter: str | None = None  # the user, and the node and the session that ran sbatch
+    submitted: float | None = None
+    started: float | None = None
+
+    def is_among(self, now: "JobAttempt", others: Iterable["JobAttempt"] = ()) -> bool:
+        """Whether this can be an attempt of the job that has come to `now`, through `others`."""
+        return self.restart <= now.restart and all(map(self._agrees_with, [now, *others]))
+
+    def _agrees_with(self, other: "JobAttempt") -> bool:
+        if len({self.submitter, other.submitter} - {None}) > 1:
+            return False
+        times = (self.submitted, other.submitted), (self.started, other.started)
+        gaps, restarts = [a - b for a, b in times if a and b], self.restart - other.restart
+        return all(gap * restarts >= 0 if restarts else gap == 0 for gap in gaps)
 
 
 @dataclass(frozen=True)
@@ -35,6 +62,11 @@ class Status:
     @property
     def restarts(self) -> int | None:
         return optional_int(self.fields, "Restarts")
+
+    def as_attempt(self, name: str) -> JobAttempt:
+        who = [self.fields.get(field) for field in ("UserId", "AllocNode:Sid")]
+        submitter = " ".join(map(str, who)) if all(who) else None
+        return JobAttempt(name, self.restarts or 0, submitter, self.time("SubmitTime"))
 
     @property
     def listed_id(self) -> str | None:
@@ -91,7 +123,7 @@ class Job:
     # What scontrol calls the job. The array element that has the array's own id is named
     # `ARRAY_TASK`, since the bare id would mean the whole array.
     id: str
-    name: str  # the same for all attempts of this job, and for no other job
+    name: str  # CLUSTER/JOB_ID, which a rebuilt or a second cluster may give to another job
     former_name: str  # the name that release 0.1.0 stored for an array's element
     restarts_in_env: int
     # start_time and end_time: None before SLURM 23.02, which added them to the environment.
@@ -117,8 +149,18 @@ class Job:
 
     @property
     def restarts(self) -> int:
-        """How often the job was requeued before this attempt. The first call may ask SLURM."""
-        return _restarts(self)
+        """How often the job was requeued before this attempt. The first call may ask SLURM.
+
+        Until a job's first restart, SLURM_RESTART_COUNT may be inherited.
+        """
+        known = _first_status(self).restarts if self.restarts_in_env else None
+        return 0 if known is not None and known < self.restarts_in_env else self.restarts_in_env
+
+    @property
+    def attempt(self) -> JobAttempt:
+        if (status := _first_status(self)).restarts != self.restarts:  # silent, or requeued since
+            return JobAttempt(self.name, self.restarts, started=self.start_time)
+        return replace(status.as_attempt(self.name), started=self.start_time)
 
     def is_named(self, name: str | None) -> bool:
         return name in (self.name, self.former_name)
@@ -127,9 +169,8 @@ class Job:
         """The id that `squeue` shows. SLURM is asked, since an array's variables are inherited."""
         if self.former_name == self.name:
             return self.id
-        with contextlib.suppress(LaunchError):
-            return self.status(tries=1).listed_id or self.id
-        return self.former_name.rpartition("/")[2]
+        status = _first_status(self)
+        return (status.listed_id or self.id) if status.fields else self.former_name.split("/")[-1]
 
     def status(self, tries: int = 3) -> Status:
         return Status(scontrol.show("job", self.id, tries))
@@ -142,11 +183,8 @@ class Job:
 
 
 @functools.cache
-def _restarts(job: Job) -> int:
-    """The true restart count. Until a job's first restart, SLURM_RESTART_COUNT may be inherited."""
-    if job.restarts_in_env:
-        with contextlib.suppress(LaunchError):
-            known = job.status().restarts
-            if known is not None and known < job.restarts_in_env:
-                return 0
-    return job.restarts_in_env
+def _first_status(job: Job) -> Status:
+    """Empty if SLURM cannot be asked."""
+    with contextlib.suppress(LaunchError):
+        return job.status()
+    return Status({})

@@ -29,7 +29,7 @@ def _fields(line: str) -> dict[str, str]:
     # Free text may look like fields. So JobName is cut out. Other free text follows the real
     # fields, so the first value of each key is kept.
     line = re.sub(r"JobName=.*? UserId=", "UserId=", line)
-    return dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", line)))
+    return dict(reversed(re.findall(r"(?:^|\s)([\w:]+)=(\S*)", line)))
 
 
 def run(*arguments: str, tries: int = 1, timeout_s: float = 20) -> str:

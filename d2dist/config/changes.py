@@ -1,53 +1,31 @@
-"""What differs between two configs' values, and whether that affects the training."""
+"""What differs between two configs' values. docs/formats.md lists the forms of a value."""
 
-import functools
-import hashlib
-import json
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
-from d2dist.errors import CheckpointError, first_few
+from d2dist.config.roles import IGNORE, INITIAL_WEIGHTS, Role, role_of
+from d2dist.config.secrets import concealed, displayable, is_concealed, text_of
+from d2dist.errors import first_few
 
 Values = dict[str, Any]
 UNSET = {"object": "unset"}
+A_FILE, IN_THE_OUTPUT_DIR = "file ", "${output_dir}"  # how a value's "contents" may start
 
-_OF_THE_TESTS = (
-    "dataloader.test.* dataloader.evaluator.* dataloader.val_loss.* test.* *.test *.test_* *_test"
-)
-# Whether a key affects the training, by the first row that has a pattern for it in lower case. A
-# key that none matches does.
-_AFFECTS_TRAINING = [
-    (False, "*workers *.prefetch_factor *.pin_memory *.device *cudnn_benchmark"),
-    (False, "*.eval_period *.log_period *vis_period *.checkpoint_period"),
-    (False, "*.load_once_per_node *.max_bad_samples *_eval_only"),
-    (True, "dataloader.train.* train.ddp.fp16_compression"),
-    (False, "dataloader.* test.* *.test *.test.* *.test_* *_test"),
-    (False, "train.checkpointer* train.best_checkpoint* train.wandb* train.writers* train.ddp.*"),
-    (False, "d2dist.launch.* d2dist.preemption.* d2dist.resume.* d2dist.eval.* d2dist.split_guard"),
+# Before 0.4.0, values had no "contents", and were taken after d2dist had put its loader in.
+_BEFORE_0_4 = "d2dist.before_0_4"
+_SET_BY_D2DIST = [
+    f"dataloader.train.{name}"
+    for name in (
+        "seed",
+        "group_by",
+        "length",
+        "window_steps",
+        "split_guard",
+        "dataset.read_headers",
+    )
 ]
-_INITIAL_WEIGHTS = "train.init_checkpoint", "MODEL.WEIGHTS"
-_KEYS_OF_CREDENTIALS = (
-    "token *hf_token *auth_token *access_token *api_token *api_key *secret* *password"
-)
-_NAMES_OF_CREDENTIALS = re.compile(
-    r"\b(token|secret|password|passwd|credentials|api ?key|access key)\b"
-)
-_NAMES_OF_LONG_CREDENTIALS = re.compile(r"\b(key|pass|pat|auth|cookie)\b")  # or of "giou"
-_LONG = 16
-_PASSWORD_IN_A_URL = re.compile(r"://[^/@]+@")
-# The variables in which one attempt differs from the next.
-_OF_AN_ATTEMPT = re.compile(
-    r"HOSTNAME|SLURM\w*_(NODENAME|NODELIST|RESTART_COUNT|JOB_?ID|STEP_?ID|TIME)"
-)
-_LAST_WORDS_OF_PATHS = "dir", "folder", "root", "path", "file"
-_OF_THE_OPTIMIZER = (
-    *("optimizer.", "lr_multiplier."),
-    *("SOLVER.BASE_LR", "SOLVER.MOMENTUM", "SOLVER.WEIGHT_DECAY"),
-)
+_D2DISTS_LOADER = "<d2dist.build_train_loader>", "<d2dist.get_shared_dataset_dicts>"
 
 
 @dataclass(frozen=True)
@@ -55,156 +33,114 @@ class Change:
     key: str
     old: Any
     new: Any
+    role: Role = Role.TRAINING
 
     @property
-    def affects_training(self) -> bool:
-        """False for paths, tokens, workers, periods and the keys that only an evaluation reads."""
-        if from_environment := [each for each in (self.old, self.new) if _is_hidden(each)]:
-            return any(each["digest"] for each in from_environment)
-        if self.key in _INITIAL_WEIGHTS:  # they may have moved, or be left out on a resume
-            is_given = isinstance(self.new, str) and self.new != ""
-            return is_given and _name(self.old) != _name(self.new)
-        if self.is_a_path_or_a_token:
-            return False
-        for affects, patterns in _AFFECTS_TRAINING:
-            if any(fnmatchcase(self.key.lower(), pattern) for pattern in patterns.split()):
-                return affects
-        return True
-
-    @property
-    def affects_scores(self) -> bool:
-        key = self.key.lower()
-        is_of_a_test = any(fnmatchcase(key, each) for each in _OF_THE_TESTS.split())
-        return is_of_a_test and not key.endswith(("workers", "output_dir", "eval_period"))
-
-    @property
-    def is_a_path_or_a_token(self) -> bool:
-        """Such a value says how to reach something, and may differ from attempt to attempt."""
-        texts = [each for each in (self.old, self.new) if isinstance(each, str)]
-        names_a_path = re.split(r"[._]", self.key.lower())[-1] in _LAST_WORDS_OF_PATHS
-        name = self.key.lower().rpartition(".")[2]
-        names_a_token = any(fnmatchcase(name, each) for each in _KEYS_OF_CREDENTIALS.split())
-        return bool(texts) and (names_a_path or names_a_token or all(map(_is_a_path, texts)))
-
-    @property
-    def is_in_optimizer(self) -> bool:
-        return self.key.startswith(_OF_THE_OPTIMIZER)
+    def is_plain(self) -> bool:
+        """Whether both values are as a config would hold them, and not descriptions."""
+        return not (isinstance(self.old, dict) or isinstance(self.new, dict))
 
     def __str__(self) -> str:
-        if _is_hidden(self.new):  # an earlier release stored the old value itself
-            return f"{self.key} has changed, and comes from {shown(self.new)}"
-        return f"{self.key} was {shown(self.old)} and is now {shown(self.new)}"
+        old, new = shown(self.key, self.old), shown(self.key, self.new)
+        if old == new or is_concealed(self.old):
+            return f"{self.key} has changed, and is now {new}"
+        return f"{self.key} was {old} and is now {new}"
 
 
-def differences(old: Values, new: Values) -> list[Change]:
-    pairs = ((key, old.get(key, UNSET), new.get(key, UNSET)) for key in old | new)
-    return [Change(*pair) for pair in pairs if not _is_equal(*pair)]
+def differences(
+    old: Values | None, new: Values | None, keys: Iterable[str] | None = None
+) -> list[Change]:
+    """The changes from `old` to `new`, with their roles, in all or the given `keys`.
 
-
-def hidden(key: str, value: Any, variables: Iterable[str]) -> dict[str, Any]:
-    """What is stored of a value from the environment: a digest, if it decides the experiment."""
-    names = sorted(variables)
-    may_change = _is_a_credential(" ".join(names), value) or all(
-        map(_OF_AN_ATTEMPT.fullmatch, names)
-    )
-    decides = not may_change and Change(key, UNSET, value).affects_training
-    source = ", ".join(f"${{oc.env:{name}}}" for name in names)
-    return {"object": source, "digest": _digest(key, value) if decides else None}
-
-
-def comparable(key: str, value: Any) -> Any:
-    """A value as runs are compared by it. What may be a credential shows only as a digest."""
-    if not isinstance(value, str):
-        return _wherever_defined(value)
-    if _is_a_credential(key.rpartition(".")[2], value) or _PASSWORD_IN_A_URL.search(value):
-        return {"object": "hidden", "digest": _digest(key, value)}
-    return value
-
-
-def hidden_as_in(now: Values, old: Values) -> Values:
-    """`old`, without the environment's values that an earlier release has stored in it."""
-    bare = [key for key in old if _is_hidden(now.get(key)) and not _is_hidden(old[key])]
-    return old | {k: {**now[k], "digest": now[k]["digest"] and _digest(k, old[k])} for k in bare}
-
-
-def of_the_training(values: Values) -> Values:
-    return {key: v for key, v in values.items() if Change(key, UNSET, v).affects_training}
-
-
-def require_steps(checkpoint: Path, done: int, max_iter: int, changes: list[Change]) -> None:
-    """Refuse a resume that has no step to train, unless it is of the same experiment."""
-    if done > max_iter:
-        raise CheckpointError(
-            f"max_iter is {max_iter}, but {checkpoint} has already trained for {done} steps. Raise "
-            f"it, or choose another train.output_dir for a shorter run."
-        )
-    if done == max_iter:
-        require_same_training(f"{checkpoint} leaves no step to train", changes)
-
-
-def require_same_training(why_it_ends: str, changes: list[Change]) -> None:
-    """Refuse to pass a finished run's result off as this config's."""
-    if found := [each for each in changes if each.affects_training]:
-        raise CheckpointError(
-            f"{why_it_ends}, and was trained differently: {first_few(found, 8, '; ')}. Choose "
-            f"another train.output_dir for a new experiment, or set "
-            f"d2dist.resume.allow_changes=true to evaluate that checkpoint."
-        )
-
-
-def _name(path: Any) -> str:
-    return str(path).rpartition("/")[2]
-
-
-def _is_a_credential(name: str, value: Any) -> bool:
-    if not isinstance(value, str) or re.fullmatch(r"[\d.e+-]+", value):
-        return False
-    words = name.lower().replace("_", " ")
-    is_long = len(value) >= _LONG and _NAMES_OF_LONG_CREDENTIALS.search(words)
-    return bool(is_long or _NAMES_OF_CREDENTIALS.search(words))
-
-
-def _is_a_path(text: str) -> bool:
-    """Whether `text` is a path, and no name such as "timm/resnet50".
-
-    A config has no type for a path, and a finished run must still evaluate once its data has moved.
+    Empty if either is unknown.
     """
-    has_suffix = "/" in text and Path(text).suffix[1:].isalpha()
-    return text.startswith(("/", "./", "../")) or "://" in text or has_suffix
+    if not (old and new):
+        return []
+    changes, is_before_0_4 = [], _BEFORE_0_4 in old or _BEFORE_0_4 in new
+    for key in (old | new) if keys is None else keys:
+        before, now = old.get(key, UNSET), new.get(key, UNSET)
+        if is_same(key, before, now) or (is_before_0_4 and _was_not_told_apart(key, before, now)):
+            continue
+        if is_concealed(now) and before != UNSET:  # 0.2 stored the environment's values
+            before = concealed(key, before)
+        is_left_out = key in INITIAL_WEIGHTS and now in (
+            "",
+            None,
+            UNSET,
+        )  # a resume does not need them
+        is_location = is_left_out or has_moved(before, now)
+        role = Role.LOCATION if is_location else role_of(key, new.get(IGNORE) or ())
+        changes.append(Change(key, before, now, role))
+    return changes
 
 
-def _is_hidden(value: Any) -> bool:
-    return isinstance(value, dict) and "digest" in value
+def from_before_0_4(values: Values | None) -> Values | None:
+    return values and {**values, _BEFORE_0_4: True}
 
 
-def _digest(key: str, value: Any) -> str:
-    """Slow to compute and only 32 bits long, so that it shows a change and not the value."""
-    text = _name(value) if key in _INITIAL_WEIGHTS else json.dumps(value).strip('"')
-    return _slow_digest(key, text)
+def with_role(changes: Iterable[Change], *roles: Role) -> list[Change]:
+    return [change for change in changes if change.role in roles]
 
 
-@functools.lru_cache(64)  # the runs of a sweep mostly share their values
-def _slow_digest(key: str, text: str) -> str:
-    return hashlib.pbkdf2_hmac("sha256", text.encode(), key.encode(), 20_000, 4).hex()
+def listed(changes: list[Change]) -> str:
+    return first_few(changes, 8, "; ")
 
 
-def _is_equal(key: str, one: Any, other: Any) -> bool:
-    if (_is_hidden(one) or _is_hidden(other)) and UNSET not in (one, other):
-        digests = {v["digest"] if _is_hidden(v) else _digest(key, v) for v in (one, other)}
-        return None in digests or len(digests) == 1
-    one, other = _wherever_defined(one), _wherever_defined(other)
-    return one == other or json.dumps(one) == json.dumps(other)  # the second for NaN
+def is_same(key: str, one: Any, other: Any) -> bool:
+    """Whether two values are equal in their text, their source and the file that they name.
+
+    A directory's contents do not count here, since a run may write to it.
+    """
+    if one == other or UNSET in (one, other):
+        return one == other
+    sources = {_detail(value, "source") for value in (one, other)} - {""}
+    contents = {_detail(value, "contents") for value in (one, other)}
+    if len(sources) > 1 or sum(digest.startswith(A_FILE) for digest in contents) > 1:
+        return False
+    if is_concealed(one) or is_concealed(other):
+        digests = {concealed(key, value)["digest"] for value in (one, other)}
+        return len(digests) == 1 or None in digests  # 0.3.0 stored none for paths and tokens
+    return text_of(one) == text_of(other)
 
 
-def _wherever_defined(value: Any) -> Any:
-    """An object of d2dist's goes by its name alone, since a release may move it to another file."""
-    if isinstance(value, dict) and value.get("object", "").startswith("d2dist."):
-        return {"object": f"d2dist.{value['object'].rpartition('.')[2]}"}
-    return value
+def has_new_source(change: Change) -> bool:
+    """Whether it is only an edit of a function or a class that has kept its name."""
+    digests = {concealed(change.key, value)["digest"] for value in (change.old, change.new)}
+    return len(digests) == 1 and _detail(change.new, "source") != ""
 
 
-def shown(value: Any) -> str:
-    if type(value) is dict and value.keys() & {"object", "items"}:
-        return value.get("object") or f"a list of {value['items']}"
+def has_moved(one: Any, other: Any) -> bool:
+    """Whether two paths lead to the same contents, or to the same place in their runs' folders."""
+    return _detail(one, "contents") == _detail(other, "contents") != ""
+
+
+def places_in_the_output_dir(values: Values) -> dict[str, str]:
+    """The keys whose values lie in the run's folder, each with the rest of its path."""
+    contents = {key: _detail(value, "contents") for key, value in values.items()}
+    return {
+        key: place.removeprefix(IN_THE_OUTPUT_DIR)
+        for key, place in contents.items()
+        if place.startswith(IN_THE_OUTPUT_DIR)
+    }
+
+
+def shown(key: str, value: Any) -> str:
+    if isinstance(value := displayable(key, value), dict):
+        return f"a list of {value['items']}" if "items" in value else value.get("object", "hidden")
     text = repr(value)
     return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+def _was_not_told_apart(key: str, before: Any, now: Any) -> bool:
+    """Whether a difference is only due to how a release before 0.4.0 stored its values."""
+    if key in (_BEFORE_0_4, *_SET_BY_D2DIST):
+        return UNSET in (before, now)
+    if key in INITIAL_WEIGHTS:  # by their file's name, of which a digest tells nothing now
+        names = {text_of(value).rpartition("/")[2] for value in (before, now)}
+        return len(names) == 1 or is_concealed(before)
+    is_a_path_now = isinstance(before, str) and _detail(now, "contents") != ""
+    return is_a_path_now or text_of(before) in _D2DISTS_LOADER or text_of(now) in _D2DISTS_LOADER
+
+
+def _detail(value: Any, name: str) -> str:
+    return value.get(name, "") if isinstance(value, dict) else ""

@@ -19,6 +19,7 @@ from d2dist.config.unread import LAZY_KEY_OF
 from d2dist.config.values import config_values
 from d2dist.errors import ConfigError
 
+_UNTIL_THE_EPOCHS_ARE_COUNTED = 10**6  # for the keys that refer to train.max_iter
 # A quoted text, or a bare None that is a value of its own in a list or a dict.
 _NONE_AS_AN_ITEM = re.compile(
     r"""("(?:\\.|[^"])*"|'(?:\\.|[^'])*')|(?<=[\[,:])\s*None(?=\s*[],}])"""
@@ -67,6 +68,8 @@ def load_config(
     typed = typed_keys(overrides)
     if "train.max_iter" in typed and "train.max_epochs" not in typed:
         _unset_max_epochs(cfg)
+    if OmegaConf.select(cfg, "train.max_epochs") is not None:
+        cfg.train.max_iter = _UNTIL_THE_EPOCHS_ARE_COUNTED
     return cfg
 
 

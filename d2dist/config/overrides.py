@@ -37,7 +37,9 @@ def move_to_cpu(cfg: DictConfig) -> None:
 
 
 def adapt_to_cpu(cfg: DictConfig) -> None:
-    """Replace what needs a GPU, so that a config can be tried without one."""
+    """Replace what needs a GPU, if the config's device is none."""
+    if str(OmegaConf.select(cfg, "train.device", default="cuda")).startswith("cuda"):
+        return
     dtype = OmegaConf.select(cfg, "train.amp.dtype", default="float16")
     if OmegaConf.select(cfg, "train.amp.enabled") and dtype == "float16":
         change(cfg, "train.amp.enabled", False, "float16 needs CUDA")

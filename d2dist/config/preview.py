@@ -2,17 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from d2dist.config.changes import Values, of_the_training
 from d2dist.config.loading import apply_overrides, load_config
-from d2dist.config.values import config_values
 from d2dist.forking import ForkFailed, in_a_fork
 from d2dist.settings import SamplerSettings, Settings, read_settings
+from d2dist.user_code import Code
 
 _AFTER_A_STOP_SIGNAL_S = 2
 _KEYS = "d2dist.", "train.device=", "train.output_dir="
@@ -23,29 +22,28 @@ class Preview:
     settings: Settings
     device: str
     output_dir: str | None
-    # The texts of the config's files by path, and those of its values that affect the training.
-    # Both are None if the config did not load.
-    files: dict[str, str] | None = None
-    values: Values | None = None
 
 
-def peek(path: str | None, overrides: Sequence[str], files: Mapping[str, str] = {}) -> Preview:
+def peek(path: str | None, overrides: Sequence[str], code: Code | None = None) -> Preview:
     """A config's preview, from a throwaway fork.
 
     This process must not load the config yet: it may ask for the world size, and one that registers
     a dataset cannot be loaded twice. If it does not load, the overrides alone count, and the real
-    load will show what is wrong. `files` are as for `load_config`.
+    load will show what is wrong. `code` stands in for the user's files.
     """
+
+    code = code or Code()
 
     def load() -> Preview | None:
         null = os.open(os.devnull, os.O_WRONLY)
         os.dup2(null, 1)
         os.dup2(null, 2)
         try:
-            cfg = load_config(path or "", overrides, read := dict(files))
+            with code.importing():
+                cfg = load_config(path or "", overrides, code.config_texts)
         except Exception:
             return None
-        return replace(_preview(cfg), files=read, values=of_the_training(config_values(cfg)))
+        return _preview(cfg)
 
     alone = [each for each in overrides if each.startswith(_KEYS) and "${" not in each]
     from_overrides = _preview(apply_overrides(OmegaConf.create(), alone))

@@ -17,7 +17,6 @@ from d2dist.errors import ConfigError, did_you_mean, require_choice, require_int
 
 logger = logging.getLogger(__name__)
 
-_UNTIL_THE_DATASET_IS_LOADED = 10**6
 # The folders in detrex's projects/ whose train_net.py builds an optimizer of its own.
 _WITH_OWN_RATES = "co_mot", "deformable_detr", "deta", "dino", "dino_eva", "h_deformable_detr"
 
@@ -77,12 +76,15 @@ def read_model_settings(cfg: DictConfig) -> ModelSettings:
     )
 
 
-def read_loop_settings(cfg: DictConfig, *, epochs_are_counted: bool = False) -> LoopSettings:
-    """Until the epochs are counted, `train.max_iter` gets a stand-in, for keys that need it."""
-    if (epochs := OmegaConf.select(cfg, "train.max_epochs")) is not None and not epochs_are_counted:
-        if type(epochs) not in (int, float) or not 0 < epochs < math.inf:
-            raise ConfigError(f"train.max_epochs must be a number above 0, but it is {epochs!r}.")
-        cfg.train.max_iter = _UNTIL_THE_DATASET_IS_LOADED
+def given_seed(cfg: DictConfig) -> int | None:
+    seed = OmegaConf.select(cfg, "train.seed")
+    return None if seed is None or require_int("train.seed", seed, -1, 2**32 - 2**16) < 0 else seed
+
+
+def read_loop_settings(cfg: DictConfig) -> LoopSettings:
+    epochs = OmegaConf.select(cfg, "train.max_epochs")
+    if epochs is not None and not (type(epochs) in (int, float) and 0 < epochs < math.inf):
+        raise ConfigError(f"train.max_epochs must be a number above 0, but it is {epochs!r}.")
     require_keys(cfg, "train.max_iter", "train.eval_period", "train.log_period")
     require_keys(cfg, "train.checkpointer.period")
     saving = {str(key): value for key, value in cfg.train.checkpointer.items() if key != "max_iter"}

@@ -1,9 +1,12 @@
 """`config_values`: a config as flat values that can be stored and compared."""
 
+import copy
 import functools
 import hashlib
+import os
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +14,12 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from d2dist import d2compat
-from d2dist.config.changes import Values, hidden
+from d2dist.config.changes import A_FILE, IN_THE_OUTPUT_DIR, Values, differences
+from d2dist.config.contents import contents_at, source_of
+from d2dist.config.roles import OUTPUT_DIRS, Role, role_of
+from d2dist.config.secrets import concealed
+from d2dist.distributed.identity import get_rank
+from d2dist.user_code import digest
 
 _LAZY_ROOTS = ("model", "optimizer", "lr_multiplier", "dataloader", "train", "d2dist")
 # What differs from one process to the next: an object's address, and the random name under which
@@ -23,20 +31,64 @@ class _Leaf(NamedTuple):
     key: str
     value: Any
     variables: frozenset[str]  # those of the environment that went into it
+    is_interpolated: bool = False
 
 
 def config_values(cfg: Any) -> Values:
     """Each leaf of a LazyConfig or a yacs config by its key, in JSON's types.
 
-    A value that JSON cannot hold becomes {"object": a description}, and so does one that comes
-    from `${oc.env:...}`. A list of objects becomes {"items": its length}, and each item has a key.
+    A path that leads to data, an object and a value from `${oc.env:...}` each become a dict, which
+    holds a digest. A list of objects becomes {"items": its length}, and each item has a key.
     """
-    return {k: hidden(k, value, names) if names else value for k, value, names in _all_leaves(cfg)}
+    leaves = list(_all_leaves(cfg))
+    folder = next((str(leaf.value) for leaf in leaves if leaf.key in OUTPUT_DIRS), "")
+    return {leaf.key: _stored(leaf, folder) for leaf in leaves}
+
+
+def keys_following(cfg: DictConfig, key: str) -> list[str]:
+    """The numeric `key`, and the keys that refer to it."""
+    other = copy.deepcopy(cfg)
+    OmegaConf.update(other, key, 2**31 - 99)
+    return [change.key for change in differences(config_values(cfg), config_values(other))]
 
 
 def unhidden_values(cfg: Any) -> Values:
     """`config_values` with the environment's values as they are. Never store or log these."""
     return {leaf.key: leaf.value for leaf in _all_leaves(cfg)}
+
+
+def _stored(leaf: _Leaf, folder: str) -> Any:
+    key, value = leaf.key, leaf.value
+    if key not in OUTPUT_DIRS and (contents := _place_in(folder, leaf) or _contents_of(leaf)):
+        value = {"path": value, "contents": contents}
+    if leaf.variables:
+        names = ", ".join(f"${{oc.env:{name}}}" for name in sorted(leaf.variables))
+        return {"object": names, **concealed(key, value)}
+    return value
+
+
+def _place_in(folder: str, leaf: _Leaf) -> str | None:
+    """Where a path lies in the run's folder. A bare word that equals its name need be no path."""
+    if not (folder and isinstance(leaf.value, str)):
+        return None
+    is_a_path = "/" in leaf.value or leaf.is_interpolated or role_of(leaf.key) is Role.LOCATION
+    path, folder = os.path.abspath(leaf.value), os.path.abspath(folder)
+    holds_the_project = Path.cwd().is_relative_to(folder)  # and so every relative path
+    if is_a_path and Path(path).is_relative_to(folder) and not holds_the_project:
+        return IN_THE_OUTPUT_DIR + path.removeprefix(folder)
+    return None
+
+
+def _contents_of(leaf: _Leaf) -> str | None:
+    """Only the main rank reads them, since only its values are compared."""
+    if get_rank() > 0 or not role_of(leaf.key).decides_a_result:
+        return None
+    if not isinstance(leaf.value, list):
+        return contents_at(leaf.value) if isinstance(leaf.value, str) else None
+    found = [isinstance(item, str) and contents_at(item) for item in leaf.value]
+    if not (found and all(found)):
+        return None
+    return A_FILE * all(A_FILE in str(each) for each in found) + digest(str(found).encode())
 
 
 def _all_leaves(cfg: Any) -> Iterator[_Leaf]:
@@ -66,9 +118,11 @@ def _leaves(parents: list, name: Any, key: str, variables: frozenset[str]) -> It
     elif key.endswith("._target_") and isinstance(node, str):
         yield _Leaf(key, {"object": _VARIES.sub("", node)}, variables)
     elif node is None or type(node) in (bool, int, float, str):
-        yield _Leaf(key, node, variables)
+        is_lazy = OmegaConf.is_config(parents[-1])
+        yield _Leaf(key, node, variables, is_lazy and OmegaConf.is_interpolation(parents[-1], name))
     else:
-        yield _Leaf(key, {"object": _VARIES.sub("", _describe(node))}, variables)
+        source = {"source": found} if (found := source_of(node)) else {}
+        yield _Leaf(key, {"object": _VARIES.sub("", _describe(node)), **source}, variables)
 
 
 def _child(node: Any, key: Any) -> Any:

@@ -24,7 +24,6 @@ from d2dist.evaluation.ground_truth import forgetting_conversions
 from d2dist.evaluation.same_weights import as_on_the_main_rank
 from d2dist.evaluation.val_loss import mean_losses
 from d2dist.output_dir import journals
-from d2dist.output_dir.commands import digest
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +98,8 @@ class Evaluation(NamedTuple):
         scorer, records = Scorer(evaluator, test_set.match_classes()), data.records
         with contextlib.ExitStack() as stack:
             if self.journals and records and scorer.can_go_on():
-                name = on_main_rank(lambda: digest([weights, test_set.name, test_set.settings()]))
+                decisive = weights, test_set.name, test_set.settings()
+                name = on_main_rank(lambda: journals.name_for(*decisive))
                 done = scorer.keep_journals(self.journals / name, stack)
                 records = [each for each in records if each.get("image_id") not in done]
                 if done:

@@ -10,10 +10,12 @@ from typing import Any
 from detectron2.utils import comm
 
 from d2dist.cluster.stragglers import Stragglers
+from d2dist.config.roles import Role
+from d2dist.config.secrets import displayable
 from d2dist.distributed import identity
 from d2dist.errors import CheckpointError, StoppedEarly, too_large_in
 from d2dist.hooks.order import HookGroups
-from d2dist.hooks.saving import PeriodicCheckpointer
+from d2dist.hooks.saving import Saver
 from d2dist.launcher import lifecycle
 from d2dist.loader.planned import PlannedLoader
 from d2dist.output_dir.attempts import Attempt, AttemptLine
@@ -24,9 +26,7 @@ _SYNC_EVERY_S = 30  # for other nodes to see
 class AttemptLog:
     """Keeps this attempt's line in d2dist_attempts.jsonl. Only the main rank's writes anything."""
 
-    def __init__(
-        self, trainer: Any, saver: PeriodicCheckpointer, hooks: HookGroups, found: Stragglers
-    ) -> None:
+    def __init__(self, trainer: Any, saver: Saver, hooks: HookGroups, found: Stragglers) -> None:
         self._found = found
         self._trainer, self._saver, self._evaluations = trainer, saver, hooks.evaluations
         folder, step = saver.checkpointer.folder, trainer.start_iter
@@ -35,7 +35,12 @@ class AttemptLog:
         self._line = AttemptLine(folder.path) if comm.is_main_process() else None
         attempt.nodes = list(dict.fromkeys(identity.node_of_each_rank())) or [socket.gethostname()]
         attempt.ranks, attempt.seed = comm.get_world_size(), saver.checkpointer.train_seed
-        attempt.changes = saver.checkpointer.changed_settings
+        changes = saver.checkpointer.takeover.plan.changes
+        attempt.changes = {
+            change.key: [displayable(change.key, value) for value in (change.old, change.new)]
+            for change in changes
+            if change.role is not Role.LOCATION
+        }
         if isinstance(loader := getattr(trainer, "data_loader", None), PlannedLoader):
             attempt.data = f"{loader.description['dataset']}, annotations {loader.annotations}"
         attempt.best = next(({"metric": h.metric, "mode": h.mode} for h in hooks.best), None)
@@ -62,7 +67,7 @@ class AttemptLog:
                 self.end("finished", f"stopped early: {error}" if error else None)
                 if self._line:
                     with contextlib.suppress(CheckpointError):  # a requeue then evaluates again
-                        self._saver.checkpointer.folder.note_finish()
+                        self._saver.checkpointer.takeover.note_finish()
                     self._saver.checkpointer.folder.release()
             else:
                 self._fail(f"{type(error).__name__}: {error}", too_large_in(error))
@@ -81,9 +86,10 @@ class AttemptLog:
         self.end("failed", why)
 
     def _write(self) -> None:
-        if self._line is None:
+        if self._line is None or not self._saver.checkpointer.folder.is_owned:
             return
         attempt, now, checkpointer = self._attempt, time.time(), self._saver.checkpointer
+        progress = checkpointer.progress
         others = {
             "data": self._data_s,
             "saving": self._saver.seconds,
@@ -92,7 +98,7 @@ class AttemptLog:
         training = max(0.0, time.perf_counter() - self._start - sum(others.values()))
         attempt.seconds = {k: round(v, 3) for k, v in {"training": training, **others}.items()}
         attempt.saved_step, attempt.updated = max(attempt.start_step, checkpointer.saved_steps), now
-        attempt.metrics = list(checkpointer.scores.get(checkpointer.evaluated_at, ()))[:64]
+        attempt.metrics = list(progress.scores.get(progress.evaluated_at, ()))[:64]
         if sync := now > self._synced + _SYNC_EVERY_S:
             self._synced = now
         self._line.write(attempt, sync=sync)

@@ -12,14 +12,16 @@ from detectron2.engine import HookBase
 from detectron2.utils import comm
 
 from d2dist import d2compat
-from d2dist.checkpoint.checkpointer import Checkpointer
+from d2dist.checkpoint.checkpointer import RunCheckpointer
+from d2dist.checkpoint.format import RunState
 from d2dist.compat import load_checkpoint
 from d2dist.config.train_settings import BestSettings
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, did_you_mean
-from d2dist.hooks.saving import PeriodicCheckpointer
+from d2dist.hooks.saving import Saver
 from d2dist.output_dir.filesystem import retrying
 from d2dist.output_dir.metrics import read_curves, usual_mode
+from d2dist.start.plan import Mode
 
 logger = logging.getLogger(__name__)
 
@@ -29,9 +31,7 @@ _SIGN = {"max": 1, "min": -1}
 class BestCheckpoint(HookBase):
     """`train.best_checkpoint`, on every rank. Checkpoints hold its state by this class's name."""
 
-    def __init__(
-        self, saver: PeriodicCheckpointer, keys: BestSettings, has_test_sets: bool = False
-    ) -> None:
+    def __init__(self, saver: Saver, keys: BestSettings, has_test_sets: bool = False) -> None:
         self.metric, self.mode = keys.metric, keys.mode or usual_mode(keys.metric)
         self.path = saver.checkpointer.folder.path / "model_best.pth"
         self._patience, self._has_test_sets = keys.patience or math.inf, has_test_sets
@@ -84,7 +84,7 @@ class BestCheckpoint(HookBase):
 
     def _score(self) -> float:
         """The evaluation's score or a scalar of these weights, or NaN if it gave none."""
-        trainer, history = self.trainer, self._checkpointer.scores
+        trainer, history = self.trainer, self._checkpointer.progress.scores
         scores, is_last = history[trainer.iter], trainer.iter >= trainer.max_iter
         value, logged_at = trainer.storage.latest().get(self.metric, (math.nan, None))
         if logged_at == trainer.iter:
@@ -117,7 +117,9 @@ def _is_left_out(metric: str, scores: Mapping[str, float]) -> bool:
     return math.isnan(scores.get(f"{boxes}AP", 0)) and (name[:3] == "AP-" or boxes + name in scores)
 
 
-def protect_best_files(hooks: Iterable[Any], checkpointer: Checkpointer, will_train: bool) -> None:
+def protect_best_files(
+    hooks: Iterable[Any], checkpointer: RunCheckpointer, will_train: bool
+) -> None:
     """On the main rank: keep each `BestCheckpointer` from replacing better weights.
 
     Its file may be of a later evaluation than the checkpoint that its state came from.
@@ -132,7 +134,7 @@ def protect_best_files(hooks: Iterable[Any], checkpointer: Checkpointer, will_tr
                 hook.best_metric, hook.best_iter = scored
         else:
             continue
-        if checkpointer.has_other_test_settings and will_train and path.exists():
+        if checkpointer.takeover.plan.has_other_test_settings and will_train and path.exists():
             checkpointer.folder.keep_a_copy(path)
         if (other := choices.setdefault(path.resolve(), (metric, mode))) != (metric, mode):
             raise ConfigError(
@@ -141,21 +143,21 @@ def protect_best_files(hooks: Iterable[Any], checkpointer: Checkpointer, will_tr
             )
 
 
-def _scored(path: Path, metric: str, checkpointer: Checkpointer) -> tuple[float, int] | tuple[()]:
+def _scored(
+    path: Path, metric: str, checkpointer: RunCheckpointer
+) -> tuple[float, int] | tuple[()]:
     """What an earlier attempt's weights in `path` scored, and when. Empty if that is not known."""
     with contextlib.suppress(Exception):  # there is no file, or another hook wrote it
-        if not (checkpointer.continues and checkpointer.folder.is_of_this_run(path)):
+        is_fresh = checkpointer.takeover.plan.mode is Mode.FRESH
+        if is_fresh or not checkpointer.folder.is_of_this_run(path):
             return ()
         contents = retrying(path, lambda: load_checkpoint(path, mmap=True))
-        iteration = contents["iteration"]
+        iteration, state = contents["iteration"], RunState.take_from(contents, path)
         kept = contents.get("trainer", {}).get("hooks", {}).get(BestCheckpoint.__qualname__, {})
-        scores = contents.get("d2dist", {}).get("scores", {}).get(iteration, {})
         if (kept.get("metric"), kept.get("best_at")) == (metric, iteration):
             return kept["best"], iteration
-        score = (
-            scores[metric]
-            if metric in scores
-            else dict(read_curves(path.parent)[metric])[iteration]
-        )
+        score = state.progress.scores.get(iteration, {}).get(metric) if state else None
+        if score is None:
+            score = dict(read_curves(path.parent)[metric])[iteration]
         return (score, iteration) if math.isfinite(score) else ()
     return ()

@@ -11,7 +11,8 @@ from detectron2.utils import comm
 
 from d2dist import d2compat, signals
 from d2dist.checkpoint import hook_state
-from d2dist.distributed.shared_errors import on_main_rank
+from d2dist.checkpoint.progress import Phase
+from d2dist.distributed.shared_errors import on_all_ranks, on_main_rank
 from d2dist.distributed.step_message import Messages, exchange
 from d2dist.errors import D2DistError, Stopped, StoppedEarly
 from d2dist.hooks import data_checks
@@ -47,6 +48,8 @@ class StepBoundary(HookBase):
         self._saver = next((each.saver for each in hooks.preemptions), hooks.savers[0])
         self._stopper: Any = next((each.stopper for each in hooks.preemptions), None)
         self._checkpointer = self._saver.checkpointer
+        self._progress, self._takeover = self._checkpointer.progress, self._checkpointer.takeover
+        on_all_ranks(self._require_loadable_hooks_if_ready)
         will_train = self.trainer.start_iter < self.trainer.max_iter
         on_main_rank(lambda: protect_best_files(others, self._checkpointer, will_train))
         self._losses, self._pace = LossLog(self.trainer), PaceWatch(self.trainer)
@@ -58,6 +61,9 @@ class StepBoundary(HookBase):
         self._finish_the_resumed_step(others)
 
     def before_step(self) -> None:
+        self._progress.phase = Phase.TRAINING
+        if self.trainer.iter == self.trainer.start_iter:
+            on_main_rank(lambda: self._takeover.adopt(self.trainer.iter))
         self._pace.begin_step()
 
     def after_step(self) -> None:
@@ -79,6 +85,9 @@ class StepBoundary(HookBase):
             scores = self._evaluate_and_keep_the_best(due)
             _call("after_step", [*hooks.evaluations, *hooks.users_after(scores)])
             _call("after_step", hooks.writers)
+            if iteration == self.trainer.start_iter:
+                on_all_ranks(lambda: hook_state.require_loadable(self.trainer))
+            self._progress.phase = Phase.SAVING
             _call("after_step", [*hooks.savers, *hooks.preemptions])
             self._end_if_out_of_patience()
             if stops or data_failed:
@@ -86,6 +95,7 @@ class StepBoundary(HookBase):
             elif hooks.evaluations_due(iteration + 1) and ranks["spans_the_step"].any():
                 saver.hold()
 
+        self._progress.phase = Phase.DONE
         if stops:
             self._close_writers()
             on_main_rank(self._stopper.settle_job)
@@ -99,7 +109,7 @@ class StepBoundary(HookBase):
             _call("after_train", rest)
             return
         self._hooks = hooks = HookGroups.of(rest)
-        if trainer.start_iter >= trainer.max_iter and self._checkpointer.has_other_test_settings:
+        if trainer.start_iter >= trainer.max_iter and self._takeover.plan.has_other_test_settings:
             hooks.leave_the_best_alone()  # a finished run is only being tested in another way
         for watcher in (self._stall_watch, self._pace, self._losses):
             watcher.close()
@@ -122,7 +132,8 @@ class StepBoundary(HookBase):
         can_stop = self._stopper is not None and trainer.iter + 1 < trainer.max_iter
         later = [*hooks.best, *(h for h in hooks.users if d2compat.acts_in(h, "after_step"))]
         ranks = exchange(
-            losses | self._pace.report(self._stall_watch.data_s),
+            losses | self._pace.report(self._stall_watch.data_s) | self._saver.report(),
+            folder_may_be_lost=self._checkpointer.folder.may_be_lost,
             stop_signal=(signals.received() or 0) * can_stop,
             save_failed=any(each.checkpointer.writer.has_failed for each in hooks.savers),
             # A hook may be registered on one rank alone.
@@ -131,6 +142,9 @@ class StepBoundary(HookBase):
             **hooks.shares[0].pixels if hooks.shares else NO_PIXELS,
             **data_checks.report(trainer),
         )
+        if ranks["folder_may_be_lost"].any():
+            on_main_rank(self._checkpointer.folder.require_ownership)
+        self._saver.messages = ranks
         self._losses.log(ranks)
         self._pace.judge(ranks)
         data_checks.check(trainer, ranks, self._checkpointer.folder.path)
@@ -159,14 +173,19 @@ class StepBoundary(HookBase):
         if ranks["spans_the_step"].any():
             self._saver.save_held_if_due()
             return
-        self._hooks.evaluations[0].mark_step_unfinished()
+        storage, progress = self.trainer.storage, self._progress
+        progress.phase = Phase.BEFORE_EVALUATION
+        progress.scalars = {
+            name: [value, iteration, storage.smoothing_hints()[name]]
+            for name, (value, iteration) in storage.latest().items()
+            if iteration > progress.evaluated_at
+        }
         self._saver.save_if_due()
         self._saver.hold()
-        if ranks["acts_after_evaluation"].any():
-            self._saver.save_again()
 
     def _evaluate_and_keep_the_best(self, evaluations: list[EvalHook]) -> dict[str, float]:
         scores: dict[str, float] = {}
+        self._progress.phase, self._progress.scalars = Phase.EVALUATION_AND_HOOKS, {}
         if not evaluations:
             return scores
         try:
@@ -178,11 +197,10 @@ class StepBoundary(HookBase):
                 with contextlib.suppress(D2DistError):  # the first error is the one to report
                     self._saver.write_held()
             raise
-        self._checkpointer.scores[self.trainer.iter] = scores
-        if scores and comm.is_main_process():
-            add_scores(self._checkpointer.folder.path, scores, self.trainer.iter)
-        self._checkpointer.evaluated_at = self.trainer.iter
-        self._hooks.evaluations[0].mark_step_finished()
+        iteration, folder = self.trainer.iter, self._checkpointer.folder
+        self._progress.scores[iteration], self._progress.evaluated_at = scores, iteration
+        if scores and comm.is_main_process() and folder.is_owned:
+            add_scores(folder.path, scores, iteration)
         for best in self._hooks.best:
             best.keep_if_better()
         return scores
@@ -200,9 +218,7 @@ class StepBoundary(HookBase):
         trainer, hooks, last = self.trainer, self._hooks, self.trainer.start_iter - 1
         self._set_iteration(last)
         due = [each for each in hooks.evaluations if each.is_unfinished(last)]
-        owed = owed_hooks(registered, evaluates=bool(due))
-        for each in hooks.evaluations:
-            each.mark_step_finished()
+        owed = owed_hooks(registered, self._progress.phase, evaluates=bool(due))
         if due:
             logger.info(f"The evaluation after iteration {last} is unfinished. It runs now.")
         scores = self._evaluate_and_keep_the_best(due)
@@ -210,11 +226,17 @@ class StepBoundary(HookBase):
             if hook in owed or d2compat.metric_of(hook) in scores:
                 _make_up_for(hook, last)
         _call("after_step", hooks.writers if due or owed else [])
+        self._progress.phase = Phase.DONE
         if trainer.start_iter < trainer.max_iter:
             self._end_if_out_of_patience()
         elif trainer.start_iter == trainer.max_iter > 0:
             _call("save_final", hooks.savers)  # it may have been killed between its last two saves
         self._set_iteration(trainer.start_iter)
+
+    def _require_loadable_hooks_if_ready(self) -> None:
+        """A hook may have no state before its first step, after which this is checked again."""
+        with contextlib.suppress(AttributeError):
+            hook_state.require_loadable(self.trainer)
 
     def _set_iteration(self, iteration: int) -> None:
         """For work outside the trainer's loop. Hooks have no other way to learn the iteration."""
@@ -242,11 +264,13 @@ class StepBoundary(HookBase):
 def _make_up_for(hook: HookBase, iteration: int) -> None:
     try:
         hook.after_step()
-    except (AttributeError, KeyError, TypeError) as error:  # or no resume could get past it
-        logger.warning(
-            f"{type(hook).__name__} misses iteration {iteration}, since it needs what no "
-            f"checkpoint holds, such as gradients ({error!r}). Set its before_evaluation = True."
+    except Exception:
+        logger.error(
+            f"{type(hook).__name__} fails in iteration {iteration}, which this run resumes. "
+            f"If it needs what no checkpoint holds, such as gradients, set its "
+            f"before_evaluation = True, and add --resume."
         )
+        raise
 
 
 def _call(method: str, hooks: Iterable[HookBase]) -> None:

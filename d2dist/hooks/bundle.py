@@ -10,10 +10,10 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventWriter, TensorboardXWriter
 
 from d2dist import rng
-from d2dist.checkpoint.checkpointer import Checkpointer
+from d2dist.checkpoint.checkpointer import RunCheckpointer
 from d2dist.hooks.evaluation import EvalHook
+from d2dist.hooks.periodic import PeriodicCheckpointer
 from d2dist.hooks.preemption import Preemption
-from d2dist.hooks.saving import PeriodicCheckpointer
 from d2dist.hooks.useful_share import UsefulShare
 from d2dist.hooks.writers import Console, Epochs, Writers
 from d2dist.preemption.stopper import Stopper
@@ -29,7 +29,7 @@ class Hooks(contextlib.ExitStack, list):
 
 
 def training_hooks(
-    checkpointer: Checkpointer,
+    checkpointer: RunCheckpointer,
     evaluate: Callable[[], Any],
     *,
     max_iter: int,
@@ -46,7 +46,8 @@ def training_hooks(
         writers: those beside metrics.json's. By default, the console's and TensorBoard's.
         optimize_jit: let TorchScript optimise, at the price of an exact resume. By default it
             does on CUDA, unless torch's deterministic mode is on.
-        saving: for `PeriodicCheckpointer`: `period`, and optionally `max_to_keep`.
+        saving: for `PeriodicCheckpointer`: `period`, and optionally `max_to_keep` and
+            `save_every_s`.
     """
     hooks, saver = Hooks(), PeriodicCheckpointer(checkpointer, **saving)
     hooks.callback(checkpointer.folder.release)

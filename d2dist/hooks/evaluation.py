@@ -20,23 +20,17 @@ class EvalHook(HookBase):
     as long as `eval_timeout` allows.
     """
 
-    # Not in `state_dict`, which stock would hand to its own `EvalHook`.
-    attributes_in_checkpoint = "step_is_unfinished", "pending_scalars"
-
     def __init__(self, period: int, evaluate: Callable[[], Any], preemption: Preemption) -> None:
         self.preemption = preemption
-        # Whether the step's evaluation and later hooks are still to run. None in an old checkpoint.
-        self.step_is_unfinished: bool | None = None
-        self.pending_scalars: dict[str, list] = {}  # what that step logged, for those hooks
         self.seconds = 0.0  # spent evaluating, in this attempt
         self._period, self._evaluate = period, evaluate
         self._checkpointer = preemption.saver.checkpointer
 
     def before_train(self) -> None:
         """Put back into the event storage what hooks could have read there without the stop."""
-        for iteration, scores in self._checkpointer.scores.items():
+        for iteration, scores in self._checkpointer.progress.scores.items():
             self._put(iteration, scores)
-        for name, (value, iteration, is_smoothed) in self.pending_scalars.items():
+        for name, (value, iteration, is_smoothed) in self._checkpointer.progress.scalars.items():
             self._put(iteration, {name: value}, is_smoothed)
 
     def is_due(self, iteration: int) -> bool:
@@ -45,7 +39,7 @@ class EvalHook(HookBase):
         return self._period > 0 and done % self._period == 0 and 0 < done < self.trainer.max_iter
 
     def is_unfinished(self, iteration: int) -> bool:
-        return self.is_due(iteration) and self._checkpointer.evaluated_at < iteration
+        return self.is_due(iteration) and self._checkpointer.progress.evaluated_at < iteration
 
     def evaluate(self) -> dict[str, float]:
         """Evaluate now, and log the scores, which only the main rank has."""
@@ -56,17 +50,6 @@ class EvalHook(HookBase):
         scores = {name: float(v) for name, v in flatten_results_dict(results or {}).items()}
         self._put(self.trainer.iter, scores)
         return scores
-
-    def mark_step_unfinished(self) -> None:
-        storage, self.step_is_unfinished = self.trainer.storage, True
-        self.pending_scalars = {
-            name: [value, iteration, storage.smoothing_hints()[name]]
-            for name, (value, iteration) in storage.latest().items()
-            if iteration > self._checkpointer.evaluated_at
-        }
-
-    def mark_step_finished(self) -> None:
-        self.step_is_unfinished, self.pending_scalars = False, {}
 
     def _put(self, iteration: int, scores: Mapping[str, float], is_smoothed: bool = False) -> None:
         storage = self.trainer.storage

@@ -9,7 +9,7 @@ from typing import Any
 
 from detectron2.utils.events import EventWriter, get_event_storage
 
-from d2dist.checkpoint.checkpointer import Checkpointer
+from d2dist.checkpoint.checkpointer import RunCheckpointer
 from d2dist.output_dir.filesystem import retrying, write_atomically, writing
 
 _NAME = "metrics.json"
@@ -19,7 +19,7 @@ _SMOOTHED_OVER = 20
 class MetricsFile(EventWriter):
     """detectron2's `JSONWriter`, but what comes later for the last iteration joins its line."""
 
-    def __init__(self, checkpointer: Checkpointer) -> None:
+    def __init__(self, checkpointer: RunCheckpointer) -> None:
         self._checkpointer = checkpointer
         self._path = checkpointer.folder.path / _NAME
         self._written: dict[str, int] = {}
@@ -37,7 +37,7 @@ class MetricsFile(EventWriter):
 
     def write(self) -> None:
         scalars = get_event_storage().latest_with_smoothing_hint(_SMOOTHED_OVER)
-        if not (scalars and self._checkpointer.has_begun):  # the file may be another run's
+        if not (scalars and self._checkpointer.folder.is_owned):  # the file may be another run's
             return
         if self._last is None:
             self._last = self._take_over()

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from detectron2.engine import HookBase, hooks
 
 from d2dist import d2compat
+from d2dist.checkpoint.progress import Phase
 from d2dist.hooks.best import BestCheckpoint
 from d2dist.hooks.evaluation import EvalHook
 from d2dist.hooks.preemption import Preemption
-from d2dist.hooks.saving import PeriodicCheckpointer
+from d2dist.hooks.saving import Saver
 from d2dist.hooks.useful_share import UsefulShare
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ _GROUP_OF = {
     EvalHook: "evaluations",
     BestCheckpoint: "best",
     hooks.PeriodicWriter: "writers",
-    PeriodicCheckpointer: "savers",
+    Saver: "savers",
     Preemption: "preemptions",
 }
 
@@ -39,7 +40,7 @@ class HookGroups:
     best: list[BestCheckpoint] = field(default_factory=list)
     users: list[HookBase] = field(default_factory=list)
     writers: list[HookBase] = field(default_factory=list)
-    savers: list[PeriodicCheckpointer] = field(default_factory=list)
+    savers: list[Saver] = field(default_factory=list)
     preemptions: list[Preemption] = field(default_factory=list)
 
     @classmethod
@@ -68,19 +69,18 @@ def spans_the_step(hook: HookBase) -> bool:
     return d2compat.acts_in(hook, "before_step") and d2compat.acts_in(hook, "after_step")
 
 
-def owed_hooks(registered: list[HookBase], evaluates: bool) -> list[HookBase]:
+def owed_hooks(registered: list[HookBase], phase: Phase | None, evaluates: bool) -> list[HookBase]:
     """The users' hooks still to run for the resumed step, which `evaluates` again or does not."""
     groups = HookGroups.of(registered)
-    if not groups.evaluations:
-        return []
-    evaluation = groups.evaluations[0]
-    if evaluation.step_is_unfinished is not None:
-        return [h for h in groups.users if evaluation.step_is_unfinished and not spans_the_step(h)]
+    if phase is not None:
+        return [
+            h for h in groups.users if phase is Phase.BEFORE_EVALUATION and not spans_the_step(h)
+        ]
     if not evaluates:
         return []
     # A checkpoint from before 0.3.0 does not say. Those releases saved it after the hooks that have
     # a `before_step` or were registered before the evaluation, unless such a hook read scores.
-    earlier = registered[: registered.index(evaluation)]
+    earlier = registered[: registered.index(groups.evaluations[0])]
     done = [
         hook
         for hook in groups.users

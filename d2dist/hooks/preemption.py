@@ -6,7 +6,7 @@ import sys
 from detectron2.engine import HookBase
 
 from d2dist.errors import ConfigError
-from d2dist.hooks.saving import PeriodicCheckpointer
+from d2dist.hooks.saving import Saver
 from d2dist.preemption.stopper import Stopper
 from d2dist.settings import PreemptionSettings
 
@@ -21,7 +21,7 @@ class Preemption(HookBase, contextlib.ExitStack):
     is left to its owner.
     """
 
-    def __init__(self, saver: PeriodicCheckpointer, stopper: Stopper | None = None) -> None:
+    def __init__(self, saver: Saver, stopper: Stopper | None = None) -> None:
         super().__init__()
         self.saver = saver
         self.stopper = stopper or self._listen()
@@ -38,5 +38,5 @@ class Preemption(HookBase, contextlib.ExitStack):
 
     def _listen(self) -> Stopper:
         _latest.close()  # a stopper whose training failed still has the signal handlers
-        stopper = Stopper(self.saver.checkpointer.save_dir, PreemptionSettings())
+        stopper = Stopper(PreemptionSettings())
         return _latest.enter_context(self.enter_context(stopper))

@@ -12,7 +12,8 @@ from typing import Any
 from detectron2.utils.events import EventWriter
 
 from d2dist import processes, rng, signals
-from d2dist.checkpoint.checkpointer import Checkpointer
+from d2dist.checkpoint.checkpointer import RunCheckpointer
+from d2dist.config.secrets import displayable
 from d2dist.errors import CheckpointError, ConfigError, Stopped, StoppedEarly
 from d2dist.hooks.evaluation import EvalHook
 from d2dist.hooks.metrics_file import MetricsFile
@@ -34,14 +35,16 @@ def require_wandb() -> Any:
 class WandbWriter(EventWriter):
     """Sends each line of metrics.json once its evaluation is done, and not again after a resume."""
 
-    def __init__(self, checkpointer: Checkpointer, evaluation: EvalHook, params: Mapping) -> None:
+    def __init__(
+        self, checkpointer: RunCheckpointer, evaluation: EvalHook, params: Mapping
+    ) -> None:
         self._checkpointer, self._evaluation, self._params = checkpointer, evaluation, params
         self._run: Any = None
         self._id, self._sent, self._read = "", -1, 0
         self._has_ended = False
 
     def write(self) -> None:
-        if self._has_ended or not self._checkpointer.has_begun:
+        if self._has_ended or not self._checkpointer.folder.is_owned:
             return
         try:
             with rng.preserved():
@@ -76,7 +79,8 @@ class WandbWriter(EventWriter):
                         step()
                 self._run = self._start()
                 self._end_the_run(status)
-            self._checkpointer.folder.note_wandb({"id": self._id, "sent": self._sent})
+            with self._checkpointer.folder.editing() as record:
+                record.wandb = {"id": self._id, "sent": self._sent}
         except Exception as error:
             logger.warning(f"wandb could not be closed: {error}. A resume catches up.")
         self._run = None
@@ -89,11 +93,14 @@ class WandbWriter(EventWriter):
 
     def _start(self) -> Any:
         """Open the run, and find out what wandb really has of it."""
-        folder, wanted = self._checkpointer.folder, self._params.get("id")
-        state = folder.record().wandb
-        if state is None or wanted not in (None, state["id"]):
-            folder.note_wandb(state := {"id": wanted or secrets.token_hex(4), "sent": -1})
-        usual = {"dir": self._checkpointer.save_dir, "config": self._checkpointer.config}
+        with self._checkpointer.folder.editing() as record:
+            wanted = self._params.get("id")
+            if record.wandb is None or wanted not in (None, record.wandb["id"]):
+                record.wandb = {"id": wanted or secrets.token_hex(4), "sent": -1}
+            state = record.wandb
+        values = (self._checkpointer.takeover.config or {}).items()
+        config = {key: displayable(key, value) for key, value in values}
+        usual = {"dir": self._checkpointer.save_dir, "config": config}
         run = require_wandb().init(
             **{**usual, **self._params, "id": state["id"], "resume": "allow"}
         )

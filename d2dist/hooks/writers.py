@@ -15,17 +15,18 @@ from detectron2.utils.events import (
 )
 
 from d2dist import d2compat
-from d2dist.checkpoint.checkpointer import Checkpointer
+from d2dist.checkpoint.checkpointer import RunCheckpointer
 from d2dist.errors import CheckpointError, is_disk_full
 from d2dist.hooks.metrics_file import MetricsFile
 from d2dist.output_dir.filesystem import cannot_write
+from d2dist.start.plan import Mode
 
 
 class Writers(PeriodicWriter):
     """Runs metrics.json's writer and `writers`, periodically and after each evaluation."""
 
     def __init__(
-        self, writers: Sequence[EventWriter], period: int, checkpointer: Checkpointer
+        self, writers: Sequence[EventWriter], period: int, checkpointer: RunCheckpointer
     ) -> None:
         self._metrics_file, self._checkpointer = MetricsFile(checkpointer), checkpointer
         self._restored: dict[str, tuple] = {}  # scalars that an earlier attempt has written
@@ -33,8 +34,9 @@ class Writers(PeriodicWriter):
 
     def before_train(self) -> None:
         self._restored = dict(self.trainer.storage.latest())
+        is_fresh = self._checkpointer.takeover.plan.mode is Mode.FRESH
         for writer in d2compat.writers_of(self):
-            if isinstance(writer, TensorboardXWriter) and self._checkpointer.continues:
+            if isinstance(writer, TensorboardXWriter) and not is_fresh:
                 self._run(lambda w=writer: d2compat.purge_tensorboard(w, self.trainer.start_iter))
 
     def write_metrics_file(self) -> None:
@@ -42,7 +44,7 @@ class Writers(PeriodicWriter):
         self._run(self._metrics_file.write)
 
     def after_step(self) -> None:
-        if self._checkpointer.evaluated_at == self.trainer.iter:
+        if self._checkpointer.progress.evaluated_at == self.trainer.iter:
             self._run(lambda: [writer.write() for writer in d2compat.writers_of(self)])
         else:
             self._run(super().after_step)

@@ -4,10 +4,13 @@ Each process appends to a file of its own, and any number of ranks can take the 
 """
 
 import contextlib
+import json
 import secrets
 import shutil
 from pathlib import Path
 from typing import IO
+
+from d2dist.user_code import digest
 
 _NAME = ".d2dist.predictions"
 _VERSION = 1
@@ -42,6 +45,11 @@ class Journal:
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
+
+
+def name_for(*decisive: object) -> str:
+    """A name for the predictions that follow from these values."""
+    return digest(json.dumps(decisive, sort_keys=True).encode())
 
 
 def folder_for(output_dir: str, owner: str) -> Path:

@@ -14,9 +14,9 @@ NAME = "last_checkpoint"
 _NUMBERED_OR_FINAL = re.compile(r"(.*)_(\d{7,}|final)\.pth")
 
 
-def is_a_checkpoint_to_resume_from(name: str) -> bool:
-    """False for a side file, such as that of the best weights."""
-    return bool(re.search(r"_(\d+|final)\.pth$", name))
+def is_numbered_or_final(name: str) -> bool:
+    """Whether stock's periodic checkpointer would give a file this name."""
+    return bool(_NUMBERED_OR_FINAL.fullmatch(name))
 
 
 def read(folder: Path) -> str:
@@ -42,7 +42,7 @@ def stocks_checkpoints(folder: Path) -> list[str]:
 
 
 def back_from_it(folder: Path, own: list[str]) -> list[str]:
-    """The file that it names, and then the earlier ones. `own` are those on record."""
+    """The checkpoints to try: the one in `last_checkpoint`, and then older ones among `own`."""
     pointed = read(folder)
     if pointed and pointed not in own and (folder / record.NAME).exists():
         logger.warning(f"{NAME} names {pointed}, which the latest run here did not write.")

@@ -38,6 +38,7 @@ class _Lock(NamedTuple):
 
 
 _held: dict[Path, _Lock] = {}  # by folder
+_touched: dict[Path, float] = {}  # when this process last found its lock there, and touched it
 
 
 def hold(folder: Path, job: Job | None) -> None:
@@ -72,6 +73,11 @@ def release(folder: Path) -> None:
         own.release()
 
 
+def is_stale(folder: Path) -> bool:
+    """Whether this process's lock on a resolved `folder` has missed some touches."""
+    return folder in _held and time.time() > _touched[folder] + 2 * _TOUCH_EVERY_S
+
+
 def is_held(folder: Path) -> bool:
     """Whether a live run seems to have the lock. This answers at once, and changes nothing."""
     with contextlib.suppress(OSError):
@@ -98,7 +104,8 @@ def _take(folder: Path, former: Path | None, job: Job | None) -> None:
     if former:
         former.unlink(missing_ok=True)
     owner, released = _owner_in(path), threading.Event()
-    thread = processes.in_background(lambda: _keep_touching(path, released))
+    _touched[folder] = time.time()
+    thread = processes.in_background(lambda: _keep_touching(path, owner, released))
     # Unlike `atexit`, this also runs in a process that multiprocessing has started, and in no fork.
     finalizer = multiprocessing.util.Finalize(
         None, _remove, (path, owner, released, thread), exitpriority=0
@@ -106,10 +113,12 @@ def _take(folder: Path, former: Path | None, job: Job | None) -> None:
     _held[folder] = _Lock(path, owner, finalizer)
 
 
-def _keep_touching(path: Path, released: threading.Event) -> None:
+def _keep_touching(path: Path, owner: Owner, released: threading.Event) -> None:
     while not released.wait(_TOUCH_EVERY_S):
-        with contextlib.suppress(OSError):
-            os.utime(path)
+        with contextlib.suppress(OSError, CheckpointError):
+            if _owner_in(path) == owner:
+                os.utime(path)
+                _touched[path.parent] = time.time()
 
 
 def _remove(path: Path, owner: Owner, released: threading.Event, thread: threading.Thread) -> None:

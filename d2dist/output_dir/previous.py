@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 import socket
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -22,7 +22,8 @@ _BESIDE_CHECKPOINTS = (
     *("d2dist_attempts.jsonl", "d2dist_wandb.json", "d2dist_config.json"),
     *("inference", "coco_instances_results.json", "instances_predictions.pth"),
 )
-_NEVER_COPIED = ".*", "log.txt*", "d2dist_run.json", "events.out.tfevents.*"
+_STAY = ".*", "log.txt*", "d2dist_run.json", "events.out.tfevents.*", "previous-*"
+_SIGNS_OF_A_RUN = "d2dist_run.json", "last_checkpoint", "log.txt"
 _BEFORE_IT_BEGAN_S = 600  # a run writes during its start-up too, and clocks differ
 
 
@@ -35,29 +36,49 @@ class Move:
     copied: list[str]  # a hook may overwrite these, but they may be the new run's inputs too
 
     @classmethod
-    def of_a_run(cls, folder: Path, own: Iterable[str], began: float | None) -> "Move":
-        """Move the run's `own` files, and copy any other that it may have written."""
+    def of_a_run(
+        cls, folder: Path, own: Iterable[str], began: float | None, inputs: Collection[str]
+    ) -> "Move":
+        """Move the run's `own` files and the subfolders that it has filled, except `inputs`.
 
-        def may_have_written(file: Path) -> bool:
-            if file.is_symlink() or not file.is_file() or any(map(file.match, _NEVER_COPIED)):
-                return False
-            if began is None:
-                return file.suffix == ".pth"
-            return file.stat().st_mtime > began - _BEFORE_IT_BEGAN_S
-
+        Copy any other file that it may have written. Stock does not record when it `began`.
+        """
         is_new = f".{socket.gethostname()}.{os.getpid()}."  # in this process's TensorBoard file
-        usual = [each.name for each in matching(folder, _BESIDE_CHECKPOINTS)]
+        usual = [path.name for path in matching(folder, _BESIDE_CHECKPOINTS)]
         moved = sorted({*own, *(name for name in usual if is_new not in name)})
-        others = [each for each in matching(folder, ["*"]) if each.name not in moved]
-        copied = retrying(folder, lambda: [each.name for each in others if may_have_written(each)])
-        return cls(next_folder(folder).name, moved, copied)
+        times = [path.lstat().st_mtime for path in matching(folder, ["*"]) if path.name in moved]
+        first, last = began or min(times, default=0), max(times, default=0)
+        move = cls(next_folder(folder).name, list(moved), [])
+        for entry in (path for path in matching(folder, ["*"]) if path.name not in moved):
+            written = retrying(folder, lambda: dict(_files_at(entry, folder)))  # noqa: B023
+            is_filled = entry.is_dir() and all(first <= time <= last for time in written.values())
+            if is_filled and entry.name not in inputs:
+                move.moved += written
+            elif began is None and entry.suffix == ".pth":
+                move.copied += written
+            else:
+                move.copied += [
+                    n for n, time in written.items() if time > first - _BEFORE_IT_BEGAN_S
+                ]
+        return move
 
     def carry_out(self, folder: Path) -> None:
-        for name in [*self.moved, *self.copied]:
-            keep = _move if name in self.moved else _copy
-            source, destination = folder / name, folder / self.to / name
-            if retrying(folder, functools.partial(_is_pending, source, destination)):
-                keep(source, destination)
+        for names, keep in (self.moved, _move), (self.copied, _copy):
+            for name in names:
+                source, destination = folder / name, folder / self.to / name
+                if retrying(folder, functools.partial(_is_pending, source, destination)):
+                    keep(source, destination)
+
+
+def _files_at(path: Path, folder: Path) -> Iterator[tuple[str, float]]:
+    """The name within `folder` and the time of each file, but for links and other runs' files."""
+    if path.is_symlink() or any(map(path.match, _STAY)) or not os.access(path, os.R_OK):
+        return
+    if path.is_file():
+        yield str(path.relative_to(folder)), path.stat().st_mtime
+    elif path.is_dir() and not any((path / name).exists() for name in _SIGNS_OF_A_RUN):
+        for child in path.iterdir():
+            yield from _files_at(child, folder)
 
 
 def set_aside(file: Path, folder: Path, destination: Path) -> None:
@@ -74,10 +95,15 @@ def copy_aside(file: Path, folder: Path, destination: Path) -> Path | None:
 
 
 def _place_for(file: Path, folder: Path, destination: Path) -> Path | None:
-    for copy in (folder / f"previous-{number}" / file.name for number in _numbers(folder)):
+    for copy in (place / file.name for place in folders_in(folder)):
         if copy.is_file() and filecmp.cmp(copy, file, shallow=False):
             return None
     return (next_folder(folder) if (destination / file.name).exists() else destination) / file.name
+
+
+def folders_in(folder: Path) -> list[Path]:
+    """Each previous-N/, the oldest first."""
+    return [folder / f"previous-{number}" for number in sorted(_numbers(folder))]
 
 
 def next_folder(folder: Path) -> Path:
@@ -87,9 +113,9 @@ def next_folder(folder: Path) -> Path:
 def relocated(weights: str, folder: Path) -> str:
     """Where initial weights are now, if an earlier start in `folder` has moved them."""
     path = Path(weights)
-    if weights and not path.exists() and path.parent.resolve() == folder.resolve():
-        for number in sorted(_numbers(folder), reverse=True):
-            if (moved := folder / f"previous-{number}" / path.name).exists():
+    if weights and not path.exists() and path.resolve().is_relative_to(folder.resolve()):
+        for place in reversed(folders_in(folder)):
+            if (moved := place / path.resolve().relative_to(folder.resolve())).exists():
                 logger.warning(f"An earlier start has moved {weights}. Loading {moved}.")
                 return str(moved)
     return weights
@@ -120,7 +146,7 @@ def _copy(source: Path, destination: Path) -> None:
             shutil.copyfileobj(original, file)
 
     if os.access(source, os.R_OK):
-        writing(destination, lambda: destination.parent.mkdir(exist_ok=True))
+        writing(destination, lambda: destination.parent.mkdir(parents=True, exist_ok=True))
         write_atomically(destination, write)
 
 

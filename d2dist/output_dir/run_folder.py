@@ -5,89 +5,46 @@ import functools
 import logging
 import os
 import re
-import sys
+import secrets
 import threading
 import time
-from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import replace
-from operator import attrgetter
+from collections.abc import Callable, Collection, Container, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from d2dist.cluster.job import Job
 from d2dist.errors import CheckpointError, ConfigError
-from d2dist.output_dir import commands, job_notes, last_checkpoint, lock, previous, source_code
+from d2dist.output_dir import code_copy, last_checkpoint, lock, previous
 from d2dist.output_dir.filesystem import remove_drafts, retrying, write_atomically, writing
-from d2dist.output_dir.last_checkpoint import is_a_checkpoint_to_resume_from
-from d2dist.output_dir.record import FILES_OF_VERSION_1, NAME, Command, Record
+from d2dist.output_dir.record import FILES_OF_VERSION_1, NAME, Record
 
 logger = logging.getLogger(__name__)
 
 Contents = bytes | Callable[[IO[bytes]], Any]
 
-_RESULTS = "model_best.pth", "config.yaml", "config.yaml.pkl"
-
-_MOST_FORMER_COMMANDS = 100
+_STOCKS_RESULTS = "model_best.pth", "config.yaml", "config.yaml.pkl"
 
 _changing = threading.RLock()  # keeps a background write apart from another checkpointer's
-_begun: set[Path] = set()  # the folders in which this process's run has begun
+_owners: dict[Path, str] = {}  # this process's name in each folder in which its run has begun
 
 
 class RunFolder:
-    """Only the main rank may use this. `command` is by default this process's own command line."""
+    """Only the main rank may use this."""
 
-    def __init__(self, path: str | Path, command: Command | None = None) -> None:
+    def __init__(self, path: str | Path) -> None:
         if "://" in str(path) or not path:
             raise ConfigError(
                 f"train.output_dir={path!r} is not a folder on a filesystem, which atomic "
                 f"checkpoints need. Give one, and copy the results afterwards."
             )
-        self.path = Path(path)
+        self.path, self._key = Path(path), Path(path).resolve()
         self.job = Job.from_env(os.environ)
-        self._given = command
         self._unrecorded: set[str] = set()  # what this wrote outside a run
 
     # Reading.
 
     def record(self) -> Record:
-        record = Record.read(self.path)
-        if record.is_damaged and self.job:  # the job is taken to be the folder's
-            record.commands = [Command(self.job.name, 0, None, None, id=self.job.name)]
-        return record
-
-    @functools.cached_property
-    def command(self) -> Command:
-        """This command, with the id and the history of any that it starts again."""
-        job, folder = self.job, str(self.path.resolve())
-        words = commands.digest([each for each in sys.argv if each != "--resume"])
-        name, restart = (job.name, job.restarts) if job else (None, 0)
-        now = self._given or Command(name, restart, words, None)
-        now, record = replace(now, folder=folder), self.record()
-        known = commands.commands_of(job, [folder]) if job and not self._given else []
-        earlier = commands.earlier_start(known, lambda _: now)
-        earlier = earlier or _find(now, record.commands + record.former_commands)
-        if job and not earlier:
-            # A script may type a new port or scratch folder in each attempt. Its run is still the
-            # one that the job left unfinished here, and the checkpointer compares the configs.
-            left = [each for each in record.commands[-1:] if job.is_named(each.job)]
-            earlier = next((c for c in left if c.restart < now.restart and not c.is_finished), None)
-        if earlier:
-            return replace(now, id=earlier.id, began=earlier.began, saved_at=earlier.saved_at)
-        return now
-
-    def is_requeued_here(self) -> bool:
-        """Whether an earlier attempt of this very command trained the run in this folder."""
-        return bool(self.command.restart and _find(self.command, self.record().commands))
-
-    def config_before_the_requeue(self) -> dict[str, Any] | None:
-        record = self.record()
-        own = _find(self.command, record.commands)
-        return (own and own.untrained_config) or record.config
-
-    def has_saved_in_this_attempt(self) -> bool:
-        job, latest = self.job, self.record().commands[-1:]
-        own = [each for each in latest if job and job.is_named(each.job) and not each.is_finished]
-        return bool(job and own and own[0].saved_at == job.restarts)
+        return Record.read(self.path)
 
     def is_of_this_run(self, file: Path) -> bool:
         """False for what an earlier run has left. A hook's own checkpointer keeps no record."""
@@ -96,37 +53,42 @@ class RunFolder:
             return True
         return file.stat().st_mtime >= (record.began or 0)
 
-    def newest(self) -> str | None:
-        return next(reversed(self.record().checkpoints), None)
-
-    def candidates(self, resume: bool) -> list[str]:
-        """The checkpoints to continue from, best first."""
+    def candidates(self, *, only_its_own: bool = False) -> list[str]:
+        """The checkpoints to continue from, best first. By default `last_checkpoint` leads."""
         record = self.record()
         own = [*filter(None, [record.resumed_from]), *record.checkpoints]
         if record.is_damaged:
             logger.warning(f"{self.path / NAME} cannot be read, so files are judged by age.")
             own = last_checkpoint.by_age(self.path)
-        if self.command.restart:
-            self._refuse_if_displaced(record)
-        if self.is_requeued_here() or record.moving:
+        if only_its_own or record.moving:
             return own[::-1]
-        return last_checkpoint.back_from_it(self.path, own) if resume else []
-
-    def newest_first(self) -> list[str]:
-        """The run's checkpoints, for a command that only reads them."""
-        own = self.record().checkpoints
-        return (
-            last_checkpoint.back_from_it(self.path, own)
-            if own or last_checkpoint.read(self.path)
-            else []
-        )
+        return last_checkpoint.back_from_it(self.path, own)
 
     def is_used(self) -> bool:
-        """Whether a fresh start would have to move another experiment's results away."""
-        weights = [name for name in self._results(self.record()) if name.endswith(".pth")]
+        """Whether a fresh start would have to move another run away."""
+        record = self.record()
+        weights = [name for name in self._results(record) if name.endswith(".pth")]
         paths = [self.path / name for name in ("metrics.json", *weights)]
         found = retrying(self.path, lambda: any(p.exists() and p.stat().st_size for p in paths))
-        return found and not self.is_requeued_here()
+        return found or record.latest.job is not None  # that job may be waiting in the queue
+
+    @property
+    def is_owned(self) -> bool:
+        """Whether this process's run has begun here, and no other has taken the folder since."""
+        with contextlib.suppress(CheckpointError):
+            self.require_ownership()
+            return self._key in _owners
+        return False
+
+    @property
+    def may_be_lost(self) -> bool:
+        """Whether this process has not kept its lock fresh, as after a freeze. It reads nothing."""
+        return lock.is_stale(self._key)
+
+    def require_ownership(self) -> None:
+        if self.may_be_lost:
+            with _changing:
+                self._locked_record()
 
     # Changing.
 
@@ -134,7 +96,7 @@ class RunFolder:
         """Lock the folder against other runs, and finish what a kill has cut short there."""
         with _changing:
             lock.hold(self.path, self.job)
-            _begun.discard(self.path.resolve())
+            _owners.pop(self._key, None)
             remove_drafts(self.path)
             self._finish_the_move()
 
@@ -142,55 +104,35 @@ class RunFolder:
         """Let other runs in. A later change takes the lock again."""
         lock.release(self.path)
 
-    def begin(
-        self,
-        resumed_from: Path | None,
-        config: dict[str, Any] | None,
-        *,
-        is_fresh: bool,
-    ) -> None:
-        """Record this command as the folder's. A fresh start moves the earlier run away."""
+    def begin(self, checkpoint: Path | None, *, is_fresh: bool, inputs: Collection[str]) -> None:
+        """Make the folder this process's, to train on from `checkpoint`.
+
+        A fresh start moves the earlier run away, but leaves the names in `inputs` in place.
+        """
         self.claim()
-        self._refuse_to_start_over_again()
-        if self.job:
-            job_notes.note_folder(self.job, str(self.command.folder))
         with _changing:
-            record = self._following(self.record()) if is_fresh else self.record()
-            self._go_back_to(record, resumed_from)
-            own = replace(self.command, untrained_config=config)
-            others = [each for each in record.commands if each.job and not _repeats(own, each)]
-            record.commands = [*others, own]
+            record = self._following(self.record(), inputs) if is_fresh else self.record()
+            if checkpoint:
+                self._go_back_to(record, checkpoint)
+            record.owner = secrets.token_hex(4)
             record.write(self.path)
+            _owners[self._key] = record.owner
             self._finish_the_move()
             for name in FILES_OF_VERSION_1:
                 writing(self.path, functools.partial((self.path / name).unlink, missing_ok=True))
-            _begun.add(self.path.resolve())
 
-    def note_training(self, step: int, files: Mapping[str, bytes]) -> None:
-        """From `step` on, the run has this process's code, and the config that `files` hold."""
-        for name, contents in files.items():
-            self.write(name, contents)
-        with self._editing() as record:
-            source_code.update(record, self.command.config_files or {}, step)
-            if own := _find(self.command, record.commands):
-                record.config, own.untrained_config = own.untrained_config or record.config, None
-
-    def note_finish(self) -> None:
-        with self._editing() as record:
-            if _find(self.command, record.commands[-1:]):
-                source_code.add_late_imports(record)
-            if own := _find(self.command, record.commands + record.former_commands):
-                own.is_finished, own.restart, own.start = True, self.command.restart, None
-
-    def note_wandb(self, state: dict[str, Any]) -> None:
-        with self._editing() as record:
-            record.wandb = state
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[Record]:
+        """The record, which is written when the block ends."""
+        with _changing:
+            yield (record := self._locked_record())
+            record.write(self.path)
 
     def write(self, name: str, contents: Contents) -> None:
         """Write a file that is no checkpoint to resume from. Another's of that name is kept."""
         with _changing:
-            if self.path.resolve() in _begun:
-                with self._editing() as record:
+            if self._key in _owners:
+                with self.editing() as record:
                     self._make_room(name, record.files)
                     record.files = sorted({*record.files, name})
             else:  # a script that converts a file may run beside the training
@@ -203,44 +145,48 @@ class RunFolder:
         if (copy := previous.copy_aside(file, self.path, self._aside)) is not None:
             logger.warning(f"{file} was chosen under other test settings. {copy} is its copy.")
 
-    def add_checkpoint(self, name: str, contents: Contents) -> None:
-        """Write a checkpoint, and make it the newest."""
+    def add_checkpoint(self, name: str, contents: Contents, *, is_provisional: bool) -> bool:
+        """Write a checkpoint, and make it the newest. Returns False if it replaces its own file."""
         with _changing:
-            with self._editing() as record:
+            with self.editing() as record:
                 self._make_room(name, record.checkpoints)
                 record.files = sorted({*record.files, name})
             write_atomically(self.path / name, contents)
-            with self._editing() as record:
-                own = _find(self.command, record.commands)
-                if name in record.checkpoints:
-                    record.checkpoints.remove(name)
-                elif own:
-                    own.saved_at, own.is_finished = own.restart, False
-                record.checkpoints.append(name)
-                source_code.add_late_imports(record)
+            with self.editing() as record:
+                is_new, replaced = name not in record.checkpoints, record.provisional
+                record.checkpoints = [*(n for n in record.checkpoints if n != name), name]
+                record.provisional = name if is_provisional else None
             write_atomically(self.path / last_checkpoint.NAME, name.encode())
+            if replaced and replaced != name:
+                self._remove([replaced])
+        return is_new
 
     def prune(self, prefix: str, keep: int) -> None:
-        """Remove all but this run's newest `keep` numbered checkpoints."""
+        """Remove all but this run's newest `keep` numbered checkpoints and its provisional one."""
         pattern = re.compile(rf"{re.escape(prefix)}_\d{{7,}}\.pth")
         with _changing:
-            if surplus := list(filter(pattern.fullmatch, self.record().checkpoints))[:-keep]:
-                self.remove(surplus)
+            record = self.record()
+            numbered = filter(pattern.fullmatch, record.checkpoints)
+            if surplus := [name for name in numbered if name != record.provisional][:-keep]:
+                self._remove(surplus)
 
-    def remove(self, names: list[str]) -> None:
-        """Remove those of `names` that are on record as this run's checkpoints."""
-        with self._editing() as record:
+    def _remove(self, names: list[str]) -> None:
+        with self.editing() as record:
             for name in [name for name in names if name in record.checkpoints]:
                 retrying(self.path, functools.partial((self.path / name).unlink, missing_ok=True))
                 record.checkpoints.remove(name)
                 record.files.remove(name)
 
-    @contextlib.contextmanager
-    def _editing(self) -> Iterator[Record]:
-        with _changing:
-            lock.hold(self.path, self.job)
-            yield (record := self.record())
-            record.write(self.path)
+    def _locked_record(self) -> Record:
+        """Raises if another run has begun here since this process's did, even if it has ended."""
+        owner = _owners.get(self._key)
+        if owner and (record := self.record()).owner not in (None, owner):
+            raise CheckpointError(
+                f"Another run took {self.path} over while this one was silent, so this one writes "
+                f"no more there. Give each run its own train.output_dir."
+            )
+        lock.hold(self.path, self.job)
+        return record if owner else self.record()
 
     def _make_room(self, name: str, own: Container[str]) -> None:
         if name not in own and retrying(self.path, (self.path / name).exists):
@@ -252,75 +198,33 @@ class RunFolder:
 
     # A start.
 
-    def _following(self, earlier: Record) -> Record:
+    def _following(self, earlier: Record, inputs: Collection[str]) -> Record:
         """The record of a run that starts where `earlier` was."""
-        retired = [replace(each, start=None, untrained_config=None) for each in earlier.commands]
-        former = earlier.former_commands + ([] if earlier.is_damaged else retired)
-        former = [each for each in former if each.job and not _repeats(self.command, each)]
-        record = Record(time.time(), former_commands=former[-_MOST_FORMER_COMMANDS:])
         if not self.is_used():  # the earlier start left nothing, so this one takes its place
-            return replace(record, files=earlier.files)
-        record.moving = previous.Move.of_a_run(self.path, self._results(earlier), earlier.began)
-        previous.Move(record.moving.to, [], [NAME]).carry_out(self.path)
-        return record
+            return Record(time.time(), files=earlier.files)
+        own = [*self._results(earlier), code_copy.NAME]
+        move = previous.Move.of_a_run(self.path, own, earlier.began, inputs)
+        previous.Move(move.to, [], [NAME]).carry_out(self.path)
+        return Record(time.time(), moving=move)
 
     def _finish_the_move(self) -> None:
         if move := self.record().moving:
             move.carry_out(self.path)
-            with self._editing() as record:
+            with self.editing() as record:
                 record.moving = None
             logger.warning(f"The earlier run's files are now in {self.path / move.to}.")
 
     def _results(self, record: Record) -> list[str]:
         """The checkpoints and the config of the folder's run."""
-        own = [n for n in record.files if n in _RESULTS or is_a_checkpoint_to_resume_from(n)]
         pointed = last_checkpoint.read(self.path)
         if record.resumed_from or (pointed and pointed not in record.files):
-            own += [*_RESULTS, *last_checkpoint.stocks_checkpoints(self.path)]
-        return own
+            return [*record.files, *_STOCKS_RESULTS, *last_checkpoint.stocks_checkpoints(self.path)]
+        return record.files
 
-    def _refuse_if_displaced(self, record: Record) -> None:
-        own = _find(self.command, record.commands)
-        is_overtaken = own and own.is_finished and own is not record.commands[-1]
-        if is_overtaken or _find(self.command, record.former_commands):
-            raise CheckpointError(
-                f"Another experiment has started in {self.path} since this command last ran there. "
-                f"Going on would overwrite its files. Give each run its own train.output_dir."
-            )
-
-    def _refuse_to_start_over_again(self) -> None:
-        """Refuse a third start from step 0 beside two runs that the job has not come back to."""
-        job, now = self.job, self.command
-        if not (job and now.restart) or self.is_requeued_here():
-            return
-        noted = {each: _parent_without_times(each) for each in job_notes.folders_of(job)}
-        beside = [each for each in noted if noted[each] == _parent_without_times(str(now.folder))]
-        left = [each for each in commands.commands_of(job, beside) if not each.is_finished]
-        if len({each.restart for each in left if each.restart < now.restart}) > 1:
-            raise CheckpointError(
-                f"Each attempt of this job has started from scratch in a new folder, the last in "
-                f"{left[-1].folder}. Give a train.output_dir that is the same in every attempt."
-            )
-
-    def _go_back_to(self, record: Record, checkpoint: Path | None) -> None:
+    def _go_back_to(self, record: Record, checkpoint: Path) -> None:
         """Make `checkpoint` the newest. Later ones stay until a save needs their names."""
-        name = os.path.relpath(checkpoint, self.path) if checkpoint else None
+        name = os.path.relpath(checkpoint, self.path)
         if name in record.checkpoints:
             del record.checkpoints[record.checkpoints.index(name) + 1 :]
         else:
             record.checkpoints, record.resumed_from = [], name
-
-
-def _parent_without_times(folder: str) -> str:
-    return commands.without_times(str(Path(folder).parent))
-
-
-def _find(command: Command, among: list[Command]) -> Command | None:
-    return next((each for each in among if each.id == command.id), None)
-
-
-def _repeats(command: Command, other: Command) -> bool:
-    """Whether `command` takes the place of `other`, as its restart or as a script's second try."""
-    identity = attrgetter("job", "words", "values_digest")
-    is_alike = identity(command) == identity(other)
-    return command.id == other.id or (is_alike and not other.is_finished)

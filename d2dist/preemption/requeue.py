@@ -8,7 +8,6 @@ from d2dist.cluster import scontrol
 from d2dist.cluster.job import Job, Status
 from d2dist.errors import LaunchError
 from d2dist.output_dir import job_notes, journals
-from d2dist.output_dir.run_folder import RunFolder
 from d2dist.settings import PreemptionSettings
 
 logger = logging.getLogger(__name__)
@@ -18,13 +17,7 @@ _REQUEUED = "The run has stopped, and its job is requeued. It will resume"
 _NEAR_THE_END_S = 600
 
 
-def settle(
-    job: Job | None,
-    output_dir: str | None,
-    settings: PreemptionSettings,
-    *,
-    may_have_failed: bool = False,
-) -> None:
+def settle(job: Job | None, settings: PreemptionSettings, *, may_have_failed: bool = False) -> None:
     """Requeue the job, or say how to continue. SLURM may requeue it too, so it is asked first.
 
     With `may_have_failed`, the TERM may be another launcher's answer to the failure of a rank.
@@ -32,8 +25,7 @@ def settle(
     if job is None:
         _not_requeued("it is not a SLURM job")
         return
-    has_saved = output_dir and RunFolder(output_dir).has_saved_in_this_attempt()
-    stalled = 0 if has_saved or journals.has_grown else job_notes.count_stalled_attempt(job)
+    stalled = 0 if journals.has_grown else job_notes.count_stalled_attempts(job)
     try:
         status = job.status()
         if job.is_requeued(status):

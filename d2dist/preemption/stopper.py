@@ -32,9 +32,8 @@ class Stopper(contextlib.ExitStack):
     Every rank needs one. The main rank's decides what becomes of the job.
     """
 
-    def __init__(self, output_dir: str | None, settings: PreemptionSettings) -> None:
+    def __init__(self, settings: PreemptionSettings) -> None:
         super().__init__()
-        self.output_dir = output_dir
         self.settings = settings
         self._job = Job.from_env(os.environ)
         self._lock = threading.Lock()
@@ -69,7 +68,7 @@ class Stopper(contextlib.ExitStack):
 
     def settle_job(self, *, may_have_failed: bool = False) -> None:
         """On the main rank, after the save: requeue the job, or say how to continue."""
-        requeue.settle(self._job, self.output_dir, self.settings, may_have_failed=may_have_failed)
+        requeue.settle(self._job, self.settings, may_have_failed=may_have_failed)
 
     def _stop_when_idle(self) -> None:
         while not self.closed.wait(_TICK_S):
@@ -102,7 +101,7 @@ class Stopper(contextlib.ExitStack):
         if self._job is None:
             return
         start, end = self._job.start_time or time.time(), self._job.end_time
-        _ = self._job.restarts  # settled now, while SLURM's count is still this attempt's
+        _ = self._job.attempt  # settled now, while SLURM's count is still this attempt's
         # Asked again now and then, and when it is due, since a running job's limit can change.
         while not self.closed.is_set():
             with contextlib.suppress(LaunchError):  # then the last answer stands

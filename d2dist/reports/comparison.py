@@ -1,6 +1,5 @@
 """Several runs side by side: where their configs differ, and the means over their seeds."""
 
-import json
 import os
 import statistics
 from collections import defaultdict
@@ -11,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from d2dist.cluster.stragglers import describe_data_wait, describe_slow_ranks
-from d2dist.config.changes import UNSET, Values
+from d2dist.config.changes import Values
+from d2dist.config.secrets import displayable
 from d2dist.errors import D2DistError, first_few
 from d2dist.output_dir.record import NAME as RECORD
 from d2dist.reports.differing_keys import (
+    are_one_experiment,
     decides_the_experiment,
     differing_keys,
-    keep_one_seed,
     seed_in,
     values_to_compare,
 )
@@ -51,7 +51,7 @@ class _Run:
         return next((a[name] for a in self.summary["attempts"][::-1] if a[name] is not None), None)
 
     def config(self, keys: Iterable[str]) -> Values:
-        return {key: self.values[key] for key in keys if key in self.values}
+        return {key: displayable(key, self.values[key]) for key in keys if key in self.values}
 
     def in_turn(self, name: str) -> str:
         """A field's values in the attempts that trained, such as "8 then 4"."""
@@ -69,13 +69,9 @@ def compare(folders: Sequence[Path]) -> dict[str, Any]:
             _summarise(each, each.files, queue)
     known = [each for each in runs if each.values]
     configs = [each.values for each in known]
-    keep_one_seed(configs, [each.latest("seed") for each in known])
     keys = differing_keys(configs)
     of_the_experiment = [key for key in keys if decides_the_experiment(key, configs)]
-    alike = _by(
-        known, lambda run: json.dumps([run.values.get(k, UNSET) for k in of_the_experiment])
-    )
-    by_data = [_by_training_data(each) for each in alike.values()]
+    by_data = [_by_training_data(each) for each in _by_experiment(known, of_the_experiment)]
     groups = [group for each in by_data for group in each]
     notes = [*_unlike_conditions(runs), *_doubts_about(groups), *_without_a_config(runs)]
     for first, *others in (each for each in by_data if each[1:]):
@@ -101,8 +97,8 @@ def _read(folder: Path) -> _Run:
 def _summarise(run: _Run, files: RunFiles, queue: Queue) -> None:
     try:
         run.summary = summary = summarise(files, queue)
-        run.values = values_to_compare(files.config, files.attempts)
-        run.code = {name: str(each["digest"]) for name, each in files.record.sources.items()}
+        run.values = values_to_compare(files.record.latest, files.attempts, run.latest("seed"))
+        run.code = {name: str(each["digest"]) for name, each in files.record.latest.sources.items()}
         # Whatever cannot be shown must spoil this row alone.
         describe_slow_ranks(summary["slow_ranks"])
         if summary["data_wait"]:
@@ -120,8 +116,19 @@ def _unreadable(folder: Path, error: Exception) -> dict[str, Any]:
 # The groups.
 
 
+def _by_experiment(runs: list[_Run], keys: list[str]) -> list[list[_Run]]:
+    groups: list[list[_Run]] = []
+    for run in runs:
+        alike = (group for group in groups if are_one_experiment(group[0].values, run.values, keys))
+        if group := next(alike, None):
+            group.append(run)
+        else:
+            groups.append([run])
+    return groups
+
+
 def _by_training_data(runs: list[_Run]) -> list[list[_Run]]:
-    """One config can give two datasets: a file is edited, or its path is in the environment."""
+    """One config can give two datasets: a registered name says nothing of its contents."""
     found = _by(runs, lambda run: str(run.latest("data") or ""))
     return list(found.values()) if len(found.keys() - {""}) > 1 else [runs]
 

@@ -7,6 +7,7 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,26 +17,33 @@ from detectron2.utils.events import EventStorage
 from torch import nn
 
 from d2dist import d2compat
-from d2dist.config.loading import load_config
+from d2dist.config.loading import load_config, typed_keys
+from d2dist.config.overrides import adapt_to_cpu
 from d2dist.config.train_settings import ModelSettings, warn_of_a_projects_own_rates
+from d2dist.config.unread import require_an_effect
 from d2dist.errors import ConfigError, D2DistError, DataError, first_few
 from d2dist.evaluation.rehearsal import rehearse
 from d2dist.loader.annotations import odd_records
 from d2dist.loader.catalog import dataset_errors_explained, require_registered
 from d2dist.loader.paths import problem_with_paths
 from d2dist.loader.planned import PlannedLoader
+from d2dist.output_dir.record import Command
 from d2dist.reports.peak_memory import peak_memory
+from d2dist.run import start
 from d2dist.run.build import Run, build_run
 from d2dist.settings import Settings, read_settings
+from d2dist.start.plan import Mode, StartPlan
+from d2dist.user_code import Code
 
 _BATCHES = 3
 _STEPS = 2
 
 
-def check_config(path: str, overrides: Sequence[str]) -> tuple[list[str], list[str]]:
+def check_config(path: str, overrides: Sequence[str], resume: bool) -> tuple[list[str], list[str]]:
     """Do on every rank what a run would, short of training. Returns findings and problems."""
+    code = Code()
     try:
-        cfg = load_config(path, overrides)
+        cfg = load_config(path, overrides, code.config_texts)
     except Exception as error:
         own = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == path]
         place = f", line {own[-1].lineno}" if own else ""
@@ -48,9 +56,11 @@ def check_config(path: str, overrides: Sequence[str]) -> tuple[list[str], list[s
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         with contextlib.suppress(Exception):  # the model's check reports a module that fails
             warn_of_a_projects_own_rates(cfg, path)
-        if run := checks.attempt("config", lambda: build_run(cfg, scratch=scratch)):
-            for check in run.override_checks(overrides):
-                checks.attempt("config", check)
+        adapt_to_cpu(cfg)
+        for key in (keys := typed_keys(overrides)):
+            checks.attempt("config", require_an_effect, cfg, key, keys)
+        plan = checks.plan(partial(start.describe_config, cfg, path, overrides), code, resume)
+        if run := checks.attempt("config", lambda: build_run(cfg, plan, scratch=scratch)):
             checks.check_all(run)
     return checks.findings, checks.problems
 
@@ -61,13 +71,24 @@ class _Checks:
         self.problems: list[str] = []
         self._records: dict[str, list] = {}
 
+    def plan(self, describe: Callable[[], dict], code: Code, resume: bool) -> StartPlan | None:
+        """How `train` would start. If it would refuse, the checks go on as for a new run."""
+        if not (asked := self.attempt("config", describe)):
+            return None
+        decide = partial(start.decide, code=code, resume=resume, claims=False, **asked)
+        if (plan := self.attempt("start", decide)) and plan.checkpoint:
+            self.findings.append(f"start: resumes {plan.checkpoint.path}")
+            self.findings += [f"  {change}" for change in plan.changes]
+        return plan or StartPlan(
+            Path(asked["output_dir"] or "").resolve(), Mode.FRESH, Command(), seed=0
+        )
+
     def check_all(self, run: Run) -> None:
         self._run, attempt = run, self.attempt
         self._has("config", "settings", stand_in=Settings())
         self._has("config", "model_settings", stand_in=ModelSettings())
         for check in (*run.checks(training=True), run.check_ddp_keys):
             attempt("config", check)
-        attempt("config", run.default_seed, 0, "for the checks")
         if has_model := self._has("model", "model", stand_in=nn.Identity()):
             size = sum(each.numel() for each in run.model.parameters()) / 1e6
             self.findings.append(f"model: {type(run.model).__name__}, {size:.1f} M parameters")

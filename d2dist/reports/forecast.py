@@ -112,7 +112,6 @@ def forecast(run: Run, ranks: int) -> Forecast:
 def _loader_and_shapes(run: Run, ranks: int) -> tuple[PlannedLoader, ByShape]:
     """The loader of the run's first rank, and what predicts the shapes of its draws."""
     run.require_datasets("train")
-    run.default_seed(0, "for the forecast")
     seed_all_rng(0)
     loader, by_shape = run.forecast_loaders(ranks)
     if not (isinstance(by_shape, PlannedLoader) and by_shape.knows_shapes):

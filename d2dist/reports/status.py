@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from d2dist.config.changes import Values
+from d2dist.cluster.job import Status
 from d2dist.errors import ConfigError
 from d2dist.output_dir import lock
 from d2dist.output_dir.attempts import Attempt, read_attempts
@@ -43,15 +43,9 @@ class RunFiles:
         return cls(folder, Record.read(folder), attempts, curves, is_locked)
 
     @property
-    def config(self) -> Values:
-        """That of the latest step, or the one that the first step will have. Empty if unknown."""
-        untrained = (each.untrained_config for each in self.record.commands[-1:])
-        return self.record.config or next(untrained, None) or {}
-
-    @property
     def job(self) -> str | None:
-        jobs = [each.job.rpartition("/")[2] for each in self.record.commands[-1:] if each.job]
-        return next((each.job for each in self.attempts[-1:] if each.job), next(iter(jobs), None))
+        recorded = job.name.rpartition("/")[2] if (job := self.record.latest.job) else None
+        return (self.attempts[-1].job if self.attempts else None) or recorded
 
     @property
     def is_finished(self) -> bool:
@@ -166,7 +160,10 @@ def _state(files: RunFiles, queue: Queue) -> tuple[str, dict[str, Any]]:
     job: dict[str, Any] = {"id": files.job}
     if files.is_finished:
         return "finished", job
-    status = queue.status_of(files.job)
+    status, own = queue.status_of(files.job), files.record.latest.job
+    has_its_id = own and own.name.rpartition("/")[2] == status.fields.get("JobId")
+    if own and has_its_id and not own.is_among(status.as_attempt(own.name)):
+        status = Status({})  # it is another job's by now
     job["id"] = status.listed_id or job["id"]
     in_slurm = status.fields.get("JobState", "")
     is_later = None not in (status.restarts, last.restart) and status.restarts != last.restart

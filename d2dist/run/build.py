@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -17,19 +17,17 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from d2dist import d2compat, rng
-from d2dist.checkpoint.checkpointer import Checkpointer
+from d2dist.checkpoint.checkpointer import RunCheckpointer
 from d2dist.config import nodes, overrides, train_settings, unread
-from d2dist.config.changes import differences
-from d2dist.config.loading import typed_keys
-from d2dist.config.values import config_values
+from d2dist.config.values import config_values, keys_following
 from d2dist.distributed.shared_errors import on_main_rank
-from d2dist.errors import ConfigError, D2DistError, require_int
+from d2dist.errors import ConfigError, D2DistError
 from d2dist.evaluation.classes import Classes, classes_of
 from d2dist.evaluation.scoring import Evaluation
 from d2dist.hooks.best import BestCheckpoint
 from d2dist.hooks.bundle import training_hooks
 from d2dist.hooks.evaluation import EvalHook
-from d2dist.hooks.saving import PeriodicCheckpointer
+from d2dist.hooks.periodic import PeriodicCheckpointer
 from d2dist.hooks.wandb_writer import WandbWriter, require_wandb
 from d2dist.hooks.writers import Epochs, Writers
 from d2dist.launcher import devices
@@ -39,51 +37,81 @@ from d2dist.loader.shapes import padding_of
 from d2dist.loader.unplanned import steps_per_epoch_of
 from d2dist.output_dir import journals
 from d2dist.output_dir.previous import relocated
+from d2dist.output_dir.run_folder import RunFolder
 from d2dist.preemption.stopper import Stopper
-from d2dist.run import config_hooks, test_sets, train_loader
+from d2dist.run import config_hooks, start, test_sets, train_loader
 from d2dist.settings import Settings, read_settings
+from d2dist.start.plan import StartPlan
+from d2dist.start.takeover import Takeover
 from d2dist.training.clipping import clip_gradients
 from d2dist.training.ddp import create_ddp_model
 from d2dist.training.moving_average import MovingAverage
 from d2dist.training.trainer import Trainer
+from d2dist.user_code import Code
 
 logger = logging.getLogger(__name__)
 
 
-def build_run(cfg: DictConfig, *, weightless: bool = False, scratch: str | None = None) -> "Run":
+def build_run(
+    cfg: DictConfig,
+    plan: StartPlan | None = None,
+    *,
+    weightless: bool = False,
+    scratch: str | None = None,
+    **facts: Any,
+) -> "Run":
     """The run that `cfg` describes, fitted to this machine's device. The run goes on to edit `cfg`.
 
     Args:
+        plan: how it starts. Only a training needs one.
         weightless: build the model without weights or a device, for a forecast.
         scratch: only try the run: write into this folder, and use the CPU if there is no GPU.
+        facts: further fields of `Run`.
     """
-    folder = OmegaConf.select(cfg, "train.output_dir") or "output"
+    if plan:
+        start.apply_to_config(cfg, plan)
+    folder = Path(OmegaConf.select(cfg, "train.output_dir") or "output")
     if scratch:
         overrides.redirect_output(cfg, scratch)
     device = str(OmegaConf.select(cfg, "train.device", default="cuda"))
     if scratch and device.startswith("cuda") and not torch.cuda.is_available():
         overrides.move_to_cpu(cfg)
-        overrides.adapt_to_cpu(cfg)
     elif device.startswith("cuda") and not weightless:
         devices.require_gpu(device)
         if device != "cuda" and comm.get_world_size() > 1:
             overrides.change(cfg, "train.device", "cuda", "each rank has a GPU of its own")
-    elif not weightless:
+    if not weightless:
         overrides.adapt_to_cpu(cfg)
-    return Run(cfg, Path(folder), weightless)
+    return Run(cfg, plan, folder, weightless, **facts)
 
 
 class Run:
     """The parts of a run. Each is built when it is first asked for, and can be given a stand-in.
 
     So every command gets the parts that `train` would, and builds only those that it needs.
+
+    Args:
+        code: the user's files, of which a training keeps a copy.
+        inference_folder, journal_owner: keep an evaluation's files apart from the training's.
     """
 
-    def __init__(self, cfg: DictConfig, folder: Path = Path(), weightless: bool = False) -> None:
-        self._cfg, self._folder, self._weightless = cfg, folder, weightless
+    def __init__(
+        self,
+        cfg: DictConfig,
+        plan: StartPlan | None = None,
+        folder: Path = Path(),
+        weightless: bool = False,
+        code: Code | None = None,
+        inference_folder: str = "inference",
+        journal_owner: str = "training",
+    ) -> None:
+        self._cfg, self._plan, self._folder, self._weightless = cfg, plan, folder, weightless
+        self._code, self._inference_folder = code or Code(), inference_folder
+        self._journal_owner = journal_owner
+        # What the folder keeps, which stock can run: the config without d2dist's loader in it.
+        self._given = copy.deepcopy(cfg)
+        self._values = config_values(cfg) if plan else {}  # before a part can change an object
         self.steps_per_epoch: int | None = None  # set by `count_epochs`
-        # A command that evaluates beside the training sets these, to keep its files apart.
-        self.inference_folder, self.journal_owner = "inference", "training"
 
     # Settings, and the checks that need nothing to be built.
 
@@ -98,11 +126,6 @@ class Run:
     @cached_property
     def loop(self) -> train_settings.LoopSettings:
         return train_settings.read_loop_settings(self._cfg)
-
-    def override_checks(self, typed: Sequence[str]) -> Iterator[Callable[[], object]]:
-        """One for each key that the command line has set. They come before all else."""
-        keys = typed_keys(typed)
-        return (partial(unread.require_an_effect, self._cfg, each, keys) for each in keys)
 
     def checks(self, *, training: bool) -> Iterator[Callable[[], object]]:
         """Each refuses or warns of one kind of mistake. `doctor` goes on after a refusal."""
@@ -137,15 +160,6 @@ class Run:
         for name in (name for loader in loaders for name in self.datasets(loader)):
             require_registered(name)
 
-    @property
-    def has_seed(self) -> bool:
-        seed = OmegaConf.select(self._cfg, "train.seed")
-        return seed is not None and require_int("train.seed", seed, -1, 2**32 - 2**16) >= 0
-
-    def default_seed(self, seed: int, why: str) -> None:
-        if not self.has_seed:
-            overrides.change(self._cfg, "train.seed", seed, why)
-
     def initial_weights(self, *, may_have_moved: bool = True) -> str:
         """`train.init_checkpoint`, or where an earlier start in the output folder has moved it."""
         path = self.model_settings.init_checkpoint
@@ -173,7 +187,7 @@ class Run:
 
     @cached_property
     def evaluation(self) -> Evaluation:
-        places = self.model_settings.device, self.inference_folder, self.journals
+        places = self.model_settings.device, self._inference_folder, self.journals
         options = test_sets.Options(self.settings.eval, *places, lambda: self.trained_classes)
         return test_sets.build_evaluation(self._cfg, options)
 
@@ -181,7 +195,7 @@ class Run:
     def journals(self) -> Path | None:
         folder = OmegaConf.select(self._cfg, "train.output_dir")
         is_local = folder and "://" not in folder
-        return journals.folder_for(folder, self.journal_owner).absolute() if is_local else None
+        return journals.folder_for(folder, self._journal_owner).absolute() if is_local else None
 
     @cached_property
     def trained_classes(self) -> Classes | None:
@@ -222,6 +236,8 @@ class Run:
         """
         cfg = self._cfg
         nodes.require_keys(cfg, "dataloader.train.dataset", "dataloader.train.total_batch_size")
+        if train_settings.given_seed(cfg) is None:
+            overrides.change(cfg, "train.seed", 0, "for the forecast")
         overrides.wire_loader(cfg, self.settings)
         overrides.wire_padding(cfg, padding_of(self.model))
         given = train_loader.arguments_for_a_forecast(cfg.dataloader.train)
@@ -242,10 +258,11 @@ class Run:
             raise ConfigError(
                 "train.max_epochs needs a dataset or a loader with a length. Use train.max_iter."
             )
-        before, why = config_values(cfg), f"{epochs} epochs of {steps} steps"
+        changed, why = keys_following(cfg, "train.max_iter"), f"{epochs} epochs of {steps} steps"
         overrides.change(cfg, "train.max_iter", max(1, round(epochs * steps)), why)
-        self.loop = train_settings.read_loop_settings(cfg, epochs_are_counted=True)
-        changed = [each.key for each in differences(before, config_values(cfg))]
+        self._given.train.max_iter = cfg.train.max_iter
+        self._values |= {k: v for k, v in config_values(self._given).items() if k in changed}
+        self.loop = train_settings.read_loop_settings(cfg)
         if any(key.startswith(("model.", "dataloader.train.")) for key in changed):
             del self.model, self.train_loader  # they were built from the old max_iter
             rng.restore(generators)
@@ -292,17 +309,19 @@ class Run:
         return Trainer(model, loader, optimizer, amp=keys.amp, precision=keys.precision, **step)
 
     @cached_property
-    def checkpointer(self) -> Checkpointer:
-        checkpointer = Checkpointer(
+    def checkpointer(self) -> RunCheckpointer:
+        assert self._plan is not None
+        files = d2compat.config_files(self._given) if comm.is_main_process() else {}
+        folder = RunFolder(self._cfg.train.output_dir)
+        return RunCheckpointer(
             self.model,
-            self._cfg.train.output_dir,
+            Takeover(self._plan, folder, self._code, self._values, files),
             trainer=self.trainer,
-            allow_changes=self.settings.resume.allow_changes,
             train_seed=self._cfg.train.seed,
+            apply_new_lr=self.settings.resume.apply_new_lr,
+            classes=self.trained_classes,
             **({"ema_state": self.average} if self.average else {}),
         )
-        checkpointer.apply_new_lr = self.settings.resume.apply_new_lr
-        return checkpointer
 
     def users_hooks(self) -> list[HookBase]:
         return config_hooks.build(self._cfg, "hooks", HookBase, self._offered())
@@ -324,6 +343,7 @@ class Run:
             log_period=loop.log_period,
             stopper=stopper,
             optimize_jit=self.settings.resume.optimize_jit,
+            save_every_s=self.settings.preemption.save_every_s,
             **loop.checkpointer,
         )
         own.find(Epochs).steps_per_epoch = self.steps_per_epoch

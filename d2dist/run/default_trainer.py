@@ -12,14 +12,15 @@ from detectron2.utils import comm
 from detectron2.utils.events import CommonMetricPrinter, JSONWriter
 
 from d2dist import d2compat
-from d2dist.checkpoint.checkpointer import Checkpointer
+from d2dist.config.roles import IGNORE
 from d2dist.config.values import config_values
 from d2dist.errors import require_even_split
 from d2dist.hooks.bundle import training_hooks
 from d2dist.hooks.writers import Console
 from d2dist.loader.build import build_train_loader
 from d2dist.loader.planned import PlannedLoader
-from d2dist.settings import StepSettings
+from d2dist.run.script_checkpointer import Checkpointer
+from d2dist.settings import PreemptionSettings, StepSettings
 from d2dist.training.ddp import create_ddp_model
 from d2dist.training.trainer import Trainer
 
@@ -32,8 +33,10 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
     Attributes:
         allow_changes: resume even if the dataset, seed, batch size or window has changed.
         apply_new_lr: a resume uses a changed `BASE_LR` or other setting of the optimizer.
+        ignore: patterns of the config's keys that do not change the experiment.
         max_bad_samples: how many unreadable samples may be replaced.
         micro_batch_size: the images in one pass, or "auto".
+        save_every_s: the seconds after which a run saves by the clock, or None.
         speedups: the names of the speed-ups to use, or "auto".
         trainer_class: runs each step.
         trial: whether what is "auto" is timed on the device.
@@ -41,8 +44,10 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
 
     allow_changes = False
     apply_new_lr = True
+    ignore: Sequence[str] = ()
     max_bad_samples = 0
     micro_batch_size: int | str = "auto"
+    save_every_s = PreemptionSettings().save_every_s
     speedups: Sequence[str] | str = "auto"
     trainer_class = Trainer
     trial: bool | str = "auto"
@@ -77,7 +82,7 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
             trainer=weakref.proxy(self),
             allow_changes=self.allow_changes,
         )
-        self.checkpointer.config = config_values(self.cfg)
+        self.checkpointer.config = config_values(self.cfg) | {IGNORE: list(self.ignore)}
         self.checkpointer.apply_new_lr = self.apply_new_lr
         kept, writers = [], []
         for hook in super().build_hooks():
@@ -99,6 +104,7 @@ class DefaultTrainer(engine.DefaultTrainer, contextlib.AbstractContextManager):
             eval_period=self.cfg.TEST.EVAL_PERIOD,
             writers=writers,
             period=self.cfg.SOLVER.CHECKPOINT_PERIOD,
+            save_every_s=self.save_every_s,
         )
         return kept + self._undo.enter_context(own)
 

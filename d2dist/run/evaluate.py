@@ -12,6 +12,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,26 +25,28 @@ from omegaconf import DictConfig
 from torch import nn
 
 from d2dist import d2compat
-from d2dist.checkpoint.resume_point import newest_checkpoint
+from d2dist.checkpoint.resume_point import newest_complete, require_visible
 from d2dist.checkpoint.trained import Trained
+from d2dist.checkpoint.untrusted import reading_safely
 from d2dist.config import nodes, overrides
 from d2dist.config.loading import apply_overrides, load_config, typed_keys
 from d2dist.config.preview import Preview, peek
+from d2dist.config.train_settings import given_seed
 from d2dist.distributed import world
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, first_few
 from d2dist.evaluation.classes import Classes
 from d2dist.evaluation.prediction import DRAWN, Picture, Predictor
 from d2dist.output_dir import journals
-from d2dist.output_dir.commands import digest
 from d2dist.output_dir.filesystem import reading, write_atomically
 from d2dist.output_dir.record import NAME as RECORD
+from d2dist.output_dir.run_folder import RunFolder
 from d2dist.output_dir.scores import add_scores, without_nan
 from d2dist.preemption.stopper import Stopper
 from d2dist.run import as_trained
 from d2dist.run.build import Run, build_run
 from d2dist.run.test_sets import build_test_mapper
-from d2dist.run.train import check_run
+from d2dist.run.train import check_run, require_effects
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +61,7 @@ def preview_for(trained: Trained, config_file: str | None, typed: Sequence[str])
 
 def evaluate_only(args: argparse.Namespace, launched_with: Preview) -> Any:
     """The scores under `--eval-only`."""
-    stopper = Stopper(launched_with.output_dir, launched_with.settings.preemption)
+    stopper = Stopper(launched_with.settings.preemption)
     with stopper, stopper.at_any_moment():
         texts: dict[str, str] = {}
         cfg = load_config(args.config_file, [], texts)
@@ -67,14 +70,17 @@ def evaluate_only(args: argparse.Namespace, launched_with: Preview) -> Any:
         weights = _weights_to_evaluate(Run(as_typed), as_typed.train.output_dir, args)
         trained = on_main_rank(lambda: Trained.read(weights))
         as_trained.apply(cfg, texts, trained, args.opts)
-        run, folder = build_run(cfg), cfg.train.output_dir
+        folder = cfg.train.output_dir
         is_local = "://" not in folder
-        _keep_apart(run, trained, args.opts, is_in_a_run=is_local and Path(folder, RECORD).exists())
-        check_run(run, args.opts, launched_with, stopper, training=False)
-        if not run.has_seed:
+        is_in_a_run = is_local and Path(folder, RECORD).exists()
+        run = build_run(cfg, **_apart(trained, args.opts, is_in_a_run))
+        require_effects(cfg, args.opts)
+        check_run(run, launched_with, stopper, training=False)
+        if given_seed(cfg) is None:
             cfg.train.seed = -1  # detectron2 takes no None
-        if (files := d2compat.default_setup(cfg, args, texts)) and is_local:
-            _save_the_config(Path(folder), files)
+        d2compat.default_setup(cfg, args, texts)
+        if is_local and comm.is_main_process():
+            _save_the_config(Path(folder), d2compat.config_files(cfg))
         results = _score(run, trained, _load(run, trained), Path(folder) if is_local else None)
         run.evaluation.forget_predictions()
         return results
@@ -86,15 +92,14 @@ def evaluate_checkpoints(
     """`d2dist eval`'s rows, on the main rank."""
     setup_logger(distributed_rank=comm.get_rank())
     rows, evaluations, is_typed = [], [], any(k.endswith("output_dir") for k in typed_keys(typed))
-    stopper = Stopper(None, seen.settings.preemption)
+    stopper = Stopper(seen.settings.preemption)
     with stopper, stopper.at_any_moment(), tempfile.TemporaryDirectory() as scratch:
         for trained in checkpoints:
             logger.info(f"Evaluating {trained.path}.")
             with as_trained.config_of(trained, config_file, typed) as cfg:
                 if not is_typed:
                     _write_beside(cfg, Path(trained.path), scratch)
-                run = _run_of(cfg, typed, seen)
-                _keep_apart(run, trained, typed, is_in_a_run=True)
+                run = _run_of(cfg, typed, seen, **_apart(trained, typed, is_in_a_run=True))
                 run.require_datasets("test")
                 if not run.evaluation.test_sets:
                     raise ConfigError(
@@ -131,21 +136,19 @@ def predict(
     return len(results), problems
 
 
-def _run_of(cfg: DictConfig, typed: Sequence[str], seen: Preview) -> Run:
+def _run_of(cfg: DictConfig, typed: Sequence[str], seen: Preview, **facts: Any) -> Run:
     nodes.require_keys(cfg, "model", "dataloader", "train.device")
     if seen.device == "cpu":
         overrides.move_to_cpu(cfg)
-    run = build_run(cfg)
-    for check in run.override_checks(typed):
-        check()
+    run = build_run(cfg, **facts)
+    require_effects(cfg, typed)
     return run
 
 
-def _keep_apart(run: Run, trained: Trained, typed: Sequence[str], *, is_in_a_run: bool) -> None:
-    """Keep this command's files apart from the training's."""
-    run.journal_owner = digest([trained.path, *typed])
-    if is_in_a_run:
-        run.inference_folder = f"inference/{Path(trained.path).stem}"
+def _apart(trained: Trained, typed: Sequence[str], is_in_a_run: bool) -> dict[str, Any]:
+    """The facts of a `Run` whose files stay apart from the training's."""
+    folder = f"inference/{Path(trained.path).stem}" if is_in_a_run else "inference"
+    return {"inference_folder": folder, "journal_owner": journals.name_for(trained.path, *typed)}
 
 
 def _write_beside(cfg: DictConfig, checkpoint: Path, scratch: str) -> None:
@@ -161,9 +164,9 @@ def _load(run: Run, trained: Trained, *, strictly: bool = False) -> nn.Module:
     path, keys = trained.path, run.model_settings.average
     run.trained_classes = trained.classes or _classes_that_fit(run)
     if strictly:
-        missing, misshapen, _ = reading(
-            path, lambda: d2compat.keys_that_do_not_fit(run.model, path)
-        )
+        with reading_safely(path):
+            fit = partial(d2compat.keys_that_do_not_fit, run.model, path)
+            missing, misshapen, _ = reading(path, fit)
         if unfilled := [k for k, _ in run.model.named_parameters() if k in (*missing, *misshapen)]:
             raise ConfigError(
                 f"{path} has no weights that fit {first_few(unfilled)}. Give the config and the "
@@ -172,7 +175,8 @@ def _load(run: Run, trained: Trained, *, strictly: bool = False) -> nn.Module:
     average = run.average if keys and keys.use_for_eval_only else None
     if average or not strictly:
         saved = {"ema_state": average} if average else {}
-        reading(path, lambda: DetectionCheckpointer(run.model, **saved).load(path))
+        with reading_safely(path):
+            reading(path, lambda: DetectionCheckpointer(run.model, **saved).load(path))
     model = average.model if average and average.was_loaded else run.model
     return model.to(run.model_settings.device)
 
@@ -214,7 +218,8 @@ def _weights_to_evaluate(run: Run, folder: str, args: argparse.Namespace) -> str
     initial = run.model_settings.init_checkpoint
     is_named = initial and any(each.startswith("train.init_checkpoint=") for each in args.opts)
     if args.resume and not is_named:
-        if point := newest_checkpoint(folder):
+        if point := on_main_rank(lambda: newest_complete(RunFolder(folder))):
+            require_visible(point)
             logger.info(f"Evaluating the newest checkpoint, {point.path}.")
             return str(point.path)
         raise ConfigError(

@@ -1,81 +1,83 @@
-"""What each rank does under `d2dist train`."""
+"""What each rank does under `d2dist train`: load the config, plan, build, check and train."""
 
 import argparse
 import contextlib
 import logging
-import os
-import secrets
 from collections.abc import Sequence
-from functools import partial
+from pathlib import Path
 
 from detectron2.utils import comm
 from omegaconf import DictConfig
 
 from d2dist import d2compat, rng
-from d2dist.checkpoint.format import Recipe
-from d2dist.checkpoint.resume_point import ResumePoint, find_resume_point
-from d2dist.config import nodes, train_settings
-from d2dist.config.changes import differences, require_steps
-from d2dist.config.loading import load_config
+from d2dist.config import nodes, overrides, train_settings
+from d2dist.config.loading import load_config, typed_keys
 from d2dist.config.preview import Preview
-from d2dist.config.values import config_values
+from d2dist.config.unread import require_an_effect
 from d2dist.distributed import world
-from d2dist.distributed.shared_errors import on_main_rank
-from d2dist.errors import CheckpointError, DataError, StoppedEarly
+from d2dist.errors import StoppedEarly
 from d2dist.evaluation.rehearsal import rehearse
-from d2dist.output_dir.record import Command
+from d2dist.output_dir import job_notes
 from d2dist.output_dir.run_folder import RunFolder
 from d2dist.preemption.stopper import Stopper
+from d2dist.run import start
 from d2dist.run.build import Run, build_run
-from d2dist.run.requeued_command import keep_as_started, link_the_typed_folder
+from d2dist.start.plan import Mode, StartPlan
+from d2dist.user_code import Code
 
 logger = logging.getLogger(__name__)
 
 
-def train(args: argparse.Namespace, launched_with: Preview, command: Command) -> None:
+def train(args: argparse.Namespace, launched_with: Preview, code: Code) -> None:
     """Train to the end, or until a stop. `args` are those of detectron2's own parser."""
-    if comm.is_main_process():
-        link_the_typed_folder(args.opts, command)
-    if command.is_finished:
-        _pass_over(command)
-        return
-    with Stopper(launched_with.output_dir, launched_with.settings.preemption) as stopper:
+    with Stopper(launched_with.settings.preemption) as stopper, code.importing():
         with stopper.at_any_moment():
-            texts = dict(command.config_files or {})
-            cfg = load_config(args.config_file, args.opts, texts)
-            nodes.require_keys(cfg, "model", "dataloader", "train.device", "train.output_dir")
-            command = keep_as_started(cfg, texts, command)
-            run, stopper.output_dir = build_run(cfg), cfg.train.output_dir
-            check_run(run, args.opts, launched_with, stopper, training=True)
+            cfg = load_config(args.config_file, args.opts, code.config_texts)
+            plan = _plan(cfg, args, code)
+            if plan.mode is Mode.FINISHED:
+                logger.info(f"This command finished before its job was requeued, in {plan.folder}.")
+                return
+            run = build_run(cfg, plan, code=code)
+            check_run(run, launched_with, stopper, training=True)
             train_settings.warn_of_a_projects_own_rates(cfg, args.config_file)
-            _prepare(run, cfg, args, stopper, RunFolder(cfg.train.output_dir, command), texts)
+            d2compat.default_setup(cfg, args, code.config_texts)
+            _prepare(run, plan, stopper)
             comm.synchronize()
-        try:
+        with contextlib.suppress(StoppedEarly):
             run.trainer.train(run.checkpointer.start_iter, run.loop.max_iter)
-        except StoppedEarly:
-            return
-        except StopIteration:
-            raise DataError(
-                f"The training data ended at iteration {run.trainer.iter} of {run.loop.max_iter}. "
-                f"Make the stream or sampler repeat endlessly, or lower train.max_iter."
-            ) from None
 
 
-def _pass_over(command: Command) -> None:
-    """The job's script runs a finished command again, on its way to the one that was stopped."""
-    logger.info(
-        f"This command finished before its job was requeued. Its run is in {command.folder}."
-    )
-    if comm.is_main_process():
-        with contextlib.suppress(CheckpointError):  # another job has the folder by now
-            RunFolder(str(command.folder), command).note_finish()
+def _plan(cfg: DictConfig, args: argparse.Namespace, code: Code) -> StartPlan:
+    nodes.require_keys(cfg, "model", "dataloader", "train.device", "train.output_dir")
+    overrides.adapt_to_cpu(cfg)
+    require_effects(cfg, args.opts)
+    asked = start.describe_config(cfg, args.config_file, args.opts)
+    plan = start.decide(code=code, resume=args.resume, **asked)
+    if comm.is_main_process() and (job := RunFolder(plan.folder).job):
+        job_notes.note_command(job, plan.folder, plan.command.id)
+        if "train.output_dir" in typed_keys(args.opts):
+            _link(Path(cfg.train.output_dir), plan.folder)
+    return plan
 
 
-def check_run(
-    run: Run, typed: Sequence[str], launched_with: Preview, stopper: Stopper, *, training: bool
-) -> None:
-    for check in run.override_checks(typed):
-        check()
+def _link(typed: Path, folder: Path) -> None:
+    """Have a new dated name lead to the run, for the rest of the job's script."""
+    if typed.resolve() != folder:
+        with contextlib.suppress(OSError):  # the script has put files of its own there
+            typed.parent.mkdir(parents=True, exist_ok=True)
+            if typed.is_dir():
+                typed.rmdir()
+            typed.symlink_to(folder)
+            logger.info(f"{typed} is now a link to {folder}, where this command started.")
+
+
+def require_effects(cfg: DictConfig, typed: Sequence[str]) -> None:
+    """Refuse an override that nothing reads."""
+    for key in (keys := typed_keys(typed)):
+        require_an_effect(cfg, key, keys)
+
+
+def check_run(run: Run, launched_with: Preview, stopper: Stopper, *, training: bool) -> None:
     stopper.settings = run.settings.preemption
     if run.settings.launch != launched_with.settings.launch:
         logger.warning(
@@ -87,60 +89,17 @@ def check_run(
         check()
 
 
-def _prepare(
-    run: Run,
-    cfg: DictConfig,
-    args: argparse.Namespace,
-    stopper: Stopper,
-    folder: RunFolder,
-    texts: dict[str, str],
-) -> None:
-    """Find the checkpoint to resume from, build the trainer and its hooks, and load weights."""
-    # This comes before default_setup, which would write to a folder that may be refused.
-    point = find_resume_point(folder, args.resume, partial(_require_steps, run, cfg))
-    if point is not None and point.train_seed is not None:
-        run.default_seed(point.train_seed, "from the checkpoint")
-    elif not run.has_seed:
-        run.default_seed(
-            on_main_rank(lambda: _draw_seed(folder)), "drawn, and the same on all ranks"
-        )
-    values, files = config_values(cfg), d2compat.default_setup(cfg, args, texts)
+def _prepare(run: Run, plan: StartPlan, stopper: Stopper) -> None:
+    """Build the trainer and its hooks, load the weights, and try an evaluation that is new."""
     run.count_epochs()
-    if run.steps_per_epoch:  # max_iter has changed, and so has all that refers to it
-        values = {key: value for key, value in config_values(cfg).items() if key in values}
-        files = d2compat.config_files(cfg)
-
     logging.getLogger("detectron2").info(f"Model:\n{run.model}")
     trainer, checkpointer = run.trainer, run.checkpointer
     if build_loader := run.evaluation.build_val_loss_loader:
         with rng.preserved():
             build_loader()  # or a mistake in it would show only hours from now
-    checkpointer.folder, checkpointer.config = folder, values
-    checkpointer.files, checkpointer.classes = files, run.trained_classes
-    path = args.config_file if "://" in args.config_file else os.path.abspath(args.config_file)
-    checkpointer.recipe = Recipe(
-        config_file=path, files=texts, overrides=args.opts, directory=os.getcwd()
-    )
     trainer.register_hooks(run.hooks(stopper))
-    checkpointer.continue_from(point, "" if point else run.initial_weights(), args.resume)
-    if not (point and point.config) or checkpointer.has_other_test_settings:
+    checkpointer.load_as_planned("" if plan.checkpoint else run.initial_weights())
+    if not (plan.checkpoint and plan.checkpoint.config) or plan.has_other_test_settings:
         with world.evaluating():
-            for each in run.evaluation.test_sets:
-                rehearse(run.model, each)
-
-
-def _draw_seed(folder: RunFolder) -> int:
-    """A command that is requeued before its first checkpoint keeps the seed that it drew."""
-    earlier = (folder.is_requeued_here() and folder.config_before_the_requeue()) or {}
-    return seed if type(seed := earlier.get("train.seed")) is int else secrets.randbelow(2**31)
-
-
-def _require_steps(run: Run, cfg: DictConfig, point: ResumePoint) -> None:
-    if run.loop.max_epochs is not None:
-        return  # max_iter is not known yet. The checkpointer checks again when training begins
-    changes = []
-    if point.config and not run.settings.resume.allow_changes:
-        changes = differences(point.config, config_values(cfg))
-        if not run.has_seed:  # the seed will be the checkpoint's
-            changes = [each for each in changes if "seed" not in each.key]
-    require_steps(point.path, point.steps_done, run.loop.max_iter, changes)
+            for test_set in run.evaluation.test_sets:
+                rehearse(run.model, test_set)

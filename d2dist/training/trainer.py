@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from d2dist import compat, d2compat
 from d2dist.distributed.shared_errors import on_all_ranks
-from d2dist.errors import NonFiniteLoss, first_few
+from d2dist.errors import DataEnded, NonFiniteLoss, first_few
 from d2dist.loader.passes import MicroBatches, Pass
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.shapes import padding_of
@@ -108,7 +108,13 @@ class Trainer(SimpleTrainer):
         """This rank's part of the next step, in micro-batches if the step is split."""
         if self._taken_early:
             return self._taken_early.pop()
-        batch, size = next(d2compat.batches_of(self)), self._step.size
+        try:
+            batch, size = next(d2compat.batches_of(self)), self._step.size
+        except StopIteration:
+            raise DataEnded(
+                f"The training data ended at iteration {self.iter}. Make the stream or sampler "
+                f"repeat endlessly, or lower train.max_iter."
+            ) from None
         if not size or isinstance(self.data_loader, PlannedLoader) or type(batch) is MicroBatches:
             return batch
         if self._batch_length is None:

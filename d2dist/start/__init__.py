@@ -1,0 +1,1 @@
+"""Decides how a run starts, and carries that out in its folder."""
