@@ -9,21 +9,18 @@ from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from torch import nn
 
 from d2dist import compat
-from d2dist.speedups.protocol import Speedup, Temporary, swapped
+from d2dist.speedups.protocol import ClassSwap, Temporary
 
 
-class FoldNorms(Speedup):
+class FoldNorms(ClassSwap):
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(model)
-        self._convs = [m for m in model.modules() if type(m) is Conv2d and _is_frozen(m.norm)]
-
-    def suits(self) -> bool:
-        return bool(self._convs)
+        convs = [m for m in model.modules() if type(m) is Conv2d and _is_frozen(m.norm)]
+        super().__init__(model, convs, _FoldedConv2d)
 
     @contextlib.contextmanager
     def during_pass(self, inputs: Any) -> Iterator[Any]:
-        folds = _Folds([conv.norm for conv in self._convs if _is_frozen(conv.norm)])
-        with compat.patched(_FoldedConv2d, folds=folds), swapped(self._convs, _FoldedConv2d):
+        folds = _Folds([conv.norm for conv in self.modules if _is_frozen(conv.norm)])
+        with compat.patched(_FoldedConv2d, folds=folds), super().during_pass(inputs):
             yield inputs
 
 

@@ -3,8 +3,6 @@
 Stock decodes each level with some thirty small operators, whose launches are all that they cost.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,22 +10,13 @@ from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes
 from torch import nn
 
-from d2dist.speedups.protocol import Speedup, Temporary, swapped
+from d2dist.speedups.protocol import ClassSwap, Temporary
 
 
-class MergeLevels(Speedup):
+class MergeLevels(ClassSwap):
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(model)
-        rpns: list[Any] = [each for each in model.modules() if type(each) is RPN]
-        self._rpns = [each for each in rpns if len(each.in_features) > 1]
-
-    def suits(self) -> bool:
-        return bool(self._rpns)
-
-    @contextlib.contextmanager
-    def during_pass(self, inputs: Any) -> Iterator[Any]:
-        with swapped(self._rpns, _MergingRPN):
-            yield inputs
+        rpns: list[Any] = [module for module in model.modules() if type(module) is RPN]
+        super().__init__(model, [rpn for rpn in rpns if len(rpn.in_features) > 1], _MergingRPN)
 
 
 class _MergingRPN(RPN, Temporary):

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from torch import nn
@@ -34,7 +34,7 @@ class Speedup(abc.ABC):
 
 
 class Temporary:
-    """A base for a subclass that `swapped` gives to modules. List it after their own class.
+    """A base for a subclass that a `ClassSwap` gives to modules. List it after their own class.
 
     A module that is copied or pickled during a pass comes out in its own class.
     """
@@ -43,15 +43,24 @@ class Temporary:
         return object.__new__, type(self).__bases__[:1], self.__dict__
 
 
-@contextlib.contextmanager
-def swapped(modules: Iterable[nn.Module], subclass: type[Temporary]) -> Iterator[None]:
-    """Give `subclass` to those of `modules` whose class is its first base."""
-    own = subclass.__bases__[0]
-    chosen = [each for each in modules if type(each) is own]
-    for each in chosen:
-        object.__setattr__(each, "__class__", subclass)
-    try:
-        yield
-    finally:
-        for each in chosen:
-            object.__setattr__(each, "__class__", own)
+class ClassSwap(Speedup):
+    """During a pass, gives `subclass` to those of `modules` whose class is its first base."""
+
+    def __init__(self, model: nn.Module, modules: Sequence[Any], subclass: type[Temporary]) -> None:
+        super().__init__(model)
+        self.modules, self._subclass = modules, subclass
+
+    def suits(self) -> bool:
+        return bool(self.modules)
+
+    @contextlib.contextmanager
+    def during_pass(self, inputs: Any) -> Iterator[Any]:
+        base = self._subclass.__bases__[0]
+        chosen = [module for module in self.modules if type(module) is base]
+        for module in chosen:
+            object.__setattr__(module, "__class__", self._subclass)
+        try:
+            yield inputs
+        finally:
+            for module in chosen:
+                object.__setattr__(module, "__class__", base)

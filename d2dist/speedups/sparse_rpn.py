@@ -4,8 +4,6 @@ The RPN's loss samples 256 of an image's anchors, so the gradient is zero at nea
 Stock's backward pass still convolves the whole of each feature map, twice.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,30 +12,22 @@ from detectron2.modeling.proposal_generator.rpn import StandardRPNHead
 from torch import nn
 from torch.nn.grad import conv2d_input, conv2d_weight
 
-from d2dist.speedups.protocol import Speedup, Temporary, swapped
+from d2dist.speedups.protocol import ClassSwap, Temporary
 
 # On a smaller map, the dense backward pass costs less than finding the gradient's positions.
 _FEWEST_POSITIONS = 4096
 _LARGEST_SHARE = 0.1
 
 
-class SparseRpn(Speedup):
+class SparseRpn(ClassSwap):
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(model)
         heads = [each for each in model.modules() if isinstance(each, StandardRPNHead)]
-        self._convs = [each for head in heads for each in head.modules() if _is_plain_3x3(each)]
-
-    def suits(self) -> bool:
-        return bool(self._convs)
+        convs = [each for head in heads for each in head.modules() if _is_plain_3x3(each)]
+        super().__init__(model, convs, _SparseConv2d)
 
     def needs_trial(self) -> bool:
         """A CPU's time follows the arithmetic. A GPU must also wait for the positions."""
-        return not all(conv.weight.is_cpu for conv in self._convs)
-
-    @contextlib.contextmanager
-    def during_pass(self, inputs: Any) -> Iterator[Any]:
-        with swapped(self._convs, _SparseConv2d):
-            yield inputs
+        return not all(conv.weight.is_cpu for conv in self.modules)
 
 
 class _SparseConv2d(Conv2d, Temporary):
