@@ -1,6 +1,7 @@
 """DistributedDataParallel that follows the model's device, and resumes to the same bits."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from d2dist.compat import broadcast_buffers_allowed
+from d2dist.compat import broadcast_buffers_allowed, patched
 from d2dist.rng import can_resume_exactly
 
 logger = logging.getLogger(__name__)
@@ -51,15 +52,19 @@ def bare(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, DistributedDataParallel) else model
 
 
-class _SumOfAll(nn.Module):
-    """A dummy model, whose gradients become ready from the last parameter to the first."""
+def run_dummy_pass(ddp: DistributedDataParallel, loss: Callable[[], Any]) -> None:
+    """Have DDP reduce the gradients, in a pass that calls `loss` in the place of the model."""
+    with patched(ddp, module=_Dummy(ddp.module, loss)), torch.enable_grad():
+        ddp.forward(None).backward()
 
-    def __init__(self, model: nn.Module) -> None:
+
+class _Dummy(nn.Module):
+    def __init__(self, model: nn.Module, loss: Callable[[], Any]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._loss = model, loss
 
-    def forward(self, _: object) -> Any:
-        return sum(each.sum().abs() * 0 for each in self.model.parameters() if each.requires_grad)
+    def forward(self, _: object) -> torch.Tensor:
+        return self._loss()
 
 
 def _fix_buckets(ddp: DistributedDataParallel) -> None:
@@ -75,10 +80,7 @@ def _fix_buckets(ddp: DistributedDataParallel) -> None:
             "uninterrupted one in its last bits."
         )
         return
-    ddp.module = _SumOfAll(model)
-    try:
-        with torch.enable_grad():
-            ddp(None).backward()
-    finally:
-        ddp.module = model
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    # This sum's gradients become ready from the last parameter to the first.
+    run_dummy_pass(ddp, lambda: sum(parameter.sum().abs() * 0 for parameter in trained))
     model.zero_grad(set_to_none=True)

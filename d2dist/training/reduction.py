@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from d2dist import compat
+from d2dist.training.ddp import run_dummy_pass
 
 
 class SplitReduction:
@@ -56,8 +57,7 @@ class SplitReduction:
 
     def _reduce_all(self) -> None:
         self.ddp.require_forward_param_sync = False  # or this rank alone would share its buffers
-        with compat.patched(self.ddp, module=_Touching(self.ddp.module, self._parameters)):
-            self.ddp.forward(None).backward()
+        run_dummy_pass(self.ddp, lambda: _Touch.apply(*self._parameters))
 
 
 class _Touch(torch.autograd.Function):
@@ -70,15 +70,6 @@ class _Touch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: torch.Tensor) -> tuple:
         return (None,) * len(ctx.needs_input_grad)
-
-
-class _Touching(nn.Module):
-    def __init__(self, model: nn.Module, parameters: list[nn.Parameter]) -> None:
-        super().__init__()
-        self.model, self._touched = model, parameters
-
-    def forward(self, _: object) -> torch.Tensor:
-        return _Touch.apply(*self._touched)
 
 
 def _accumulator(parameter: nn.Parameter) -> Any:
