@@ -12,16 +12,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from detectron2.utils.events import EventStorage
 from torch import nn
+
+from d2dist import rng
 
 _LARGEST_CODEBOOK = 2**22
 _WITH_SET_STATE: Any = torch.Generator, np.random.RandomState
 
 
 @contextlib.contextmanager
-def left_as_it_was(*held: Any, parameters: bool = True) -> Iterator[None]:
-    """Put back models' modes, buffers, attributes and generators, which a pass may change.
+def scratch_pass(*held: Any, iteration: int = 0, parameters: bool = True) -> Iterator[EventStorage]:
+    """Passes inside draw from seed 0, log to the storage that this yields, and leave no trace.
 
+    It puts back models' modes, buffers, attributes and generators, which a pass may change.
     Nothing plainer serves. `state_dict` misses attributes such as RetinaNet's loss normaliser. A
     deep copy of the model fails on a cached activation, and its closures still reach the original.
     So this notes what each module holds, two levels deep.
@@ -30,11 +34,11 @@ def left_as_it_was(*held: Any, parameters: bool = True) -> Iterator[None]:
         held: modules, tensors and containers.
         parameters: put small frozen ones back too.
     """
-    with contextlib.ExitStack() as undo:
+    with rng.seeded(0), EventStorage(iteration) as storage, contextlib.ExitStack() as undo:
         for each in held:
             for part in map(vars, each.modules()) if isinstance(each, nn.Module) else [each]:
                 _put_back_later(part, undo, depth=2, parameters=parameters)
-        yield
+        yield storage
 
 
 def _put_back_later(value: Any, undo: contextlib.ExitStack, depth: int, parameters: bool) -> None:

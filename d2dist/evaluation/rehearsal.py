@@ -15,18 +15,17 @@ from detectron2.data import DatasetMapper
 from detectron2.data.detection_utils import check_image_size, read_image
 from detectron2.evaluation import inference_context
 from detectron2.utils import comm
-from detectron2.utils.events import EventStorage
 from detectron2.utils.file_io import PathManager
 from torch import nn
 
-from d2dist import d2compat, rng
+from d2dist import d2compat
 from d2dist.distributed.shared_errors import on_all_ranks
 from d2dist.errors import ConfigError, D2DistError, DataError, first_few
 from d2dist.evaluation.evaluators import COCOEvaluator, LVISEvaluator
 from d2dist.evaluation.ground_truth import forgetting_conversions
 from d2dist.evaluation.scoring import Scorer, TestData, TestSet
 from d2dist.loader.bad_samples import problem_behind
-from d2dist.model_state import left_as_it_was
+from d2dist.model_state import scratch_pass
 
 _IMAGES_A_RANK = 2
 _DECODING_S = 15
@@ -42,15 +41,15 @@ def rehearse(model: nn.Module, test_set: TestSet, *, in_full: bool = False) -> A
     Args:
         in_full: call every `evaluate`. A user's may upload its result, or need all the images.
     """
-    with contextlib.ExitStack() as stack:
-        for each in (rng.preserved(), left_as_it_was(model, parameters=False), _quietly()):
-            stack.enter_context(each)
-        stack.enter_context(forgetting_conversions())
-        stack.enter_context(EventStorage())  # which an evaluation in training may use
-        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+    with (
+        scratch_pass(model, parameters=False),
+        _quietly(),
+        forgetting_conversions(),
+        tempfile.TemporaryDirectory() as folder,
+    ):
         data = test_set.load()
         on_all_ranks(lambda: _require_images(data, test_set))
-        evaluator = test_set.build_evaluator(scratch)
+        evaluator = test_set.build_evaluator(folder)
         scorer = Scorer(evaluator, test_set.match_classes())
         few = data.records and data.records[: _IMAGES_A_RANK * comm.get_world_size()]
 

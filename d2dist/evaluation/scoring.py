@@ -80,8 +80,7 @@ class Evaluation(NamedTuple):
             results[_WITHOUT_AVERAGE] = self.score(model, _WITHOUT_AVERAGE) or {}
         results |= self.score(model if average is None else average) or {}
         if self.build_val_loss_loader:
-            with rng.preserved():
-                rng.seed_all(0)
+            with rng.seeded(0):
                 loader = self.build_val_loss_loader()
             with as_on_the_main_rank(model):
                 losses = mean_losses(model, loader, get_event_storage().iter)

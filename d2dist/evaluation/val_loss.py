@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 from detectron2.utils import comm
-from detectron2.utils.events import EventStorage
 from torch import nn
 
-from d2dist import rng
-from d2dist.model_state import left_as_it_was
+from d2dist.model_state import scratch_pass
 
 
 def mean_losses(model: nn.Module, loader: Iterable, iteration: int) -> dict[str, float]:
@@ -21,7 +19,7 @@ def mean_losses(model: nn.Module, loader: Iterable, iteration: int) -> dict[str,
     """
     sums: Counter[str] = Counter()
     count = 0
-    with left_as_it_was(model), rng.seeded(0), torch.no_grad(), EventStorage(iteration):
+    with scratch_pass(model, iteration=iteration), torch.no_grad():
         model.train()
         for module in model.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from detectron2.utils.events import EventStorage, get_event_storage
+from detectron2.utils.events import get_event_storage
 from torch import nn
 
 from d2dist import compat, d2compat, rng
 from d2dist.distributed import world
-from d2dist.model_state import left_as_it_was
+from d2dist.model_state import scratch_pass
 from d2dist.speedups import gradients
 from d2dist.speedups.registry import Speedups
 from d2dist.training.ddp import bare
@@ -77,9 +77,6 @@ class StandIn(contextlib.ExitStack):
         batch, trainer = copy.deepcopy(batch), self._trainer
         with contextlib.ExitStack() as undo:
             undo.enter_context(world.alone())
-            # One iteration on, since what a model does every so often is due in a run's first.
-            trainer.storage = undo.enter_context(EventStorage(_iteration() + 1))
-            undo.enter_context(rng.seeded(0))
             # A pass that does not fit is a finding here, and no error.
             undo.enter_context(compat.patched(_TRAINERS_LOGGER, disabled=True))
             undo.enter_context(compat.patched(trainer, active_speedups=speedups))
@@ -89,7 +86,10 @@ class StandIn(contextlib.ExitStack):
             if is_nudged:
                 undo.callback(self._restore_weights)
                 self._nudge_weights()
-            undo.enter_context(left_as_it_was(self.model, *self._held, parameters=False))
+            # One iteration on, since what a model does every so often is due in a run's first.
+            trainer.storage = undo.enter_context(
+                scratch_pass(self.model, *self._held, iteration=_iteration() + 1, parameters=False)
+            )
             if self._on_gpu:
                 torch.cuda.reset_peak_memory_stats()
             start = self._clock()
