@@ -6,19 +6,20 @@ This module imports no torch, so a program can listen from its first moment.
 import contextlib
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+Handler = Callable[[int, Any], Any] | signal.Handlers
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 
 _received: int | None = None
 
 
-def handle(handler: Callable[[int, Any], Any] | signal.Handlers) -> contextlib.ExitStack:
-    """Install `handler` for the stop signals now. Closing the result puts the former ones back."""
+def handle(handler: Handler, numbers: Iterable[int] = STOP_SIGNALS) -> contextlib.ExitStack:
+    """Install `handler` for these signals now. Closing the result puts the former ones back."""
     undo = contextlib.ExitStack()
     if threading.current_thread() is threading.main_thread():
-        for number in STOP_SIGNALS:
+        for number in numbers:
             # Python gives None for a handler that C code installed, and cannot put that back.
             undo.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
     return undo

@@ -56,7 +56,7 @@ class StallWatch(contextlib.ExitStack):
         """Watch until `close` is called."""
         if threading.current_thread() is not threading.main_thread():  # it could get no signal
             return
-        self._handle(processes.SHOW_STACK, self._interrupt)
+        self.enter_context(signals.handle(self._interrupt, [processes.SHOW_STACK]))
         self.enter_context(d2compat.wrapping(self._trainer, "run_step", self._run_step))
         if isinstance(self._stepper, SimpleTrainer):
             self.enter_context(d2compat.correcting_data_time(self._stepper, self._whole_wait))
@@ -67,9 +67,6 @@ class StallWatch(contextlib.ExitStack):
     def timing(self) -> contextlib.AbstractContextManager:
         """Count the block as part of the step, which fails if it outlasts the timeout."""
         return patched(self, _is_stepping=True)
-
-    def _handle(self, number: int, handler: Any) -> None:
-        self.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
 
     def _run_step(self, run_step: Callable[[], None]) -> None:
         """Only this is timed. Hooks may take as long as they like, since one may be evaluating."""
@@ -136,7 +133,7 @@ class StallWatch(contextlib.ExitStack):
                 self._worker_error = error
 
         self._watches_workers = True
-        self._handle(signal.SIGCHLD, handle)
+        self.enter_context(signals.handle(handle, [signal.SIGCHLD]))
 
     def _timeout_error(self, interruption: _Interrupted) -> DataError:
         processes.show_stacks_of_children()
