@@ -1,5 +1,6 @@
 """Finds the rank that caused a fault, from what every rank reports afterwards."""
 
+import dis
 import re
 import traceback
 from collections.abc import Callable, Mapping
@@ -8,13 +9,13 @@ from typing import Literal
 
 from d2dist.errors import D2DistError, first_few, too_large_in
 
-# A backend's C++ error can surface in a user's code, in `.backward()`, `.wait()` or `.item()`, as a
-# plain RuntimeError. It also refuses wrong calls, in messages that name it. So only these count.
+# A backend also refuses wrong calls, in messages that name it. So its name alone proves nothing.
 _BACKEND_ERROR = re.compile(
-    r"gloo/transport/\S+:\d+\]|connectFullMesh|nccl(System|Remote)Error|no socket interface"
-    r"|NCCL communicator was aborted|collective operation timeout|NCCL timeout in:|^Socket Timeout"
+    r"gloo/transport/|connectFullMesh|nccl(System|Remote)Error|no socket interface"
+    r"|NCCL communicator was aborted|collective operation timeout|NCCL timeout"
 )
 _ANY_SOCKETS_ERROR = re.compile(r"Connection (closed|reset) by peer|Socket Timeout")
+_COMMUNICATES = re.compile(r"/(torch/(distributed|nn/parallel)/|d2dist/(launcher/|compat\.py))")
 _NETWORK_ERROR_TYPES = ("DistNetworkError", "DistStoreError")  # from torch 2.2
 _TIMED_OUT = re.compile(r"[Tt]imed? ?out")
 _MOST_NAMED = 4
@@ -53,14 +54,27 @@ class Diagnosis:
 
 def is_network_error(error: BaseException) -> bool:
     """Whether a backend or the store could not reach another rank, or gave up waiting for it."""
-    if type(error).__name__ in _NETWORK_ERROR_TYPES:
-        return True
-    return isinstance(error, RuntimeError) and bool(_BACKEND_ERROR.search(str(error)))
+    if not isinstance(error, RuntimeError):
+        return False
+    origin = error.__traceback__
+    while origin and origin.tb_next:
+        origin = origin.tb_next
+    if origin is None or _COMMUNICATES.search(origin.tb_frame.f_code.co_filename):
+        return describes_network(error)
+    # A backend's C++ error can surface in a user's code, in `.backward()`, `.wait()` or `.item()`.
+    # It has the same type as a user's `raise RuntimeError`, and can have the same text. Only the
+    # opcode tells them apart: an error from C++ never comes from a `raise` statement.
+    raised = dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
+    return not raised and _names_backend(error)
 
 
 def describes_network(error: RuntimeError) -> bool:
     """Whether an error that is known to come from a backend or the store is a network error."""
-    return is_network_error(error) or bool(_ANY_SOCKETS_ERROR.search(str(error)))
+    return _names_backend(error) or bool(_ANY_SOCKETS_ERROR.search(str(error)))
+
+
+def _names_backend(error: RuntimeError) -> bool:
+    return type(error).__name__ in _NETWORK_ERROR_TYPES or bool(_BACKEND_ERROR.search(str(error)))
 
 
 def report_of(error: BaseException) -> Report:
