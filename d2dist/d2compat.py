@@ -220,10 +220,10 @@ class _KeptTexts:
         return path if "://" in path else os.path.abspath(path)
 
 
-def is_defined_in_a_config(value: Any) -> bool:
+def is_defined_in_a_config(function: Any) -> bool:
     from detectron2.config import lazy
 
-    return str(getattr(value, "__module__", "")).startswith(lazy._CFG_PACKAGE_NAME)
+    return str(function.__globals__.get("__package__")).startswith(lazy._CFG_PACKAGE_NAME)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import json
 import linecache
 import math
 import os
@@ -20,7 +21,7 @@ from d2dist.config.changes import A_FILE
 from d2dist.user_code import digest, is_the_users
 
 _BLOCK_BYTES, _BLOCKS = 2**16, 256  # larger data counts by its size and an even sample
-_DEEPEST = 8
+_MOST_OBJECTS = 200
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 
 
@@ -56,47 +57,48 @@ def _sample(path: Path, blocks: int, _modified: int) -> str:
 
 def source_of(value: Any) -> str | None:
     """A digest of what the name or the `repr` of an object leaves out, or None if nothing."""
-    held = _held_by(value, ())
+    held = _held_by(value, {})
     return None if isinstance(held, str) else digest(repr(held).encode())
 
 
-def _held_by(value: Any, outer: tuple) -> Any:
-    """`value` in plain types. It is a text if only a name can be given."""
-    name = getattr(value, "__qualname__", type(value).__qualname__)
-    if len(outer) > _DEEPEST or any(value is each for each in outer):
-        return str(name)
-    held_by = functools.partial(_held_by, outer=(*outer, value))
+def _held_by(value: Any, seen: dict[int, Any]) -> Any:
+    """`value` in plain types, or its name if no more can be said of it."""
     if isinstance(value, str):  # a directory may be each attempt's own, and be written to
-        return (
-            "a directory" if "/" in value and os.path.isdir(value) else contents_at(value) or value
-        )
+        is_a_directory = "/" in value and os.path.isdir(value)
+        return "a directory" if is_a_directory else contents_at(value) or value
     if value is None or isinstance(value, int | float):
         return repr(value)
+    if id(value) in seen or len(seen) > _MOST_OBJECTS or (parts := _parts_of(value)) is None:
+        return str(getattr(value, "__qualname__", type(value).__qualname__))
+    seen[id(value)] = value
+    if len(parts) > _MOST_OBJECTS:  # such as a dataset, whose files are not to be read
+        return [json.dumps(parts, default=lambda _: None, skipkeys=True)]
+    return [_held_by(part, seen) for part in parts]
+
+
+def _parts_of(value: Any) -> list | None:
     if isinstance(value, np.ndarray | torch.Tensor):
-        return [value.tolist()]
+        return value.flatten().tolist()
     if isinstance(value, list | tuple | dict):
-        return list(map(held_by, value.items() if isinstance(value, dict) else value))
+        return list(value.items() if isinstance(value, dict) else value)
     if isinstance(value, set | frozenset):
-        return sorted(map(held_by, value), key=repr)
+        return sorted(value, key=repr)
     if isinstance(value, functools.partial):
-        return held_by([value.func, value.args, value.keywords])
+        return [value.func, value.args, value.keywords]
     if inspect.ismethod(value) and not inspect.isclass(value.__self__):
-        return held_by([value.__func__, value.__self__])
-    if inspect.isfunction(value) and ("<" in name or _is_the_users(value)):
-        return [_text_of(value.__code__), held_by(_variables_of(value))]
-    if inspect.isclass(value) and d2compat.is_defined_in_a_config(value):
-        members = {key: member for key, member in vars(value).items() if "__" not in key}
-        unwrapped = [inspect.unwrap(member) for member in vars(value).values()]
-        methods = [member.__code__ for member in unwrapped if inspect.isfunction(member)]
-        constants = {key: member for key, member in members.items() if not callable(member)}
-        return [list(map(_text_of, methods)), held_by(constants), held_by(value.__bases__)]
-    if type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__"):
-        return held_by([type(value), vars(value)])
-    return str(name)
-
-
-def _is_the_users(function: Any) -> bool:
-    return d2compat.is_defined_in_a_config(function) or is_the_users(function.__code__.co_filename)
+        return [value.__func__, value.__self__]
+    if inspect.isfunction(value):
+        is_own = d2compat.is_defined_in_a_config(value) or is_the_users(value.__code__.co_filename)
+        is_nameless = "<" in value.__qualname__
+        return [*_text_of(value.__code__), _variables_of(value)] if is_own or is_nameless else None
+    if inspect.isclass(value):
+        methods = list(filter(inspect.isfunction, map(inspect.unwrap, vars(value).values())))
+        constants = {k: v for k, v in vars(value).items() if "__" not in k and not callable(v)}
+        texts = [_text_of(method.__code__) for method in methods]
+        is_own = any(map(d2compat.is_defined_in_a_config, methods))
+        return [texts, constants, value.__bases__] if is_own else None
+    has_no_repr = type(value).__repr__ is object.__repr__
+    return [type(value), vars(value)] if has_no_repr and hasattr(value, "__dict__") else None
 
 
 def _variables_of(function: Any) -> list:

@@ -22,6 +22,7 @@ from d2dist.distributed.identity import get_rank
 from d2dist.user_code import digest
 
 _LAZY_ROOTS = ("model", "optimizer", "lr_multiplier", "dataloader", "train", "d2dist")
+_MOST_PATHS = 64  # a longer list counts by its text
 # What differs from one process to the next: an object's address, and the random name under which
 # detectron2 loads a config file. An object that JSON cannot hold has only its `repr` to go by.
 _VARIES = re.compile(r" at 0x[0-9a-f]+|detectron2\._cfg_loader\w*\.(\w[\w-]*\.py\.)?")
@@ -85,7 +86,8 @@ def _contents_of(leaf: _Leaf) -> str | None:
         return None
     if not isinstance(leaf.value, list):
         return contents_at(leaf.value) if isinstance(leaf.value, str) else None
-    found = [isinstance(item, str) and contents_at(item) for item in leaf.value]
+    items = leaf.value if len(leaf.value) <= _MOST_PATHS else []
+    found = [isinstance(item, str) and contents_at(item) for item in items]
     if not (found and all(found)):
         return None
     return A_FILE * all(A_FILE in str(each) for each in found) + digest(str(found).encode())

@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from d2dist.cluster.job import Status
 from d2dist.errors import ConfigError
 from d2dist.output_dir import lock
 from d2dist.output_dir.attempts import Attempt, read_attempts
@@ -158,12 +157,13 @@ def _state(files: RunFiles, queue: Queue) -> tuple[str, dict[str, Any]]:
     """The run's state, and its job's `id` and whether that `is_starting` another attempt."""
     last = files.attempts[-1] if files.attempts else Attempt(0, 0, state="none")
     job: dict[str, Any] = {"id": files.job}
+    ended = "failed" if last.state == "running" else last.state
     if files.is_finished:
-        return "finished", job
+        return ended, job
     status, own = queue.status_of(files.job), files.record.latest.job
     has_its_id = own and own.name.rpartition("/")[2] == status.fields.get("JobId")
     if own and has_its_id and not own.is_among(status.as_attempt(own.name)):
-        status = Status({})  # it is another job's by now
+        return ended, job  # the id is another job's by now
     job["id"] = status.listed_id or job["id"]
     in_slurm = status.fields.get("JobState", "")
     is_later = None not in (status.restarts, last.restart) and status.restarts != last.restart
@@ -176,7 +176,7 @@ def _state(files: RunFiles, queue: Queue) -> tuple[str, dict[str, Any]]:
     is_elsewhere = last.state == "running" and is_fresh and os.uname().nodename not in last.nodes
     if files.is_locked or (in_slurm and status.is_live and is_elsewhere):
         return "running", job
-    return {"running": "failed"}.get(last.state, last.state), job
+    return ended, job
 
 
 def _unrecorded_attempt(folder: Path, curves: Curves) -> list[Attempt]:
