@@ -89,7 +89,8 @@ class _Batches(Iterator):
         if self._open is None and isinstance(self._loader, PlannedLoader):
             self._open = self._loader.unsplit_from(self._taken)
         with self._random:
-            self._open = self._open or read_past(self._loader, self._taken)
+            if self._open is None:
+                self._open = read_past(self._loader, self._taken)
             batch = next(self._open)
         self._taken += 1
         return batch

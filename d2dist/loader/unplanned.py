@@ -3,14 +3,13 @@
 import contextlib
 import itertools
 import logging
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from detectron2.data.build import worker_init_reset_seed
 from detectron2.data.common import AspectRatioGroupedDataset, ToIterableDataset
 from detectron2.utils import comm
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset
 
 from d2dist import d2compat
 from d2dist.errors import DataError
@@ -20,9 +19,6 @@ from d2dist.loader.sampling import length_of, steps_in_a_pass
 from d2dist.streams.loader import StreamLoader
 
 logger = logging.getLogger(__name__)
-
-_LONGEST_SKIP_S = 120
-_TOO_MANY_TO_READ = 20_000  # a count and not a time, so that all ranks and workers agree
 
 
 class NamingMapper:
@@ -47,12 +43,35 @@ def batches_after(loader: Iterable, steps: int) -> Iterator:
     """`loader`'s batches from `steps` on, skipped as near to their source as can be reached.
 
     That is the indices of a sampler, or a stream's items before the mapper, or else whole batches.
+    The skip happens when the first batch is asked for, so it is timed and stopped as that step is.
     """
+    logger.warning(
+        f"Reading the data up to step {steps}. That counts as part of the first step, so slow data "
+        f"may need a higher d2dist.launch.timeout_s. Part of a batch may repeat under "
+        f"aspect_ratio_grouping, and so do as many items as a stream's mapper has dropped."
+    )
     with contextlib.ExitStack() as undo:  # so that a later pass over the loader is whole
-        batches = iter(loader) if _seek(loader, steps, undo) else _skipped(loader, steps)
+        batches = read_past(loader, steps - _seek(loader, steps, undo))
         first = list(itertools.islice(batches, 1))
-    # If no batch is left, the run had gone round a finite loader, so start the loader again.
-    yield from itertools.chain(first, batches) if first else loader
+    yield from itertools.chain(first, batches)
+
+
+def read_past(source: Iterable, batches: int, size: int = 1) -> Iterator:
+    """`source`'s items after `batches` of `size`. Raises `DataError` if it ends before that.
+
+    But a source of whole batches that ends at its stated length is one that the run has gone round.
+    """
+    items, count = iter(source), batches * size
+    found = sum(1 for _ in itertools.islice(items, count))
+    if found == count:
+        return items
+    if size == 1 and 0 < found == length_of(source):
+        return read_past(source, count % found)
+    raise DataError(
+        f"Cannot go on where the run stopped: its data ended after {found} of the {count} items "
+        f"that the resume has to skip. If the data has changed, restore it. Otherwise make the "
+        f"stream or sampler repeat endlessly."
+    )
 
 
 def steps_per_epoch_of(loader: Any) -> int | None:
@@ -83,72 +102,41 @@ def _data_loader_in(loader: Any) -> tuple[DataLoader | None, int]:
     return loader if type(loader) is DataLoader else None, size
 
 
-def _seek(loader: Any, count: int, undo: contextlib.ExitStack) -> bool:
-    def replace(owner: Any, name: str, value: Any) -> bool:  # a DataLoader refuses setattr
+def _seek(loader: Any, steps: int, undo: contextlib.ExitStack) -> int:
+    """Have `loader` skip up to `steps` before its mapper, until `undo` closes. Returns how many."""
+
+    def replace(owner: Any, name: str, value: Any) -> None:  # a DataLoader refuses setattr
         undo.callback(vars(owner).__setitem__, name, vars(owner)[name])
         vars(owner)[name] = value
-        return True
 
     loader, items = _data_loader_in(loader)
     if loader is None:
-        return False
-    count *= items
+        return 0
+    replace(loader, "persistent_workers", False)  # any that have started would skip nothing
     if not isinstance(loader.dataset, IterableDataset):
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        return replace(loader, name, _LaterIndices(getattr(loader, name), count))
+        replace(loader, name, _Later(getattr(loader, name), steps * items))
+        return steps
     if loader.worker_init_fn not in (None, worker_init_reset_seed):
-        return False  # that function may split the stream, through `get_worker_info().dataset`
-    owner, name, size = loader, "dataset", loader.batch_size or 1
+        return 0  # that function may split the stream, through `get_worker_info().dataset`
+    # Workers take turns from the first one on, so only whole rounds keep their order.
+    workers, size = loader.num_workers or 1, loader.batch_size or 1
+    rounds = steps // workers
+    owner, name = loader, "dataset"
     while inner := d2compat.source_of_mapped_stream(getattr(owner, name)):
         owner, name = getattr(owner, name), inner
     if isinstance(source := getattr(owner, name), ToIterableDataset) and source.shard_sampler:
-        return replace(source, "sampler", _LaterIndices(source.sampler, count * size))
-    _reshuffle_if_far(source, count * size)
-    return replace(owner, name, _LaterItems(source, count, size))
+        replace(source, "sampler", _Later(source.sampler, rounds * workers * items, size))
+    else:
+        replace(owner, name, _Later(source, rounds * items, size))
+    return rounds * workers
 
 
-class _LaterIndices:
-    def __init__(self, sampler: Iterable, count: int) -> None:
-        self._sampler, self._count = sampler, count % (length_of(sampler) or count + 1)
+class _Later(IterableDataset):
+    """A sampler or a stream, without its first `batches` of `size`."""
 
-    def __iter__(self) -> Iterator:
-        return itertools.islice(self._sampler, self._count, None)
-
-
-class _LaterItems(IterableDataset):
-    """A stream after `count` batches of `size`, which its workers gave in turn."""
-
-    def __init__(self, stream: Iterable, count: int, size: int) -> None:
-        self._stream, self._count, self._size = stream, count, size
+    def __init__(self, source: Iterable, batches: int, size: int = 1) -> None:
+        self._source, self._batches, self._size = source, batches, size
 
     def __iter__(self) -> Iterator:
-        worker = get_worker_info()
-        turns = range(worker.id, self._count, worker.num_workers) if worker else range(self._count)
-        return read_past(self._stream, len(turns) * self._size)
-
-
-def _skipped(loader: Any, steps: int) -> Iterator:
-    _reshuffle_if_far(loader, steps)
-    steps %= length_of(loader) or steps + 1
-    # A loader that calls collectives needs all ranks to stop at the same batch.
-    return read_past(loader, steps, agree=lambda is_late: any(comm.all_gather(is_late)))
-
-
-def _reshuffle_if_far(source: Any, count: int) -> None:
-    source = getattr(source, "source", source)  # unwrap the split guard's `Fingerprinted`
-    if count > _TOO_MANY_TO_READ and hasattr(source, "set_epoch"):
-        source.set_epoch(count)
-
-
-def read_past(source: Iterable, count: int, agree: Callable[[bool], bool] = bool) -> Iterator:
-    items, deadline = iter(source), time.monotonic() + _LONGEST_SKIP_S
-    for done in range(count):
-        if done % 16 == 0 and agree(time.monotonic() > deadline):
-            logger.warning(
-                f"Reading up to the resumed step takes over {_LONGEST_SKIP_S} s, so it ends after "
-                f"{done} of {count}. If this data comes in a fixed order, some of it now repeats. "
-                f"Give it a set_epoch method that reshuffles it."
-            )
-            break
-        next(items, None)
-    return items
+        yield from read_past(self._source, self._batches, self._size)

@@ -1,13 +1,15 @@
 """A loader that d2dist does not plan goes on after a resume, and does not start again."""
 
 import itertools
+import time
 
 import pytest
 from detectron2.data import build_detection_train_loader, samplers
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from d2dist import build_train_loader, split_by_worker
-from d2dist.loader import unplanned
+from d2dist.checkpoint.hook_state import _Batches
+from d2dist.errors import DataError
 from d2dist.loader.unplanned import batches_after
 from tests.loader.test_shapes import take
 
@@ -66,11 +68,69 @@ def test_any_other_loader_is_read_past_and_a_later_pass_is_whole():
     assert len(list(loader)) == 4
 
 
-def test_what_is_too_far_to_read_is_reshuffled(monkeypatch, caplog):
-    monkeypatch.setattr(unplanned, "_LONGEST_SKIP_S", 0.05)
-    next(batches_after(source := Stream(), 10**12))
-    assert source.epoch == 10**12
-    assert "some of it now repeats" in caplog.text
+@pytest.mark.parametrize("name", LOADERS)
+def test_it_goes_on_between_the_turns_of_two_workers(name):
+    assert take(batches_after(LOADERS[name](dict), 5), 4) == take(LOADERS[name](dict), 9)[5:]
+
+
+class Slow(Stream):
+    """Each item takes a minute, on the clock of the process that reads it."""
+
+    def __iter__(self):
+        with pytest.MonkeyPatch.context() as patch:
+            for number in itertools.count():
+                patch.setattr(time, "monotonic", lambda now=60.0 * number: now)
+                yield number
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_slow_stream_is_skipped_in_full(workers):
+    loader = DataLoader(Slow(), 2, num_workers=workers, collate_fn=list)
+    assert next(batches_after(loader, 100)) == [200, 201]
+
+
+def test_a_source_with_set_epoch_keeps_its_order_however_far_it_is_read():
+    assert next(batches_after(source := Stream(), 30_007)) == RECORDS[30_007 % len(RECORDS)]
+    assert source.epoch == 0
+
+
+def test_precise_bn_goes_on_in_a_slow_loader():
+    batches = _Batches(DataLoader(Slow(), None), is_the_trainers=False)
+    batches.load_state_dict({"taken": 100, "loader": None})
+    assert take(batches, 2) == [100, 101]
+
+
+class Finite(IterableDataset):
+    def __iter__(self):
+        return iter(range(8))
+
+
+@pytest.mark.parametrize("workers", [None, 0, 2])
+def test_a_stream_that_ends_while_it_is_skipped_is_an_error(workers):
+    loader = Finite() if workers is None else DataLoader(Finite(), 2, num_workers=workers)
+    with pytest.raises(DataError, match=r"ended after 8 of the \d+ items.*repeat endlessly"):
+        next(batches_after(loader, 10))
+
+
+@pytest.mark.parametrize("loader", [range(4), DataLoader(range(4), None)])
+def test_a_finite_loader_starts_again_only_if_the_run_had_gone_round(loader):
+    assert [list(batches_after(loader, n)) for n in (4, 6, 8)] == [[], [2, 3], [0, 1, 2, 3]]
+
+
+def test_an_endless_loader_with_a_length_is_not_taken_to_go_round():
+    class Endless(Stream):
+        def __len__(self):
+            return 4
+
+    assert next(batches_after(Endless(), 6)) == RECORDS[6]
+
+
+@pytest.mark.parametrize("dataset", [range(8), Finite()])
+def test_persistent_workers_that_have_started_skip_too(dataset):
+    loader = DataLoader(dataset, 2, num_workers=1, persistent_workers=True, collate_fn=list)
+    iter(loader)  # as detectron2 0.6's trainer does when it is built
+    assert list(batches_after(loader, 3)) == [[6, 7]]
+    assert len(list(loader)) == 4
 
 
 @pytest.mark.long
