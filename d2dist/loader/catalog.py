@@ -1,6 +1,7 @@
-"""Turns the usual mistakes with detectron2's dataset catalog into short errors."""
+"""Loading from detectron2's dataset catalog: quickly, and with short errors for usual mistakes."""
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -13,6 +14,8 @@ from detectron2.data import DatasetCatalog
 
 from d2dist.errors import ConfigError, DataError, did_you_mean
 from d2dist.loader import coco_files
+
+_is_paused = False
 
 
 def require_registered(names: Any) -> None:
@@ -29,10 +32,36 @@ def require_registered(names: Any) -> None:
 
 
 @contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Stop the garbage collector, which would walk a growing dataset's objects again and again."""
+    global _is_paused
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        _is_paused = True
+        gc.disable()
+        yield
+    finally:
+        _is_paused = False
+        gc.enable()
+
+
+def _end_the_pause_in_a_fork() -> None:
+    """A worker that a loader starts during the pause would never collect its garbage."""
+    if _is_paused:
+        gc.freeze()  # a collection would copy the parent's memory, page by page
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_end_the_pause_in_a_fork)
+
+
+@contextlib.contextmanager
 def dataset_errors_explained() -> Iterator[None]:
     """Datasets are loaded in this block, where a COCO file may be as a tool exported it."""
     try:
-        with coco_files.tidied():
+        with collector_paused(), coco_files.tidied():
             yield
     except FileNotFoundError as error:
         raise DataError(

@@ -18,7 +18,7 @@ from detectron2.data import MetadataCatalog, get_detection_dataset_dicts
 from d2dist.compat import collectives_raising
 from d2dist.distributed import identity
 from d2dist.distributed.shared_errors import on_all_ranks
-from d2dist.loader.catalog import dataset_errors_explained, require_registered
+from d2dist.loader.catalog import collector_paused, dataset_errors_explained, require_registered
 from d2dist.loader.sizes import Survey, fill_in_sizes, survey
 
 logger = logging.getLogger(__name__)
@@ -66,6 +66,7 @@ def pack(dicts: Sequence, *, read_headers: bool = True) -> Records:
         return _store(file, dicts, read_headers)
 
 
+@collector_paused()  # until the dicts are packed and freed, so that it never walks them
 def load_once_per_node(load: Callable[[], Any], *, read_headers: bool = True) -> Any:
     """What `load` gives, as `Records` if it is a list. Every rank must call this.
 
