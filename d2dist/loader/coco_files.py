@@ -27,7 +27,7 @@ def tidied(*, for_scoring: bool = False) -> contextlib.AbstractContextManager:
 
 def read(file: IO[bytes], *, for_scoring: bool) -> Any:
     """Only scoring needs the areas, which take long to compute."""
-    coco = json.load(file)  # which knows a byte-order mark and UTF-16 in bytes
+    coco = _parse(file.read())
     if isinstance(coco, dict) and "images" in coco:
         try:
             _tidy(coco)
@@ -39,6 +39,15 @@ def read(file: IO[bytes], *, for_scoring: bool) -> Any:
                 f"{file.name} is no valid COCO file: {lack}. Export it again."
             ) from None
     return coco
+
+
+def _parse(text: bytes) -> Any:
+    """What `json.loads` gives. msgspec gives the same for strict JSON, in half the time."""
+    with contextlib.suppress(Exception):  # it is missing, or `json` must judge the text
+        import msgspec
+
+        return msgspec.json.decode(text)
+    return json.loads(text)  # which also takes NaN, a byte-order mark and UTF-16
 
 
 def _tidy(coco: dict[str, Any]) -> None:
