@@ -20,6 +20,8 @@ from d2dist.streams.loader import StreamLoader
 
 logger = logging.getLogger(__name__)
 
+_TOO_MANY_TO_READ = 20_000  # a count and not a time, so that all ranks and workers agree
+
 
 class NamingMapper:
     """A mapper whose error on a bad sample names it."""
@@ -102,16 +104,16 @@ def _data_loader_in(loader: Any) -> tuple[DataLoader | None, int]:
     return loader if type(loader) is DataLoader else None, size
 
 
-def _seek(loader: Any, steps: int, undo: contextlib.ExitStack) -> int:
-    """Have `loader` skip up to `steps` before its mapper, until `undo` closes. Returns how many."""
+def _seek(whole: Any, steps: int, undo: contextlib.ExitStack) -> int:
+    """Have a loader skip up to `steps` before its mapper, until `undo` closes. Returns how many."""
 
     def replace(owner: Any, name: str, value: Any) -> None:  # a DataLoader refuses setattr
         undo.callback(vars(owner).__setitem__, name, vars(owner)[name])
         vars(owner)[name] = value
 
-    loader, items = _data_loader_in(loader)
+    loader, items = _data_loader_in(whole)
     if loader is None:
-        return 0
+        return steps if _reshuffled(whole, steps) else 0
     replace(loader, "persistent_workers", False)  # any that have started would skip nothing
     if not isinstance(loader.dataset, IterableDataset):
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
@@ -127,9 +129,21 @@ def _seek(loader: Any, steps: int, undo: contextlib.ExitStack) -> int:
         owner, name = getattr(owner, name), inner
     if isinstance(source := getattr(owner, name), ToIterableDataset) and source.shard_sampler:
         replace(source, "sampler", _Later(source.sampler, rounds * workers * items, size))
+    elif _reshuffled(source, steps * items * size):
+        return steps
     else:
         replace(owner, name, _Later(source, rounds * items, size))
     return rounds * workers
+
+
+def _reshuffled(source: Any, count: int) -> bool:
+    """Start a new epoch of a source that offers one, if `count` items are too many to read."""
+    source = getattr(source, "source", source)  # unwrap the split guard's `Fingerprinted`
+    if count <= _TOO_MANY_TO_READ or not hasattr(source, "set_epoch"):
+        return False
+    logger.warning(f"The data goes on with set_epoch({count}), in the place of skipping that many.")
+    source.set_epoch(count)
+    return True
 
 
 class _Later(IterableDataset):

@@ -89,9 +89,12 @@ def test_a_slow_stream_is_skipped_in_full(workers):
     assert next(batches_after(loader, 100)) == [200, 201]
 
 
-def test_a_source_with_set_epoch_keeps_its_order_however_far_it_is_read():
-    assert next(batches_after(source := Stream(), 30_007)) == RECORDS[30_007 % len(RECORDS)]
+def test_a_source_with_set_epoch_starts_a_new_epoch_only_far_from_its_start(caplog):
+    assert next(batches_after(source := Stream(), 7)) == RECORDS[7]
     assert source.epoch == 0
+    next(batches_after(source, 30_007))
+    assert source.epoch == 30_007
+    assert "goes on with set_epoch(30007)" in caplog.text
 
 
 def test_precise_bn_goes_on_in_a_slow_loader():
