@@ -12,11 +12,12 @@ from d2dist.cluster import job
 from d2dist.synthetic import draw_dataset
 
 # Here and not in __init__.py, since tests/gpu runs without pytest.
-pytest.register_assert_rewrite("tests.runs", "tests.support")
+pytest.register_assert_rewrite("tests.commands", "tests.runs", "tests.slurm", "tests.support")
 
-from tests import support  # noqa: E402
+from tests import commands, support  # noqa: E402
 from tests.lab import Lab  # noqa: E402
 from tests.runs import Run  # noqa: E402
+from tests.slurm import Cluster  # noqa: E402
 
 # Importing albumentations and starting wandb would each call a server.
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
@@ -42,7 +43,7 @@ def needs_module(name):
 @pytest.fixture(autouse=True)
 def _end_what_was_started():
     yield
-    support.end_what_was_started()
+    commands.end_what_was_started()
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +56,7 @@ def _cluster(tmp_path_factory):
     path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
     if not all(shutil.which(name, path=path) for name in ("slurmctld", "slurmd", "srun", "ip")):
         missing("Needs SLURM: apt-get install slurmctld slurmd slurm-client iproute2")
-    cluster = support.Cluster(tmp_path_factory.mktemp("slurm"))
+    cluster = Cluster(tmp_path_factory.mktemp("slurm"))
     if (started := cluster.control("up")).returncode:
         missing(f"SLURM did not start. It needs root or user namespaces.\n{started.stderr}")
     yield cluster

@@ -2,7 +2,8 @@ import json
 
 import torch
 
-from tests.support import PROGRAMS, PYTHON, TRAIN_NET, Script, json_lines
+from tests.commands import Forked
+from tests.support import PROGRAMS, PYTHON, TRAIN_NET, json_lines
 
 
 class Lab:
@@ -21,7 +22,7 @@ class Lab:
             env = {"SLURM_JOB_ID": job, "SLURM_RESTART_COUNT": restart, "PATH": "", **env}
         (self.path / "trace.jsonl").unlink(missing_ok=True)
         words = PYTHON, TRAIN_NET, "--config-file", "config.py", *words
-        return Script(*words, env=env, cwd=self.path).wait()
+        return Forked(*words, env=env, cwd=self.path).wait()
 
     def traced(self, key):
         """Of the latest command."""

@@ -4,11 +4,12 @@ import json
 
 import torch
 
-from tests.support import PYTHON, TINY, TRAIN_NET, Script, json_lines
+from tests.commands import Forked
+from tests.support import PYTHON, TINY, TRAIN_NET, json_lines
 
 
 class Run:
-    def __init__(self, folder, datasets, command=Script):
+    def __init__(self, folder, datasets, command=Forked):
         self.folder, self.datasets, self._command = folder, datasets, command
 
     def beside(self, name):

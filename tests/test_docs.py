@@ -13,7 +13,8 @@ import d2dist
 from d2dist.cli import COMMANDS
 from d2dist.cli.arguments import add_launch_flags
 from d2dist.settings import all_keys
-from tests.support import PYTHON, ROOT, Command
+from tests.commands import Command
+from tests.support import PYTHON, ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 

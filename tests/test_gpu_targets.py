@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from tests.commands import Command
 from tests.simulated_gpu import WHY_UNAVAILABLE
-from tests.support import PYTHON, ROOT, Command
+from tests.support import PYTHON, ROOT
 
 pytestmark = pytest.mark.long
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
-from detectron2.engine import AMPTrainer, HookBase, SimpleTrainer
+from detectron2.engine import AMPTrainer
 
-from d2dist import Checkpointer, D2DistError, build_train_loader
+from d2dist import Checkpointer, D2DistError
 from d2dist.batching.order import EpochOrder
 from d2dist.batching.planner import Planner
 from d2dist.checkpoint import resume_point
@@ -20,41 +20,11 @@ from d2dist.checkpoint.format import RunState
 from d2dist.compat import TORCH
 from d2dist.output_dir.run_folder import RunFolder
 from d2dist.training.micro_batch_size import choose_for
+from tests.checkpoint.small_trainer import build, save
 from tests.support import on_ranks
 from tests.training import micro_models
 
 VERSION_1 = Path(__file__).with_name("checkpoint_v1")
-
-
-class Counter(HookBase):
-    count = np.int64(0)
-
-    def state_dict(self):
-        return {"count": self.count}
-
-    def load_state_dict(self, state):
-        self.count = state["count"]
-
-
-def build(folder, kind=Checkpointer, total_batch_size=2, window_steps=None, count=12, **options):
-    model = torch.nn.Linear(2, 1)
-    records = [{"height": 10 + n, "width": 40 - n} for n in range(count)]
-    loader = build_train_loader(
-        records, mapper=None, total_batch_size=total_batch_size, window_steps=window_steps
-    )
-    trainer = SimpleTrainer(model, loader, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
-    trainer.register_hooks([hook := Counter()])
-    return kind(model, str(folder), trainer=trainer, **options), trainer, hook
-
-
-def save(folder, iteration=4, **options):
-    checkpointer, trainer, hook = build(folder, **options)
-    checkpointer.resume_or_load("")
-    trainer.model(torch.ones(2)).backward()
-    trainer.optimizer.step()
-    trainer.iter, hook.count = iteration, np.int64(iteration)
-    checkpointer.save_together(f"model_{iteration:07d}")
-    return trainer
 
 
 @pytest.mark.smoke

@@ -8,7 +8,8 @@ from omegaconf import DictConfig
 
 from d2dist.reports.peak_memory import bytes_of_absent_buckets, run_largest_pass
 from d2dist.run.build import build_run
-from tests.support import PROGRAMS, PYTHON, ROOT, TINY, Command, Script
+from tests.commands import Command, Forked
+from tests.support import PROGRAMS, PYTHON, ROOT, TINY
 from tests.training.micro_models import RECORDS, Mapper, segmentor
 
 
@@ -37,7 +38,7 @@ def test_a_folder_or_a_version_that_differs_between_nodes(cluster, tmp_path):
 def test_on_this_machine(tmp_path):
     def doctor(folder):
         words = ["doctor", "--num-gpus=2", f"train.output_dir={folder}"]
-        return Script(PYTHON, ROOT / "d2dist" / "__main__.py", *words)
+        return Forked(PYTHON, ROOT / "d2dist" / "__main__.py", *words)
 
     assert "devices: cpu on ranks 0-1" in doctor(tmp_path).succeeds().output
     (tmp_path / "file").touch()
@@ -52,7 +53,7 @@ def test_help_and_version_import_no_torch():
 def doctor(run, *words, config=TINY):
     _, _, *arguments = run.words(*words, config=config)
     env = run.env() | {"CUDA_VISIBLE_DEVICES": ""}
-    return Script(PYTHON, ROOT / "d2dist" / "__main__.py", "doctor", *arguments, env=env)
+    return Forked(PYTHON, ROOT / "d2dist" / "__main__.py", "doctor", *arguments, env=env)
 
 
 def test_a_sound_config_for_gpus_passes_on_a_login_node(run, tmp_path):

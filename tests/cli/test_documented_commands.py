@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import INHERITED_PATH, PYTHON, ROOT, Command, json_lines, wait_until
+from tests.commands import Command
+from tests.support import INHERITED_PATH, PYTHON, ROOT, json_lines, wait_until
 
 pytestmark = pytest.mark.long
 

@@ -6,8 +6,9 @@ import pytest
 from d2dist.cli import main
 from d2dist.cluster.job import Job
 from d2dist.output_dir.attempts import NAME, Attempt, AttemptLine, read_attempts
+from tests.commands import Command
 from tests.released.record import HERE
-from tests.support import PYTHON, Command
+from tests.support import PYTHON
 
 
 @pytest.fixture

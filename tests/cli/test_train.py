@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from d2dist.compat import TORCH
-from tests.support import PROGRAMS, PYTHON, ROOT, TRAIN_NET, Command, Script, json_lines
+from tests.commands import Command, Forked
+from tests.support import PROGRAMS, PYTHON, ROOT, TRAIN_NET, json_lines
 
 
 @pytest.mark.long
@@ -103,12 +104,6 @@ def test_the_stock_loader_trains_where_it_is_asked_for(run):
     assert "left untouched" in output
 
 
-def assert_refused(command, *phrases):
-    command.fails(*phrases)
-    assert "Traceback" not in command.output, command.output
-    assert command.output.count("d2dist: error:") == 1, command.output
-
-
 @pytest.mark.parametrize(
     ("words", "phrases"),
     [
@@ -131,7 +126,7 @@ def assert_refused(command, *phrases):
     ],
 )
 def test_bad_input_gets_one_short_message(run, words, phrases):
-    assert_refused(run.start(*words, env={"CUDA_VISIBLE_DEVICES": ""}), *phrases)
+    run.start(*words, env={"CUDA_VISIBLE_DEVICES": ""}).is_refused(*phrases)
 
 
 @pytest.mark.long
@@ -143,7 +138,7 @@ def test_every_task_exits_non_zero_on_bad_input(cluster, run):
 
 
 def test_without_detectron2_it_says_how_to_get_it():
-    assert_refused(Command(PYTHON, "-S", TRAIN_NET), "detectron2 is not installed", "conda-forge")
+    Command(PYTHON, "-S", TRAIN_NET).is_refused("detectron2 is not installed", "conda-forge")
 
 
 @pytest.mark.long
@@ -169,15 +164,13 @@ def test_detectron2_imports_on_a_torch_without_jit_script():
 def test_launch_keys_in_the_file_count(run, tmp_path):
     config = tmp_path / "config.py"
     config.write_text('d2dist = dict(launch=dict(launcher="slurm"))')
-    assert_refused(run.start(config=config), "Start the command with srun")
+    run.start(config=config).is_refused("Start the command with srun")
 
 
 @pytest.mark.long
 def test_the_guard_at_two_ranks_and_two_workers(run):
     words, config = ("--num-gpus=2", "train.max_iter=6"), PROGRAMS / "stream_config.py"
-    assert_refused(
-        run.start(*words, config=config), "split_by_worker(d2dist.split_by_rank(dataset))"
-    )
+    run.start(*words, config=config).is_refused("split_by_worker(d2dist.split_by_rank(dataset))")
     assert not run.trace()
     run.start(*words, "dataloader.train.dataset.split=true", config=config).succeeds()
     assert len({image for batch in run.global_batches().values() for image, _ in batch}) == 36
@@ -204,7 +197,7 @@ def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
             "OUTPUT_DIR",
             folder,
         ]
-        return Script(PYTHON, script, *words).succeeds().output
+        return Forked(PYTHON, script, *words).succeeds().output
 
     assert re.search("2 micro-batches of 1 .*: fold_norms.*useful_share", train(run.folder), re.S)
     uninterrupted = run.checkpoint()["model"]

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from d2dist.hooks.wandb_files import records_in
-from tests.cli.test_train import assert_refused
 from tests.conftest import needs_module
 from tests.support import PROGRAMS
 
@@ -110,7 +109,7 @@ def test_named_test_sets(run, tmp_path):
     assert {"day/toy/score", "night/toy/score"} <= run.metrics()[-1].keys()
     folders = [each["folder"].rstrip("/") for each in run.trace("folder")]
     assert folders == [f"{run.folder}/inference/{name}" for name in ("day", "night")]
-    assert_refused(run.start("dataloader.evaluator.dusk=1", config=config), "need the same keys")
+    run.start("dataloader.evaluator.dusk=1", config=config).is_refused("need the same keys")
 
 
 @pytest.mark.parametrize(
@@ -124,7 +123,7 @@ def test_named_test_sets(run, tmp_path):
     ],
 )
 def test_bad_keys_are_refused_before_the_first_step(run, override, phrase):
-    assert_refused(start(run, override), phrase)
+    start(run, override).is_refused(phrase)
     assert not run.steps()
 
 

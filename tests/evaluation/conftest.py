@@ -3,8 +3,9 @@ import shutil
 
 import pytest
 
+from tests.commands import Forked
 from tests.lab import Lab
-from tests.support import PYTHON, ROOT, Script, json_lines
+from tests.support import PYTHON, ROOT, json_lines
 
 
 class Oracle(Lab):
@@ -25,7 +26,7 @@ class Oracle(Lab):
     def types(self, *words, cwd=None, **env):
         (self.path / "trace.jsonl").unlink(missing_ok=True)
         main = ROOT / "d2dist/__main__.py"
-        return Script(PYTHON, main, *words, env=env, cwd=cwd or self.path).wait()
+        return Forked(PYTHON, main, *words, env=env, cwd=cwd or self.path).wait()
 
     def scores(self, folder="out"):
         return json_lines(self.path / folder / "scores.jsonl")[-1]["scores"]

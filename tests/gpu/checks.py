@@ -10,9 +10,10 @@ import torch
 
 from d2dist.settings import SPEEDUPS
 from d2dist.synthetic import draw_dataset
-from tests import support
+from tests import commands
+from tests.commands import Command, Forked
 from tests.runs import Run
-from tests.support import PROGRAMS, PYTHON, SIMULATED_GPUS, Command, Script
+from tests.support import PROGRAMS, PYTHON, SIMULATED_GPUS
 
 CONFIG = PROGRAMS / "thin_config.py"
 
@@ -23,7 +24,7 @@ class OnOneGpu(unittest.TestCase):
     def setUp(self):
         folder = tempfile.TemporaryDirectory()
         self.addCleanup(folder.cleanup)
-        self.addCleanup(support.end_what_was_started)
+        self.addCleanup(commands.end_what_was_started)
         draw_dataset(Path(folder.name, "tiny"), 12, edge=64)
         self.training = Run(Path(folder.name, "run"), folder.name, self.command)
         self.env = {"CUDA_VISIBLE_DEVICES": os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
@@ -95,7 +96,7 @@ class OnOneGpu(unittest.TestCase):
 
 
 class OnTheSimulatedGpu(OnOneGpu):
-    command, steps = Script, 8
+    command, steps = Forked, 8
 
     def setUp(self):
         super().setUp()

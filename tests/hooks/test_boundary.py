@@ -15,7 +15,7 @@ import d2dist
 from d2dist import processes
 from d2dist.config.train_settings import BestSettings
 from d2dist.hooks.best import BestCheckpoint
-from tests.hooks.test_saving import Descending, weights
+from tests.hooks.descending import Descending, weights
 from tests.support import on_ranks
 
 

@@ -13,18 +13,8 @@ from detectron2.utils.events import EventWriter
 import d2dist
 from d2dist.checkpoint.snapshot import Snapshots
 from d2dist.preemption.stopper import Stopper
+from tests.hooks.descending import Descending, weights
 from tests.support import on_ranks, wait_until
-
-
-class Descending(torch.nn.Linear):
-    """Its weight is -n after n steps."""
-
-    def __init__(self):
-        super().__init__(1, 1, bias=False)
-        torch.nn.init.zeros_(self.weight)
-
-    def forward(self, _):
-        return self.weight.sum()
 
 
 def train(folder, write, *first_hooks, evaluate=dict, eval_period=0):
@@ -49,10 +39,6 @@ def train(folder, write, *first_hooks, evaluate=dict, eval_period=0):
 
 def at(iteration, act):
     return CallbackHook(after_step=lambda trainer: trainer.iter == iteration and act())
-
-
-def weights(folder):
-    return {f.stem: torch.load(f)["model"]["weight"].item() for f in folder.glob("*.pth")}
 
 
 def test_a_snapshot_keeps_views_and_metadata_and_reuses_its_memory():

@@ -9,7 +9,7 @@ from detectron2.engine import CallbackHook, IterationTimer, SimpleTrainer
 
 import d2dist
 from d2dist import d2compat
-from tests.hooks.test_saving import Descending, weights
+from tests.hooks.descending import Descending, weights
 from tests.runs import Run
 from tests.support import on_ranks
 

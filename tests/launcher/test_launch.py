@@ -11,10 +11,11 @@ import pytest
 
 import d2dist
 from d2dist.cluster.detect import detect
+from tests.commands import Command, Forked
 from tests.conftest import missing, needs_module
-from tests.support import PROGRAMS, PYTHON, Command, Script, wait_until
+from tests.launcher.probing import PROBE, step_of
+from tests.support import PYTHON, wait_until
 
-PROBE = PROGRAMS / "probe.py"
 MPI_AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
 TORCHRUN = "python -m torch.distributed.run"
 
@@ -41,13 +42,6 @@ def assert_right(folder, hosts):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
-
-
-def step_of(rank, world_size, job, **more):
-    """The variables of a one-node step."""
-    names = ("JOB_ID", "STEP_ID", "PROCID", "LOCALID", "STEP_NUM_TASKS", "STEP_NODELIST")
-    values = (job, 0, rank, rank, world_size, "localhost")
-    return {f"SLURM_{name}": str(value) for name, value in zip(names, values, strict=True)} | more
 
 
 # name: (sbatch's options or None, the command, each rank's node)
@@ -228,7 +222,7 @@ def test_stock_machine_flags(tmp_path, scheme):
 
     def machine(rank):
         flags = ["--num-machines=2", f"--machine-rank={rank}", f"--dist-url={url}"]
-        return Script(PYTHON, PROBE, tmp_path / "ranks", *flags)
+        return Forked(PYTHON, PROBE, tmp_path / "ranks", *flags)
 
     first = machine(0)
     if scheme == "file":
@@ -252,12 +246,12 @@ def test_starts_despite_a_silent_listener_and_stray_connections(tmp_path):
             return None
 
     with socket.create_server(("127.0.0.1", first_port)):
-        host = Script(PYTHON, PROBE, tmp_path, env=steps[0])
+        host = Forked(PYTHON, PROBE, tmp_path, env=steps[0])
         strays = [host.until(connect) for _ in range(4)]
         junk = [b"GET / HTTP/1.1\r\n\r\n", b'{"kind": "hello", "token": "x"}\n', b"\xff" * 9999]
         for stray, text in zip(strays, junk, strict=False):
             stray.sendall(text)
-        Script(PYTHON, PROBE, tmp_path, env=steps[1]).succeeds()
+        Forked(PYTHON, PROBE, tmp_path, env=steps[1]).succeeds()
         host.succeeds()
     assert_right(tmp_path, [socket.gethostname()] * 2)
 
@@ -265,8 +259,8 @@ def test_starts_despite_a_silent_listener_and_stray_connections(tmp_path):
 @pytest.mark.long
 def test_never_joins_another_restart_even_on_its_port(tmp_path):
     flags = [f"--port={free_port()}", "--startup-timeout=6"]
-    old = Script(PYTHON, PROBE, tmp_path, *flags, env=step_of(0, 2, 7))
-    new = Script(PYTHON, PROBE, tmp_path, *flags, env=step_of(1, 2, 7, SLURM_RESTART_COUNT="1"))
+    old = Forked(PYTHON, PROBE, tmp_path, *flags, env=step_of(0, 2, 7))
+    new = Forked(PYTHON, PROBE, tmp_path, *flags, env=step_of(1, 2, 7, SLURM_RESTART_COUNT="1"))
     old.fails("rank 1 (host unknown) never arrived")
     new.fails("rank 0 (", "never arrived")
 
@@ -274,14 +268,14 @@ def test_never_joins_another_restart_even_on_its_port(tmp_path):
 def test_a_fixed_port_that_is_taken_is_an_error(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        command = Script(PYTHON, PROBE, tmp_path, f"--port={port}", env=step_of(0, 2, 8))
+        command = Forked(PYTHON, PROBE, tmp_path, f"--port={port}", env=step_of(0, 2, 8))
         command.fails(f"cannot listen on port {port}", "d2dist.launch.port")
 
 
 def test_a_wrong_interface_names_the_variable(tmp_path):
-    good = Script(PYTHON, PROBE, tmp_path, env=step_of(0, 2, os.getpid() + 1))
+    good = Forked(PYTHON, PROBE, tmp_path, env=step_of(0, 2, os.getpid() + 1))
     env = step_of(1, 2, os.getpid() + 1, GLOO_SOCKET_IFNAME="none0")
-    for command in (Script(PYTHON, PROBE, tmp_path, env=env), good):
+    for command in (Forked(PYTHON, PROBE, tmp_path, env=env), good):
         command.fails("rank 1 (", "GLOO_SOCKET_IFNAME")
     wait_until(lambda: not good.descendants())
 

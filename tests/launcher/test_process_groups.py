@@ -16,8 +16,9 @@ from d2dist.cluster.topology import RankInfo, Topology, build_topology
 from d2dist.launcher import process_groups
 from d2dist.launcher.diagnosis import GroupError
 from d2dist.settings import LaunchSettings
+from tests.commands import Command
 from tests.simulated_gpu.nccl import index_on_torch_2_15
-from tests.support import PYTHON, RECORDED, Command, on_ranks
+from tests.support import PYTHON, RECORDED, on_ranks
 
 GPUS, NETWORK = "--gpus-per-node", "Set NCCL_SOCKET_IFNAME"
 LIMIT = timedelta(seconds=30)

@@ -7,8 +7,9 @@ import time
 
 import pytest
 
-from tests.launcher.test_launch import PROBE, step_of
-from tests.support import PYTHON, Command, Script
+from tests.commands import Command, Forked
+from tests.launcher.probing import PROBE, step_of
+from tests.support import PYTHON
 
 ENDS_WITHIN_S = 15
 
@@ -71,7 +72,7 @@ def test_a_stuck_rank_is_shown_at_the_timeout(cluster, tmp_path, flags, phrases)
 @pytest.mark.smoke
 def test_ranks_wait_for_an_evaluation_beyond_the_timeout(tmp_path):
     flags = ["--num-gpus=2", "--fault=evaluate", "--seconds=6", "--timeout=5"]
-    Script(PYTHON, PROBE, tmp_path, *flags).succeeds()
+    Forked(PYTHON, PROBE, tmp_path, *flags).succeeds()
 
 
 @pytest.mark.parametrize(
@@ -85,26 +86,26 @@ def test_ranks_wait_for_an_evaluation_beyond_the_timeout(tmp_path):
 )
 def test_faults_among_tasks_on_this_machine(tmp_path, flags, diagnosis):
     steps = [step_of(rank, 3, os.getpid()) for rank in range(3)]
-    tasks = [Script(PYTHON, PROBE, tmp_path, *flags.split(), env=step) for step in steps]
+    tasks = [Forked(PYTHON, PROBE, tmp_path, *flags.split(), env=step) for step in steps]
     assert_ends(tasks[2], tmp_path, diagnosis)
 
 
 def test_ranks_wait_for_an_evaluation_only_until_its_timeout(tmp_path):
-    command = Script(
+    command = Forked(
         PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=evaluate", "--eval-timeout=2"
     )
     assert_ends(command, tmp_path, f"rank 0 ({socket.gethostname()}) is stuck", "eval_timeout_s")
 
 
 def test_the_coordinator_does_not_wait_for_ever_for_a_rank_that_stays(tmp_path):
-    command = Script(
+    command = Forked(
         PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=stay", "--at=1", "--timeout=2"
     )
     assert_ends(command, tmp_path, f"rank 1 ({socket.gethostname()}) is stuck", "in sleep_for_ever")
 
 
 def test_a_spawned_rank_is_killed(tmp_path):
-    command = Script(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=kill", "--at=1")
+    command = Forked(PYTHON, PROBE, tmp_path, "--num-gpus=2", "--fault=kill", "--at=1")
     assert_ends(command, tmp_path, f"rank 1 ({socket.gethostname()}) was killed by signal 9")
 
 

@@ -104,3 +104,13 @@ MAPPERS = {
     "mask2former": lambda: Custom(lambda m: m.tfm_gens, tfm_gens=[*crop(), Tint(), T.RandomFlip()]),
     "stating": Stating,
 }
+
+
+class Zoom(T.Augmentation):
+    def __init__(self):
+        own = random.Random(7)
+        self.factor = lambda: own.uniform(0.5, 1.5)
+
+    def get_transform(self, image):
+        height, width = image.shape[:2]
+        return T.ResizeTransform(height, width, int(height * self.factor()), width)

@@ -12,9 +12,8 @@ from d2dist import D2DistError, build_train_loader
 from d2dist.loader.catalog import dataset_errors_explained
 from d2dist.loader.paths import problem_with_paths
 from tests.conftest import needs_module
+from tests.loader.batches import MAPPER, contents, ids, joined, take
 from tests.loader.mappers import stock
-from tests.loader.test_build import MAPPER, contents, ids, joined
-from tests.loader.test_shapes import take
 from tests.runs import Run
 from tests.support import PROGRAMS, json_lines
 

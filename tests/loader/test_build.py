@@ -2,11 +2,9 @@ import functools
 import itertools
 import os
 import random
-import zlib
 from collections import Counter
 from types import SimpleNamespace
 
-import detectron2.data.transforms as T
 import numpy as np
 import pytest
 import torch
@@ -17,29 +15,9 @@ from PIL import Image
 import d2dist
 from d2dist import LengthGroupedTrainingSampler, build_train_loader
 from d2dist.loader import shared_dataset
-from tests.loader.mappers import Custom, Tint, resize, stock
-from tests.loader.test_shapes import take
+from tests.loader.batches import MAPPER, contents, ids, joined, take
+from tests.loader.mappers import Custom, resize, stock
 from tests.support import on_ranks
-
-MAPPER = stock(resize(), T.RandomFlip(), Tint())
-
-
-def contents(dicts, steps=16, **options):
-    loader = build_train_loader(
-        dicts, **{"mapper": MAPPER, "total_batch_size": 6, "seed": 1} | options
-    )
-    return [
-        [(d["image_id"], zlib.crc32(d["image"].numpy().tobytes())) for d in batch]
-        for batch in take(loader, steps)
-    ]
-
-
-def ids(batches):
-    return [image for batch in batches for image, _ in batch]
-
-
-def joined(ranks):
-    return [sorted(itertools.chain(*parts)) for parts in zip(*ranks, strict=True)]
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 3), (2, 2), (3, 0)])

@@ -10,9 +10,8 @@ from detectron2.data.detection_utils import read_image
 
 from d2dist import build_train_loader
 from tests.conftest import needs_module
+from tests.loader.batches import contents, joined, shapes, take
 from tests.loader.mappers import resize, stock
-from tests.loader.test_build import contents, joined
-from tests.loader.test_shapes import shapes, take
 
 
 def pipeline(seed=None, **options):

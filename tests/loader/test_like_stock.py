@@ -15,9 +15,8 @@ from PIL import Image
 import d2dist
 from d2dist import build_train_loader
 from d2dist.training.micro_batch_size import reason_not_to_split
-from tests.loader.mappers import Custom, resize, stock
-from tests.loader.test_shapes import take
-from tests.loader.test_side_effects import Zoom
+from tests.loader.batches import take
+from tests.loader.mappers import Custom, Zoom, resize, stock
 from tests.support import on_ranks
 
 SIZE, BATCH = 24, 6

@@ -1,5 +1,4 @@
 import functools
-import itertools
 
 import detectron2.data.transforms as T
 import numpy as np
@@ -9,15 +8,8 @@ from detectron2.utils.env import seed_all_rng
 
 from d2dist import DryRun, build_train_loader
 from d2dist.batching.cost import Padding, useful_share
+from tests.loader.batches import shapes, take
 from tests.loader.mappers import MAPPERS, Custom, Tint, resize, stock
-
-
-def take(loader, steps):
-    return list(itertools.islice(loader, steps))
-
-
-def shapes(batches):
-    return np.array([[sample["image"].shape[1:] for sample in batch] for batch in batches])
 
 
 def ks_distance(first, second):

@@ -13,9 +13,8 @@ import torch
 
 from d2dist import build_train_loader
 from d2dist.forking import ForkFailed, in_a_fork
-from tests.loader.mappers import Custom, Tint, resize, stock
-from tests.loader.test_build import contents, ids, joined
-from tests.loader.test_shapes import take
+from tests.loader.batches import contents, ids, joined, take
+from tests.loader.mappers import Custom, Tint, Zoom, resize, stock
 from tests.support import on_ranks
 
 
@@ -87,16 +86,6 @@ def test_an_augmentation_keeps_its_generator_and_its_caches(dicts):
     assert (loader.knows_shapes, background.cache_info().currsize) == (True, 0)
     take(loader, 3)
     assert (paste.cache, paste.own.getstate()) == ({}, random.Random(0).getstate())
-
-
-class Zoom(T.Augmentation):
-    def __init__(self):
-        own = random.Random(7)
-        self.factor = lambda: own.uniform(0.5, 1.5)
-
-    def get_transform(self, image):
-        height, width = image.shape[:2]
-        return T.ResizeTransform(height, width, int(height * self.factor()), width)
 
 
 def stating_at_random():

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from d2dist import build_train_loader, split_by_worker
 from d2dist.loader import unplanned
 from d2dist.loader.unplanned import batches_after
-from tests.loader.test_shapes import take
+from tests.loader.batches import take
 
 RECORDS = [{"id": n, "height": 1, "width": 2} for n in range(120)]
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from d2dist import D2DistError
-from tests.checkpoint.test_checkpointer import build, save
+from tests.checkpoint.small_trainer import build, save
+from tests.commands import Command
 from tests.conftest import missing
-from tests.support import Command
 
 
 def fail_to_open(monkeypatch, name, number, times):

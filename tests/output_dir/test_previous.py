@@ -9,7 +9,7 @@ from detectron2.checkpoint import DetectionCheckpointer
 
 from d2dist.output_dir import previous
 from d2dist.output_dir.run_folder import RunFolder
-from tests.checkpoint.test_checkpointer import build, save
+from tests.checkpoint.small_trainer import build, save
 from tests.support import TINY
 
 
