@@ -15,7 +15,6 @@ from d2dist.synthetic import draw_dataset
 pytest.register_assert_rewrite("tests.commands", "tests.runs", "tests.slurm", "tests.support")
 
 from tests import commands, support  # noqa: E402
-from tests.lab import Lab  # noqa: E402
 from tests.runs import Run  # noqa: E402
 from tests.slurm import Cluster  # noqa: E402
 
@@ -93,17 +92,19 @@ def datasets(tmp_path_factory):
 
 
 @pytest.fixture
-def lab(tmp_path):
-    return Lab(tmp_path)
+def scalar(tmp_path):
+    """A `Run` of scalar_config.py, which needs no images."""
+    return Run(tmp_path, "scalar_config.py")
 
 
 @pytest.fixture
 def run(tmp_path, datasets):
-    return Run(tmp_path / "run", datasets)
+    """A `Run` of tiny_config.py."""
+    return Run(tmp_path, datasets=datasets)
 
 
 @pytest.fixture(scope="session")
 def uninterrupted(tmp_path_factory, datasets):
-    run = Run(tmp_path_factory.mktemp("uninterrupted") / "run", datasets)
+    run = Run(tmp_path_factory.mktemp("uninterrupted"), datasets=datasets)
     run.start().succeeds()
     return run

@@ -1,44 +1,90 @@
-"""A training run of programs/tiny_config.py, and what it leaves behind."""
+"""Starts a training for a test, and reads what it leaves behind."""
 
 import json
+import re
+import shutil
+from pathlib import Path
 
 import torch
 
 from tests.commands import Forked
-from tests.support import PYTHON, TINY, TRAIN_NET, json_lines
+from tests.support import PROGRAMS, PYTHON, ROOT, TRAIN_NET, json_lines
 
 
 class Run:
-    def __init__(self, folder, datasets, command=Forked):
-        self.folder, self.datasets, self._command = folder, datasets, command
+    """A user's working directory, `cwd`, with a `config` to edit and the output `folder`.
+
+    Args:
+        config: the file in tests/programs that `use` copies, or None to set `config` later.
+        datasets: the folder for DETECTRON2_DATASETS.
+        launch: the default for `start`.
+    """
+
+    def __init__(self, cwd, config="tiny_config.py", *, datasets=None, launch=Forked):
+        self.cwd, self.folder, self.datasets, self.launch = cwd, cwd / "out", datasets, launch
+        self._trace, self._events_before_latest = cwd / "trace.jsonl", 0
+        cwd.mkdir(exist_ok=True)
+        if config:
+            self.use(config)
+
+    def use(self, name):
+        """Make a copy of tests/programs/`name` the config, beside the configs that it imports."""
+        self.config = self.cwd / f"config{Path(name).suffix}"
+        _copy_config(PROGRAMS / name, self.config)
+        return self
+
+    def edit(self, lines):
+        """Append `lines` to the config."""
+        self.config.write_text(f"{self.config.read_text()}\n{lines}\n")
 
     def beside(self, name):
-        return Run(self.folder.with_name(name), self.datasets, self._command)
+        """Another run, in the subfolder `name`, with a copy of the config as it is now."""
+        other = Run(self.cwd / name, None, datasets=self.datasets, launch=self.launch)
+        other.config = other.cwd / self.config.name
+        _copy_config(self.config, other.config)
+        return other
 
-    def words(self, *words, config=TINY, script=TRAIN_NET):
-        flags = [word for word in words if word.startswith("--")]
-        overrides = [word for word in words if not word.startswith("--")]
-        output = f'train.output_dir="{self.folder}"'
-        return [PYTHON, script, "--config-file", config, *flags, output, *overrides]
+    def start(self, *words, script=TRAIN_NET, **options):
+        """Start `script --config-file CONFIG *words`. Returns what `launch` does, without waiting.
 
-    def env(self, **script):
-        """`script` is what tiny_config.py's `act` does, and where."""
-        trace = self.folder.with_suffix(".trace")
-        return {"DETECTRON2_DATASETS": self.datasets, "TRACE": trace, "SCRIPT": json.dumps(script)}
+        Args:
+            script: a Python script, or a batch script for `Cluster.batch`.
+            faults: an action or `(rank, action)` by place. tests/programs/faults.py lists both.
+            env: more environment variables.
+            launch: `Forked`, `Command` for a real process, `cluster.srun(...)`,
+                `cluster.batch(...)`, or another function of `(*words, env, cwd)`.
+            job, restart: fake a SLURM job with this id and restart count. It finds no scontrol,
+                unless `env` has a PATH.
+        """
+        program = [PYTHON, script] if Path(script).suffix == ".py" else [script]
+        config = self.config.name if self.config.parent == self.cwd else self.config
+        return self._launch(*program, "--config-file", config, *words, **options)
 
-    def start(self, *words, config=TINY, script=TRAIN_NET, env=None, **acts):
-        words = self.words(*words, config=config, script=script)
-        return self._command(*words, env=self.env(**acts) | (env or {}))
+    def d2dist(self, *words, **options):
+        """Start another command, such as `d2dist eval out`, with the options of `start`."""
+        return self._launch(PYTHON, ROOT / "d2dist" / "__main__.py", *words, **options)
 
-    def trace(self, event="step"):
-        return [e for e in json_lines(self.folder.with_suffix(".trace")) if e["event"] == event]
+    def _launch(self, *words, faults=None, env=None, launch=None, job=None, restart=0):
+        variables = {"TRACE": self._trace, "FAULTS": json.dumps(faults or {})}
+        if self.datasets:
+            variables["DETECTRON2_DATASETS"] = self.datasets
+        if job:
+            variables |= {"SLURM_JOB_ID": job, "SLURM_RESTART_COUNT": restart, "PATH": ""}
+        self._events_before_latest = len(json_lines(self._trace))
+        return (launch or self.launch)(*words, env=variables | (env or {}), cwd=self.cwd)
 
-    def steps(self):
-        return [each["iteration"] for each in self.trace() if each["rank"] == 0]
+    def trace(self, event="step", *, latest=False):
+        """The traced events of that name, or all for None. With `latest`, the latest start's."""
+        events = json_lines(self._trace)[self._events_before_latest if latest else 0 :]
+        return [traced for traced in events if event in (None, traced["event"])]
+
+    def steps(self, *, latest=False):
+        """The iterations that the main rank has begun, in order."""
+        return [step["iteration"] for step in self.trace(latest=latest) if step["rank"] == 0]
 
     def global_batches(self):
-        """By iteration, with the last attempt's word for each."""
-        parts = {(each["iteration"], each["first_slot"]): each["samples"] for each in self.trace()}
+        """The samples of all ranks by iteration, from the last attempt that began it."""
+        parts = {(step["iteration"], step["first_slot"]): step["samples"] for step in self.trace()}
         batches = {}
         for (iteration, _), samples in sorted(parts.items()):
             batches.setdefault(iteration, []).extend(samples)
@@ -47,11 +93,27 @@ class Run:
     def metrics(self):
         return json_lines(self.folder / "metrics.json")
 
+    def scores(self):
+        keys = ("toy/score", "bbox/AP")
+        return {line["iteration"]: line[k] for line in self.metrics() for k in keys if k in line}
+
     def checkpoint(self, name="model_final"):
         return torch.load(self.folder / f"{name}.pth", map_location="cpu", weights_only=True)
 
     def checkpoints(self):
-        return sorted(each.stem for each in self.folder.glob("*.pth"))
+        return sorted(path.stem for path in self.folder.glob("*.pth"))
+
+    def labels(self, path="out/model_final.pth"):
+        """The values of scalar_config.py's `model.label` that have trained a checkpoint."""
+        return set(torch.load(self.cwd / path)["model"]["labels"].tolist()) - {0}
+
+    def record(self, folder="out"):
+        return json.loads((self.cwd / folder / "d2dist_run.json").read_text())
+
+    def files(self, pattern="**/*"):
+        """The bytes of the output folder's files, by relative path."""
+        paths = (path for path in self.folder.glob(pattern) if path.is_file())
+        return {str(path.relative_to(self.folder)): path.read_bytes() for path in paths}
 
     def assert_ends_like(self, other):
         mine, theirs = self.checkpoint(), other.checkpoint()
@@ -62,6 +124,8 @@ class Run:
         assert {line["iteration"] for line in other.metrics()} <= set(iterations)
         assert self.scores() == other.scores()
 
-    def scores(self):
-        keys = ("toy/score", "bbox/AP")
-        return {line["iteration"]: line[k] for line in self.metrics() for k in keys if k in line}
+
+def _copy_config(source, destination):
+    shutil.copyfile(source, destination)
+    for module in re.findall(r"^from \.(\w+) import", source.read_text(), re.M):
+        _copy_config(source.with_name(f"{module}.py"), destination.with_name(f"{module}.py"))

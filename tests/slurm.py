@@ -1,11 +1,24 @@
 """A private SLURM cluster."""
 
 import contextlib
+import functools
+import shlex
 import subprocess
 import time
 
 from tests.commands import Command
 from tests.support import ROOT, wait_until
+
+
+class BatchJob:
+    """A submitted job's `id`, and the `output` of all its attempts so far."""
+
+    def __init__(self, job_id, log):
+        self.id, self._log = job_id, log
+
+    @property
+    def output(self):
+        return self._log.read_text() if self._log.exists() else ""
 
 
 class Cluster:
@@ -35,6 +48,25 @@ class Cluster:
 
     def sbatch(self, *words, **options):
         return self.run("sbatch", "--parsable", *words, **options).succeeds().output.split()[-1]
+
+    def srun(self, *options):
+        """A `launch` for `Run.start`, which runs its command under `srun *options`."""
+        return functools.partial(self.run, "srun", *options)
+
+    def batch(self, *options, wrap="srun {command}"):
+        """A `launch` for `Run.start`, which submits its command and returns a `BatchJob`.
+
+        `wrap` is the job's script. With None, the command is itself a batch script.
+        """
+
+        def submit(*words, env, cwd):
+            if wrap:
+                words = "--wrap", wrap.format(command=shlex.join(map(str, words)))
+            log = cwd / "job.log"
+            flags = "-o", log, "--open-mode=append", *options
+            return BatchJob(self.sbatch(*flags, *words, env=env, cwd=cwd), log)
+
+        return submit
 
     def field(self, job, name):
         fields = self.ask("scontrol", "-o", "show", "job", job).split()

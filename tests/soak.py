@@ -47,7 +47,7 @@ def main():
     words = (f"--num-gpus={args.ranks}", f"train.max_iter={6 * args.kills}")
     with tempfile.TemporaryDirectory() as folder:
         draw_dataset(Path(folder, "tiny"), 40, edge=64)
-        uninterrupted = Run(Path(folder, "uninterrupted"), folder)
+        uninterrupted = Run(Path(folder, "uninterrupted"), datasets=folder)
         uninterrupted.start(*words).succeeds()
         counts = soak(
             uninterrupted.beside("killed"), uninterrupted, *words, kills=args.kills, seed=args.seed

@@ -18,7 +18,6 @@ from tests import simulated_gpu
 ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / "tests" / "programs"
 TRAIN_NET = ROOT / "tools" / "train_net.py"
-TINY = PROGRAMS / "tiny_config.py"
 RECORDED = json.loads((ROOT / "tests" / "cluster" / "recorded_launches.json").read_text())
 PYTHON = sys.executable
 

@@ -23,7 +23,7 @@ from d2dist.config.changes import Change, differences
 from d2dist.loader.sizes import survey
 from d2dist.output_dir.record import Command
 from d2dist.run.requeued_command import keep_as_started
-from tests.support import TINY, on_ranks
+from tests.support import on_ranks
 
 RECORDS = [{"id": n, "height": 10 + n, "width": 40 - n} for n in range(12)]
 OBJECTS = {"allow_objects": True}
@@ -303,14 +303,10 @@ def test_a_finished_run_under_another_config(run, uninterrupted):
 
 
 @pytest.mark.long
-def test_a_file_that_is_edited_while_its_job_waits(run, uninterrupted, tmp_path):
-    def attempt(restarts, **acts):
-        env = {"SLURM_JOB_ID": 9, "SLURM_RESTART_COUNT": restarts, "PATH": ""}
-        return run.start(config=tmp_path / "config.py", env=env, **acts)
-
-    (tmp_path / "config.py").write_text(text := TINY.read_text())
-    assert attempt(0, **{"step 4": [0, "SIGUSR1"]}).wait().status == 75
+def test_a_file_that_is_edited_while_its_job_waits(run, uninterrupted):
+    assert run.start(job=9, faults={"step 4": (0, "SIGUSR1")}).wait().status == 75
+    text = run.config.read_text()
     edited = text.replace("(24, 32, 40)", "(48,)").replace("max_iter=20", "max_iter=3")
-    (tmp_path / "config.py").write_text(edited)
-    assert "keeps the values that it started with" in attempt(1).succeeds().output
+    run.config.write_text(edited)
+    assert "keeps the values that it started with" in run.start(job=9, restart=1).succeeds().output
     run.assert_ends_like(uninterrupted)

@@ -24,14 +24,14 @@ EXTRAS = (
 def test_three_ranks_resume_exactly_from_every_kind_of_stop(run):
     """Two ranks would hide the order of DDP's sums. With no seed, the run must recall its own."""
     words = ("--num-gpus=3", "--resume", *EXTRAS)
-    first = run.start(*words, "train.seed=-1", **{"step 4": [2, "SIGUSR1"]}).wait()
+    first = run.start(*words, "train.seed=-1", faults={"step 4": (2, "SIGUSR1")}).wait()
     assert first.status == STOPPED, first.output
     assert "run the same command with --resume" in first.output
     assert (run.checkpoints(), run.trace("evaluated")) == (["model_0000004"], [])
     first.leaves_nothing()
 
     second = run.start(
-        *words, "train.seed=-1", "dataloader.train.num_workers=0", evaluation=[0, 200]
+        *words, "train.seed=-1", "dataloader.train.num_workers=0", faults={"evaluation": (0, 200)}
     )
     second.until(lambda: run.trace("evaluation"))
     second.kill(signal.SIGTERM)  # to every process, as SLURM does
@@ -54,7 +54,7 @@ def test_three_ranks_resume_exactly_from_every_kind_of_stop(run):
 def test_micro_batches_resume_exactly_on_ranks_that_do_not_divide_the_batch(run):
     words = ("--num-gpus=3", "--resume", "dataloader.train.total_batch_size=8", "train.max_iter=6")
     words += (*EXTRAS, "d2dist.step.micro_batch_size=2")
-    assert run.start(*words, **{"step 2": [1, "SIGUSR1"]}).wait().status == STOPPED
+    assert run.start(*words, faults={"step 2": (1, "SIGUSR1")}).wait().status == STOPPED
     run.start(*words).succeeds()
     assert run.steps() == sorted([*range(6)] * 2)
     assert {"data_time", "total_loss", "useful_share"} <= {
@@ -78,7 +78,7 @@ def test_workers_survive_term_and_other_rank_counts_get_the_same_batches(run, un
 
 
 def test_a_stop_signal_at_start_up_is_prompt_and_a_second_run_is_refused(run):
-    first = run.start(dataset=[0, 200])
+    first = run.start(faults={"dataset": (0, 200)})
     first.until(lambda: run.trace("dataset"))
     run.start().fails("in use by another live run", "train.output_dir")
     first.process.send_signal(signal.SIGUSR2)
@@ -89,7 +89,7 @@ def test_a_stop_signal_at_start_up_is_prompt_and_a_second_run_is_refused(run):
 @pytest.mark.long
 def test_term_that_follows_another_ranks_death_is_no_stop(run):
     """torchrun, mpirun and `srun -K` send one. A stop would have requeued the job."""
-    command = run.start("--num-gpus=2", "train.eval_period=1", evaluation=[0, 200])
+    command = run.start("--num-gpus=2", "train.eval_period=1", faults={"evaluation": (0, 200)})
     command.until(lambda: run.trace("evaluation"))
     pids = {each["rank"]: each["pid"] for each in run.trace()}
     os.kill(pids[1], signal.SIGKILL)
@@ -120,14 +120,12 @@ def test_a_corrupt_file_falls_back_and_changes_are_refused(run, uninterrupted):
 def test_a_requeued_job_resumes_only_its_own_checkpoints(run, uninterrupted):
     shutil.copytree(uninterrupted.folder, run.folder)  # an earlier experiment's
 
-    def attempt(restarts, **acts):
-        env = {"SLURM_JOB_ID": 9, "SLURM_RESTART_COUNT": restarts, "PATH": ""}
-        return run.start(
-            "train.checkpointer.max_to_keep=1", "train.checkpointer.period=5", env=env, **acts
-        )
+    def attempt(restart, faults=None):
+        words = "train.checkpointer.max_to_keep=1", "train.checkpointer.period=5"
+        return run.start(*words, job=9, restart=restart, faults=faults)
 
-    assert attempt(1, **{"step 7": [0, "SIGKILL"]}).wait().status == -signal.SIGKILL
-    attempt(2, **{"step 11": [0, "SIGUSR1"]}).fails("scontrol cannot be run", "--resume")
+    assert attempt(1, faults={"step 7": (0, "SIGKILL")}).wait().status == -signal.SIGKILL
+    attempt(2, faults={"step 11": (0, "SIGUSR1")}).fails("scontrol cannot be run", "--resume")
     attempt(3).succeeds()
     assert run.steps() == [*range(8), *range(5, 20)]
     assert run.checkpoints() == ["model_0000019", "model_final"]
@@ -150,7 +148,7 @@ def test_a_kill_between_the_last_two_saves_still_leaves_a_final_file(run):
 
 
 def test_a_stop_that_cannot_save_is_a_failure(run):
-    command = run.start("train.eval_period=2", evaluation=[0, 200])
+    command = run.start("train.eval_period=2", faults={"evaluation": (0, 200)})
     command.until(lambda: run.trace("evaluation"))
     (run.folder / ".d2dist.model_0000001.pth.partial").mkdir()
     command.process.send_signal(signal.SIGUSR1)
@@ -166,11 +164,11 @@ def test_extending_a_finished_run_keeps_its_scores(run, uninterrupted):
 
 @pytest.mark.long
 def test_a_lazy_script_of_ones_own(run):
-    options = {"script": ROOT / "examples" / "lazy_train_net.py"}
-    run.start(**options, **{"step 8": [0, "SIGTERM"]}).fails("Stopping after iteration 8")
-    run.start("--resume", **options).succeeds()
+    script = ROOT / "examples" / "lazy_train_net.py"
+    run.start(script=script, faults={"step 8": (0, "SIGTERM")}).fails("Stopping after iteration 8")
+    run.start("--resume", script=script).succeeds()
     uninterrupted = run.beside("uninterrupted")
-    uninterrupted.start(**options).succeeds()
+    uninterrupted.start(script=script).succeeds()
     run.assert_ends_like(uninterrupted)
 
 

@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 from d2dist.reports.peak_memory import bytes_of_absent_buckets, run_largest_pass
 from d2dist.run.build import build_run
 from tests.commands import Command, Forked
-from tests.support import PROGRAMS, PYTHON, ROOT, TINY
+from tests.support import PYTHON, ROOT
 from tests.training.micro_models import RECORDS, Mapper, segmentor
 
 
@@ -50,10 +50,8 @@ def test_help_and_version_import_no_torch():
         assert phrase in Command(PYTHON, "-S", "-m", "d2dist", flag).succeeds().output
 
 
-def doctor(run, *words, config=TINY):
-    _, _, *arguments = run.words(*words, config=config)
-    env = run.env() | {"CUDA_VISIBLE_DEVICES": ""}
-    return Forked(PYTHON, ROOT / "d2dist" / "__main__.py", "doctor", *arguments, env=env)
+def doctor(run, *words):
+    return run.d2dist("doctor", "--config-file=config.py", *words, env={"CUDA_VISIBLE_DEVICES": ""})
 
 
 def test_a_sound_config_for_gpus_passes_on_a_login_node(run, tmp_path):
@@ -69,18 +67,16 @@ def test_a_sound_config_for_gpus_passes_on_a_login_node(run, tmp_path):
 
 @pytest.mark.long
 def test_every_problem_is_listed_at_once(run):
-    config, mistakes = (
-        PROGRAMS / "thin_config.py",
-        [
-            "train.init_checkpoint=absent.pth",
-            "model.detector.roi_heads.num_classes=80",
-            "dataloader.test.dataset.names=tinny",
-            "dataloader.train.mapper.image_format=BRG",
-            "optimizer.momentun=1",
-            "train.ddp.find_unused=true",
-            "d2dist.sampler.groupby=shape",
-        ],
-    )
+    run.use("thin_config.py")
+    mistakes = [
+        "train.init_checkpoint=absent.pth",
+        "model.detector.roi_heads.num_classes=80",
+        "dataloader.test.dataset.names=tinny",
+        "dataloader.train.mapper.image_format=BRG",
+        "optimizer.momentun=1",
+        "train.ddp.find_unused=true",
+        "d2dist.sampler.groupby=shape",
+    ]
     phrases = (
         "absent.pth",
         "roi_heads.num_classes=3",
@@ -89,8 +85,8 @@ def test_every_problem_is_listed_at_once(run):
         "momentun",
         "group_by?",
     )
-    doctor(run, *mistakes, config=config).fails("7 problems found", *phrases)
-    doctor(run, "--network-only", *mistakes[:-1], config=config).succeeds()
+    doctor(run, *mistakes).fails("7 problems found", *phrases)
+    doctor(run, "--network-only", *mistakes[:-1]).succeeds()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
-"""The commands in the README, the tutorial and the sweep's page, as they are typed there."""
+"""The commands in the README, the tutorial and the sweep's page, as they are typed there.
+
+A shell runs those lines unchanged, in a clone with its own installation, so no `Run` starts them.
+"""
 
 import json
 import os

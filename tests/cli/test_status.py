@@ -28,7 +28,7 @@ def spans(found):
 
 @pytest.mark.long
 def test_a_run_through_all_its_states(run, status, tmp_path):
-    first = run.start("model.step_s=0.02", **{"step 3": [0, 200]})
+    first = run.start("model.step_s=0.02", faults={"step 3": (0, 200)})
     first.until(lambda: run.trace("step 3"))
     found = status(run.folder, "--json")
     assert (found["state"], found["steps"], found["max_iter"]) == ("running", 3, 20)
@@ -37,9 +37,9 @@ def test_a_run_through_all_its_states(run, status, tmp_path):
     first.wait()
     assert status(run.folder).startswith("failed: 3 of 20 steps")
 
-    run.start("--resume", **{"step 4": [0, "SIGUSR1"]}).wait()
+    run.start("--resume", faults={"step 4": (0, "SIGUSR1")}).wait()
     assert "stopped: SIGUSR1" in status(run.folder)
-    run.start("--resume", **{"step 11": [0, "raise"]}).wait()
+    run.start("--resume", faults={"step 11": (0, "raise")}).wait()
     assert "failed: RuntimeError: object store" in status(run.folder)
     run.start("--resume").succeeds()
 

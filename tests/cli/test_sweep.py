@@ -45,14 +45,16 @@ def made(tmp_path):
 
 
 @pytest.mark.long
-def test_real_runs_are_grouped_by_all_but_their_seed(lab, status):
-    lab.edit("train['seed'] = '${oc.decode:${oc.env:SEED}}'")
+def test_real_runs_are_grouped_by_all_but_their_seed(scalar, status):
+    scalar.edit("train['seed'] = '${oc.decode:${oc.env:SEED}}'")
     for name, lr, seed in [("a", 0.01, 0), ("b", 0.01, 1), ("c", 0.02, 0)]:
-        lab.train(
-            f"optimizer.lr={lr}", f"train.output_dir={name}", SEED=seed, DRIFT=seed
+        scalar.start(
+            f"optimizer.lr={lr}", f"train.output_dir={name}", env={"SEED": seed, "DRIFT": seed}
         ).succeeds()
-    lab.train("optimizer.lr=0.01", "train.output_dir=d", SEED=2, FATE="SIGUSR1 4").fails()
-    for each in lab.path.glob("*/*.pth"):
+    scalar.start(
+        "optimizer.lr=0.01", "train.output_dir=d", faults={"step 4": "SIGUSR1"}, env={"SEED": 2}
+    ).fails()
+    for each in scalar.cwd.glob("*/*.pth"):
         each.unlink()
 
     found = status(*"abcd", "--json")
@@ -63,7 +65,7 @@ def test_real_runs_are_grouped_by_all_but_their_seed(lab, status):
         ("d", "stopped", {"optimizer.lr": 0.01, "train.seed": 2}),
     ]
     assert status("a", "--json").items() <= found["runs"][0].items()
-    a, b, c = (json_lines(lab.path / each / "metrics.json")[-1]["toy/score"] for each in "abc")
+    a, b, c = (json_lines(scalar.cwd / each / "metrics.json")[-1]["toy/score"] for each in "abc")
     first, second = found["groups"]
     assert (first["folders"], first["config"]) == (["a", "b", "d"], {"optimizer.lr": 0.01})
     assert first["scores"]["toy/score"] == pytest.approx(
@@ -121,15 +123,15 @@ def test_other_training_data_makes_another_group(made, status):
 
 
 @pytest.mark.long
-def test_a_run_that_a_resume_has_changed_is_no_plain_seed(lab, status):
-    lab.edit("Scorer.__init__ = lambda self, folder, add=0: setattr(self, 'folder', folder)")
-    lab.train("train.output_dir=plain").succeeds()
+def test_a_run_that_a_resume_has_changed_is_no_plain_seed(scalar, status):
+    scalar.edit("Scorer.__init__ = lambda self, folder, add=0: setattr(self, 'folder', folder)")
+    scalar.start("train.output_dir=plain").succeeds()
     edited = "train.output_dir=edited", "train.seed=2"
-    lab.train(*edited, "optimizer.lr=0.3", FATE="SIGUSR1 3").fails()
-    lab.train(*edited, "--resume", "train.log_period=4").succeeds()
+    scalar.start(*edited, "optimizer.lr=0.3", faults={"step 3": "SIGUSR1"}).fails()
+    scalar.start(*edited, "--resume", "train.log_period=4").succeeds()
     retested = "train.output_dir=retested", "train.seed=3"
-    lab.train(*retested).succeeds()
-    lab.train(*retested, "--resume", "dataloader.evaluator.add=100").succeeds()
+    scalar.start(*retested).succeeds()
+    scalar.start(*retested, "--resume", "dataloader.evaluator.add=100").succeeds()
     assert len(status("plain", "edited", "retested", "--json")["groups"]) == 3
     text = status("plain", "edited", "retested")
     assert "0.3 then 0.01" in text and "unset then 100" in text

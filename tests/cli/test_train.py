@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from d2dist.compat import TORCH
-from tests.commands import Command, Forked
-from tests.support import PROGRAMS, PYTHON, ROOT, TRAIN_NET, json_lines
+from tests.commands import Command
+from tests.support import PYTHON, ROOT, TRAIN_NET, json_lines
 
 
 @pytest.mark.long
 def test_a_stock_mask_rcnn_trains_and_evaluates_across_two_nodes(cluster, run):
-    words = run.words(config=PROGRAMS / "mask_rcnn_config.py")
-    output = cluster.run("srun", "-N2", "-n2", *words, env=run.env()).succeeds().output
+    run.use("mask_rcnn_config.py")
+    output = run.start(launch=cluster.srun("-N2", "-n2")).succeeds().output
     assert output.count("A rank has 1 CPU for its 2 loader workers") == 1
     left = {each.name for each in run.folder.iterdir()}
     assert {"log.txt", "config.yaml", "metrics.json", "model_final.pth", "last_checkpoint"} <= left
@@ -29,11 +29,11 @@ def test_a_stock_mask_rcnn_trains_and_evaluates_across_two_nodes(cluster, run):
 @pytest.mark.long
 @pytest.mark.smoke
 def test_mask_rcnn_stops_and_resumes_exactly_across_two_nodes(cluster, run):
-    def srun(run, **env):
-        words = run.words("--resume", config=PROGRAMS / "thin_config.py")
-        return cluster.run("srun", "-N2", "-n2", *words, env=run.env() | env)
+    def srun(run, faults=None):
+        return run.start("--resume", launch=cluster.srun("-N2", "-n2"), faults=faults)
 
-    assert srun(run, STOP_AT=1).fails("Stopping after iteration 1, on SIGUSR1").status == 75
+    stopped = srun(run.use("thin_config.py"), {"step 1": (1, "SIGUSR1")})
+    assert stopped.fails("Stopping after iteration 1, on SIGUSR1").status == 75
     assert "Starting training from iteration 2" in srun(run).succeeds().output
     srun(uninterrupted := run.beside("uninterrupted")).succeeds()
     run.assert_ends_like(uninterrupted)
@@ -55,16 +55,17 @@ def test_mask_rcnn_stops_and_resumes_exactly_across_two_nodes(cluster, run):
     ids=["Mask R-CNN", "RetinaNet with SyncBN", "Mask R-CNN in bfloat16"],
 )
 def test_detectors_train_and_resume_exactly_in_micro_batches(run, env, words):
-    def start(run, **more):
+    def start(run, faults=None):
         usual = (
             "--num-gpus=2",
             "--resume",
             "dataloader.train.total_batch_size=3",
             "optimizer.lr=1e-4",
         )
-        return run.start(*usual, *words, config=PROGRAMS / "thin_config.py", env=env | more)
+        return run.start(*usual, *words, env=env, faults=faults)
 
-    start(run, STOP_AT=1).fails("as 2 micro-batches of 1 image", "Stopping after iteration 1")
+    stopped = start(run.use("thin_config.py"), {"step 1": (1, "SIGUSR1")})
+    stopped.fails("as 2 micro-batches of 1 image", "Stopping after iteration 1")
     assert "train.amp.enabled=False" not in start(run).succeeds().output
     start(uninterrupted := run.beside("uninterrupted")).succeeds()
     run.assert_ends_like(uninterrupted)
@@ -80,9 +81,9 @@ def test_the_documented_sbatch_scripts_run_as_written(cluster, run, script, rank
         "dataloader.train.total_batch_size=8",
         "dataloader.train.num_workers=0",
     )
-    log, arguments = run.folder.with_suffix(".log"), run.words(*small)[2:]
-    job = cluster.sbatch("-o", log, f"examples/{script}", *arguments, env=run.env(), cwd=ROOT)
-    assert cluster.final_state(job) == "COMPLETED", log.read_text()
+    (run.cwd / "tools").symlink_to(ROOT / "tools")  # the scripts are submitted from a clone
+    job = run.start(*small, script=ROOT / "examples" / script, launch=cluster.batch(wrap=None))
+    assert cluster.final_state(job.id) == "COMPLETED", job.output
     assert sorted(each["rank"] for each in run.trace()) == list(range(ranks))
     assert min(each["slurm_cpus"] for each in run.trace()) > 4 * ranks // 2  # stock's 4 workers
 
@@ -131,8 +132,7 @@ def test_bad_input_gets_one_short_message(run, words, phrases):
 
 @pytest.mark.long
 def test_every_task_exits_non_zero_on_bad_input(cluster, run):
-    words = run.words("dataloader.train.total_batch_size=3")
-    command = cluster.run("srun", "-N2", "-n2", *words, env=run.env())
+    command = run.start("dataloader.train.total_batch_size=3", launch=cluster.srun("-N2", "-n2"))
     command.fails("3 is not divisible by the 2 ranks", "task 0: Exited", "task 1: Exited")
     assert "Traceback" not in command.output
 
@@ -161,24 +161,24 @@ def test_detectron2_imports_on_a_torch_without_jit_script():
     Command(PYTHON, "-c", code).succeeds()
 
 
-def test_launch_keys_in_the_file_count(run, tmp_path):
-    config = tmp_path / "config.py"
-    config.write_text('d2dist = dict(launch=dict(launcher="slurm"))')
-    run.start(config=config).is_refused("Start the command with srun")
+def test_launch_keys_in_the_file_count(run):
+    run.config.write_text('d2dist = dict(launch=dict(launcher="slurm"))')
+    run.start().is_refused("Start the command with srun")
 
 
 @pytest.mark.long
 def test_the_guard_at_two_ranks_and_two_workers(run):
-    words, config = ("--num-gpus=2", "train.max_iter=6"), PROGRAMS / "stream_config.py"
-    run.start(*words, config=config).is_refused("split_by_worker(d2dist.split_by_rank(dataset))")
+    run.use("stream_config.py")
+    words = "--num-gpus=2", "train.max_iter=6"
+    run.start(*words).is_refused("split_by_worker(d2dist.split_by_rank(dataset))")
     assert not run.trace()
-    run.start(*words, "dataloader.train.dataset.split=true", config=config).succeeds()
+    run.start(*words, "dataloader.train.dataset.split=true").succeeds()
     assert len({image for batch in run.global_batches().values() for image, _ in batch}) == 36
 
 
 @pytest.mark.long
-def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
-    script = tmp_path / "train_net.py"
+def test_a_yacs_script_of_ones_own_resumes_exactly(run):
+    script = run.use("yacs.yaml").cwd / "train_net.py"
     script.write_text(
         "from d2dist import launch\n"
         "from detectron2.data.datasets import register_coco_instances as register\n"
@@ -188,34 +188,29 @@ def test_a_yacs_script_of_ones_own_resumes_exactly(run, tmp_path):
         + (ROOT / "examples" / "yacs_train_net.py").read_text()
     )
 
-    def train(folder, *flags):
-        words = [
-            "--config-file",
-            PROGRAMS / "yacs.yaml",
-            "--num-gpus=2",
-            *flags,
-            "OUTPUT_DIR",
-            folder,
-        ]
-        return Forked(PYTHON, script, *words).succeeds().output
+    def train(*flags):
+        words = "--num-gpus=2", *flags, "OUTPUT_DIR", run.folder
+        return run.start(*words, script=script).succeeds().output
 
-    assert re.search("2 micro-batches of 1 .*: fold_norms.*useful_share", train(run.folder), re.S)
+    assert re.search("2 micro-batches of 1 .*: fold_norms.*useful_share", train(), re.S)
     uninterrupted = run.checkpoint()["model"]
     (run.folder / "last_checkpoint").write_text("model_0000001.pth")
     os.remove(run.folder / "model_final.pth")
-    assert "Starting training from iteration 2" in train(run.folder, "--resume")
+    assert "Starting training from iteration 2" in train("--resume")
     torch.testing.assert_close(run.checkpoint()["model"], uninterrupted, rtol=0, atol=0)
 
 
 @pytest.mark.long
 def test_a_trials_overrides_and_a_resume_both_repeat_its_run(run):
-    def train(run, *words, **env):
+    def train(run, *words, faults=None):
         words = "--num-gpus=2", "dataloader.train.total_batch_size=4", "train.eval_period=0", *words
-        env |= {"MODEL": "retinanet", "NORM": "FrozenBN"}
-        return run.start(*words, config=PROGRAMS / "thin_config.py", env=env)
+        env = {"MODEL": "retinanet", "NORM": "FrozenBN"}
+        return run.start(*words, env=env, faults=faults)
 
+    run.use("thin_config.py")
     words = "d2dist.step.trial=true", "d2dist.launch.timeout_s=24"  # which allows it 12 s
-    stopped = train(run, *words, STOP_AT=2).fails("Stopping after iteration 2")
+    stopped = train(run, *words, faults={"step 2": (1, "SIGUSR1")})
+    stopped.fails("Stopping after iteration 2")
     assert "The trial took" not in train(run, "--resume", *words).succeeds().output
     overrides = re.search("repeat its result: (.*)", stopped.output)[1].split()
     train(given := run.beside("given"), *overrides).succeeds()

@@ -7,18 +7,22 @@ import torch
 
 from d2dist.hooks.wandb_files import records_in
 from tests.conftest import needs_module
-from tests.support import PROGRAMS
 
 BEST = "train.best_checkpoint.metric=toy/scripted"
 VAL_LOSS = "dataloader.val_loss=${optional.val_loss}"
 
 
-def start(run, *words, **acts):
-    return run.start("--resume", *words, config=PROGRAMS / "hooks_config.py", **acts)
+@pytest.fixture
+def run(run):
+    return run.use("hooks_config.py")
+
+
+def start(run, *words, faults=None):
+    return run.start("--resume", *words, faults=faults)
 
 
 def stop_in_evaluation(run, iteration, *words):
-    command = start(run, *words, **{f"evaluation {iteration}": [0, 200]})
+    command = start(run, *words, faults={f"evaluation {iteration}": (0, 200)})
     command.until(lambda: run.trace(f"evaluation {iteration}"))
     command.kill(signal.SIGTERM)
     assert command.wait(40).status == 75, command.output
@@ -39,9 +43,9 @@ def test_all_of_it_ends_the_same_however_it_is_stopped(run):
     words = ("--num-gpus=2", BEST, VAL_LOSS, "train.hooks=${optional.hooks}", "train.max_epochs=3")
     words += ("train.writers=${optional.writers}", "train.model_ema.enabled=true")
     start(calm := run.beside("calm"), *words).succeeds()
-    start(run, *words, **{"step 5": [1, "SIGUSR1"]}).fails("Stopping after iteration 5")
+    start(run, *words, faults={"step 5": (1, "SIGUSR1")}).fails("Stopping after iteration 5")
     stop_in_evaluation(run, 7, *words)
-    start(run, *words, **{"step 10": [0, "SIGKILL"]}).wait()
+    start(run, *words, faults={"step 10": (0, "SIGKILL")}).wait()
     stop_in_evaluation(run, 15, *words)
     stop_in_evaluation(run, 18, *words)
     start(run, *words).succeeds()
@@ -91,25 +95,20 @@ def test_a_longer_run_keeps_the_best_weights_and_its_model_follows_the_epochs(ru
     start(run, BEST, "train.max_epochs=1").succeeds()
     start(run, BEST, "train.max_epochs=3").succeeds()
     assert run.checkpoint("model_best")["iteration"] == 6
-    (other := run.beside("other")).start(
-        "train.max_epochs=1", "model.total=${train.max_iter}"
-    ).succeeds()
+    other = run.beside("other").use("tiny_config.py")
+    other.start("train.max_epochs=1", "model.total=${train.max_iter}").succeeds()
     assert other.trace("built")[-1]["total"] == 6
 
 
 @pytest.mark.long
-def test_named_test_sets(run, tmp_path):
-    (config := tmp_path / "config.py").write_text(
-        (PROGRAMS / "hooks_config.py").read_text()
-        + "dataloader.test = dict(day=dataloader.test, night=dataloader.test)\n"
-        + "dataloader.evaluator = dict(day=L(Scripted)(), night=L(Scripted)())\n"
-    )
-    (tmp_path / "tiny_config.py").symlink_to(PROGRAMS / "tiny_config.py")
-    run.start("train.max_iter=2", "d2dist.sampler.group_by=stock", config=config).succeeds()
+def test_named_test_sets(run):
+    run.edit("dataloader.test = dict(day=dataloader.test, night=dataloader.test)")
+    run.edit("dataloader.evaluator = dict(day=L(Scripted)(), night=L(Scripted)())")
+    run.start("train.max_iter=2", "d2dist.sampler.group_by=stock").succeeds()
     assert {"day/toy/score", "night/toy/score"} <= run.metrics()[-1].keys()
     folders = [each["folder"].rstrip("/") for each in run.trace("folder")]
     assert folders == [f"{run.folder}/inference/{name}" for name in ("day", "night")]
-    run.start("dataloader.evaluator.dusk=1", config=config).is_refused("need the same keys")
+    run.start("dataloader.evaluator.dusk=1").is_refused("need the same keys")
 
 
 @pytest.mark.parametrize(
@@ -140,10 +139,10 @@ def test_wandb_gets_each_step_once_and_how_each_attempt_ended(run):
         "train.wandb.params.project=seed${train.seed}",
         "train.seed=-1",
     )
-    start(run, *words, **{"step 4": [0, "SIGUSR1"]}).fails("Stopping after iteration 4")
+    start(run, *words, faults={"step 4": (0, "SIGUSR1")}).fails("Stopping after iteration 4")
     assert "Traceback" not in stop_in_evaluation(run, 7, *words).output  # TERM reaches wandb too
-    start(run, *words, **{"step 12": [0, "SIGKILL"]}).wait().kill()
-    start(run, *words, **{"step 14": [0, "raise"]}).fails("Connection reset")
+    start(run, *words, faults={"step 12": (0, "SIGKILL")}).wait().kill()
+    start(run, *words, faults={"step 14": (0, "raise")}).fails("Connection reset")
     assert "wandb has failed" not in start(run, *words).succeeds().output
     (opened,) = {(each.run_id, each.project) for each in wandb_records(run.folder, "run")}
     assert opened[1] == f"seed{run.checkpoint()['d2dist']['train_seed']}"
@@ -160,7 +159,7 @@ def test_wandb_gets_each_step_once_and_how_each_attempt_ended(run):
 def test_tensorboards_curves_do_not_fold_back_on_the_first_resume(run):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-    start(run, **{"step 14": [0, "raise"]}).fails("Connection reset")
+    start(run, faults={"step 14": (0, "raise")}).fails("Connection reset")
     start(run).succeeds()
     (events := EventAccumulator(str(run.folder))).Reload()
     assert [each.step for each in events.Tensors("total_loss")] == list(column(run, "total_loss"))

@@ -7,8 +7,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from tests.lab import Lab
-from tests.support import json_lines
+from tests.runs import Run
 
 PATH = Path(__file__).with_name("recorded_steps.json")
 SIZES = "dataloader.train.mapper.widths=[16,20,24,32,40,48]"
@@ -25,12 +24,11 @@ RUNS = {
     "train.ddp.broadcast_buffers=false",
 }
 RECORDER = """
-import json
 from d2dist.cluster.stragglers import Stragglers
+from tests.programs.faults import trace
 
 def _add(found, step, add=Stragglers.add):
-    with open("trace.jsonl", "a") as file:
-        print(json.dumps([each.round(4).tolist() for each in step]), file=file)
+    trace("times", times=[each.round(4).tolist() for each in step])
     return add(found, step)
 
 Stragglers.add = _add
@@ -39,10 +37,10 @@ Stragglers.add = _add
 
 def record(words):
     with tempfile.TemporaryDirectory() as folder:
-        lab = Lab(Path(folder), "paced_config.py")
-        lab.edit(RECORDER)
-        lab.train("--num-gpus=2", *words.split()).succeeds()
-        return json_lines(lab.path / "trace.jsonl")
+        run = Run(Path(folder), "paced_config.py")
+        run.edit(RECORDER)
+        run.start("--num-gpus=2", *words.split()).succeeds()
+        return [event["times"] for event in run.trace("times")]
 
 
 if __name__ == "__main__":

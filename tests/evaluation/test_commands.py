@@ -18,93 +18,97 @@ long = pytest.mark.long
 
 
 def test_eval_needs_only_the_folder(oracle):
-    oracle.train("model.anchor=40").succeeds()
+    oracle.start("model.anchor=40").succeeds()
     oracle.config.unlink()
     before = oracle.files()
-    output = oracle.types("eval", "out", "out/model_0000000.pth").succeeds().output
+    output = oracle.d2dist("eval", "out", "out/model_0000000.pth").succeeds().output
     rows = [each.split() for each in output.splitlines()[-2:]]
     assert [row[:3] for row in rows] == [
         ["out/model_final.pth", "1", "100"],
         ["out/model_0000000.pth", "0", "100"],
     ]
-    lines = json_lines(oracle.out / "scores.jsonl")
+    lines = json_lines(oracle.folder / "scores.jsonl")
     assert [(each["version"], each["iteration"]) for each in lines] == [(1, 2), (1, 1), (1, 0)]
     assert {name for name, data in before.items() if oracle.files()[name] != data} == {
         "scores.jsonl"
     }
-    oracle.types("eval", "out", "model.anchor=20").succeeds()
+    oracle.d2dist("eval", "out", "model.anchor=20").succeeds()
     assert not oracle.is_perfect("bbox/AP")
 
 
 @long
 def test_json_is_all_that_eval_prints_from_anywhere_on_two_ranks(oracle):
-    oracle.train().succeeds()
+    oracle.start().succeeds()
     words = [PYTHON, "-m", "d2dist", "eval", "../out", "--json", "--num-gpus=2"]
-    done = subprocess.run(words, cwd=oracle.path / "tiny", capture_output=True, check=True)
+    done = subprocess.run(words, cwd=oracle.cwd / "tiny", capture_output=True, check=True)
     (row,) = json.loads(done.stdout, parse_constant=pytest.fail)
     assert (row["iteration"], row["scores"]["bbox/AP"]) == (1, pytest.approx(100))
 
 
 @long
 def test_eval_and_predict_under_srun(oracle, cluster):
-    oracle.train().succeeds()
-    srun = ["srun", "-N2", "-n3", PYTHON, "-m", "d2dist"]
-    output = cluster.run(*srun, "eval", "out", cwd=oracle.path).succeeds().output
+    oracle.start().succeeds()
+    srun = cluster.srun("-N2", "-n3")
+    output = oracle.d2dist("eval", "out", launch=srun).succeeds().output
     assert (output.count("bbox/AP "), oracle.is_perfect()) == (1, True)
-    cluster.run(*srun, "predict", "out", "tiny", "--output=found", cwd=oracle.path).succeeds()
-    found = json.loads((oracle.path / "found/predictions.json").read_text())
+    oracle.d2dist("predict", "out", "tiny", "--output=found", launch=srun).succeeds()
+    found = json.loads((oracle.cwd / "found/predictions.json").read_text())
     assert len(found) == len(oracle.clean()["annotations"])
 
 
 @long
 @pytest.mark.parametrize("how", ["--resume", "train.init_checkpoint=out/model_final.pth"])
 def test_eval_only_has_the_trained_settings(oracle, how):
-    oracle.train("model.anchor=40").succeeds()
+    oracle.start("model.anchor=40").succeeds()
     if how != "--resume":
         oracle.edit("model.anchor = 16")
-    oracle.train("--eval-only", how).succeeds()
-    assert len(json_lines(oracle.out / "scores.jsonl")) == 2
+    oracle.start("--eval-only", how).succeeds()
+    assert len(json_lines(oracle.folder / "scores.jsonl")) == 2
     assert oracle.is_perfect()
 
 
 @long
 def test_stocks_checkpoint_needs_a_config_and_an_unlabelled_set_gives_a_file(oracle):
     state = {"weight": torch.ones(()), "anchor_in_training": torch.tensor(32.0)}
-    torch.save({"model": state}, oracle.path / "stock.pth")
-    oracle.types("eval", "stock.pth").fails("Add --config-file")
-    oracle.types("eval", "stock.pth", "--config-file=config.py").succeeds()
+    torch.save({"model": state}, oracle.cwd / "stock.pth")
+    oracle.d2dist("eval", "stock.pth").fails("Add --config-file")
+    oracle.d2dist("eval", "stock.pth", "--config-file=config.py").succeeds()
     assert oracle.is_perfect(folder=".")
     oracle.save("val", {k: v for k, v in oracle.clean().items() if k != "annotations"})
-    oracle.train("--eval-only", "train.init_checkpoint=stock.pth").succeeds()
-    assert json.loads((oracle.out / "inference/coco_instances_results.json").read_text())
-    torch.save({"model": {"other": torch.ones(1)}}, oracle.path / "stock.pth")
-    oracle.types("eval", "stock.pth", "--config-file=config.py").fails("no weights that fit weight")
+    oracle.start("--eval-only", "train.init_checkpoint=stock.pth").succeeds()
+    assert json.loads((oracle.folder / "inference/coco_instances_results.json").read_text())
+    torch.save({"model": {"other": torch.ones(1)}}, oracle.cwd / "stock.pth")
+    oracle.d2dist("eval", "stock.pth", "--config-file=config.py").fails(
+        "no weights that fit weight"
+    )
 
 
 @long
 def test_a_checkpoint_chooses_no_code_under_a_config_file(oracle):
-    oracle.train().succeeds()
-    contents = torch.load(oracle.out / "model_final.pth")
+    oracle.start().succeeds()
+    contents = torch.load(oracle.folder / "model_final.pth")
     contents["d2dist"]["config"]["model._target_"] = "builtins.dict"
     contents["d2dist"]["recipe"]["overrides"] = ["model._target_=builtins.dict"]
-    torch.save(contents, oracle.path / "foreign.pth")
-    oracle.types("eval", "foreign.pth", "--config-file=config.py").fails("with another model")
+    torch.save(contents, oracle.cwd / "foreign.pth")
+    oracle.d2dist("eval", "foreign.pth", "--config-file=config.py").fails("with another model")
 
 
 @long
-def test_the_moving_average_is_what_eval_scores_and_export_writes(lab):
-    lab.train("train.model_ema={enabled:true,decay:0.5}").succeeds()
-    logged = {each["iteration"]: each["scores"] for each in json_lines(lab.out / "scores.jsonl")}
-    best = torch.load(lab.out / "model_best.pth")
-    lab.train("--eval-only", "train.init_checkpoint=out/model_best.pth").succeeds()
-    again = json_lines(lab.out / "scores.jsonl")[-1]["scores"]["toy/score"]
+def test_the_moving_average_is_what_eval_scores_and_export_writes(scalar):
+    scalar.start("train.model_ema={enabled:true,decay:0.5}").succeeds()
+    logged = {
+        each["iteration"]: each["scores"] for each in json_lines(scalar.folder / "scores.jsonl")
+    }
+    best = torch.load(scalar.folder / "model_best.pth")
+    scalar.start("--eval-only", "train.init_checkpoint=out/model_best.pth").succeeds()
+    again = json_lines(scalar.folder / "scores.jsonl")[-1]["scores"]["toy/score"]
     assert (
         again
         == logged[best["iteration"]]["toy/score"]
         != logged[best["iteration"]]["no_ema/toy/score"]
     )
-    assert export(checkpoint_at(str(lab.out)), lab.path / "alone.pth")
-    assert torch.load(lab.path / "alone.pth")["model"]["weight"] == best["ema_state"]["weight"]
+    assert export(checkpoint_at(str(scalar.folder)), scalar.cwd / "alone.pth")
+    assert torch.load(scalar.cwd / "alone.pth")["model"]["weight"] == best["ema_state"]["weight"]
 
 
 @pytest.mark.smoke
@@ -114,20 +118,20 @@ def test_predict(oracle):
     for part in (train, truth := oracle.clean()):
         part["categories"][0]["name"] = "$a^^$"
     oracle.save("train", train), oracle.save("val", train), oracle.save("tiny/annotations", truth)
-    oracle.train().succeeds()
+    oracle.start().succeeds()
     for folder in ("photos/a", "photos/b"):
-        (oracle.path / folder).mkdir(parents=True)
+        (oracle.cwd / folder).mkdir(parents=True)
         for name in ("000001.jpg", "000002.jpg", "000003.jpg"):
-            shutil.copy(oracle.path / "tiny" / name, oracle.path / folder)
-    Image.new("L", (20, 9)).save(oracle.path / "photos/EMPTY.BMP")
+            shutil.copy(oracle.cwd / "tiny" / name, oracle.cwd / folder)
+    Image.new("L", (20, 9)).save(oracle.cwd / "photos/EMPTY.BMP")
     for name in ("notes.txt", "broken.jpg"):
-        (oracle.path / "photos" / name).write_text("no image")
+        (oracle.cwd / "photos" / name).write_text("no image")
     words = "predict", "out", "photos", "photos/a/000001.jpg", "--output=photos", "--draw"
     for threshold in (0, 0.8):
-        output = oracle.types(*words, f"--threshold={threshold}").succeeds().output
+        output = oracle.d2dist(*words, f"--threshold={threshold}").succeeds().output
         assert "Cannot read photos/broken.jpg: it is not an image." in output
         assert "in 7 of 8 images" in output
-    found = json.loads((oracle.path / "photos/predictions.json").read_text())
+    found = json.loads((oracle.cwd / "photos/predictions.json").read_text())
     names = [f"{folder}/00000{n}.jpg" for folder in "ab" for n in (1, 2, 3)]
     assert [each["file_name"] for each in found] == [f"photos/{each}" for each in names]
     first = truth["annotations"][0]
@@ -136,7 +140,7 @@ def test_predict(oracle):
         pytest.approx(first["bbox"]),
     )
     assert found[0]["category"] == truth["categories"][first["category_id"] - 1]["name"]
-    drawn = oracle.path / "photos/drawn"
+    drawn = oracle.cwd / "photos/drawn"
     assert sorted(str(each.relative_to(drawn)) for each in drawn.rglob("*.*")) == [
         "EMPTY.BMP.png",
         *names,

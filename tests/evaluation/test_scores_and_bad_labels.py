@@ -1,7 +1,6 @@
 """A perfect model scores 100, or its run is refused before the first step."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from PIL import Image
 
 from d2dist.evaluation.same_weights import as_on_the_main_rank
 from tests.conftest import needs_module
-from tests.support import PROGRAMS, on_ranks
+from tests.support import on_ranks
 
 long = pytest.mark.long
 
@@ -33,12 +32,12 @@ def test_classes_are_matched_by_name(oracle, evaluator):
     oracle.save("val", val, "utf-8-sig")
     oracle.edit("dataloader['val_loss'] = dataloader['train'].copy()")
     oracle.edit("dataloader['val_loss'].dataset.names = 'val'")
-    before = (oracle.path / "val.json").read_bytes()
-    output = oracle.train(f"d2dist.eval.evaluator={evaluator}").succeeds().output
+    before = (oracle.cwd / "val.json").read_bytes()
+    output = oracle.start(f"d2dist.eval.evaluator={evaluator}").succeeds().output
     assert oracle.is_perfect()
-    assert oracle.scores()["val_loss/loss_labels"] < 1  # in the training's numbers, 0 and 1
+    assert oracle.last_scores()["val_loss/loss_labels"] < 1  # in the training's numbers, 0 and 1
     assert ("_target_=d2dist.COCOEvaluator" in output) is (evaluator == "auto")
-    assert (oracle.path / "val.json").read_bytes() == before
+    assert (oracle.cwd / "val.json").read_bytes() == before
 
 
 def rename_a_class(oracle):
@@ -53,7 +52,7 @@ def drop_a_mask(oracle):
 
 def spoil_a_test_image(oracle):
     (val := oracle.clean())["images"][-1]["file_name"] = "cut.jpg"
-    (oracle.path / "tiny/cut.jpg").write_bytes((oracle.path / "tiny/000040.jpg").read_bytes()[:700])
+    (oracle.cwd / "tiny/cut.jpg").write_bytes((oracle.cwd / "tiny/000040.jpg").read_bytes()[:700])
     oracle.save("val", val)
 
 
@@ -72,9 +71,9 @@ def break_the_inference(oracle):
 )
 def test_what_would_break_the_evaluation_stops_the_run_and_doctor(oracle, spoil, phrase):
     spoil(oracle)
-    oracle.train().fails(phrase)
-    assert not oracle.traced("labels")
-    oracle.types("doctor", "--config-file", "config.py", "--num-gpus=2").fails(phrase, "1 problem")
+    oracle.start().fails(phrase)
+    assert not oracle.trace("batch")
+    oracle.d2dist("doctor", "--config-file", "config.py", "--num-gpus=2").fails(phrase, "1 problem")
 
 
 @long
@@ -93,16 +92,16 @@ def test_an_odd_record_is_named_and_may_be_replaced(oracle, oddity):
     train["annotations"].append({**own[0], "id": 9999, **oddity})
     oracle.save("train", train)
     name = f"annotation {len(own) + 1} of {len(own) + 1} of image 17"
-    oracle.types("doctor", "--config-file", "config.py").fails(name)
-    oracle.train("train.max_iter=10").fails(name)
-    oracle.train("train.max_iter=10", "d2dist.data.max_bad_samples=1").succeeds()
+    oracle.d2dist("doctor", "--config-file", "config.py").fails(name)
+    oracle.start("train.max_iter=10").fails(name)
+    oracle.start("train.max_iter=10", "d2dist.data.max_bad_samples=1").succeeds()
 
 
 def test_doctor_takes_two_steps_and_evaluates(oracle):
-    output = oracle.types("doctor", "--config-file", "config.py").succeeds().output
+    output = oracle.d2dist("doctor", "--config-file", "config.py").succeeds().output
     assert "training: 2 steps taken" in output
-    assert (bool(oracle.traced("labels")), len(oracle.traced("image"))) == (True, 2)
-    assert not oracle.out.exists()
+    assert (bool(oracle.trace("batch")), len(oracle.trace("predicted"))) == (True, 2)
+    assert not oracle.folder.exists()
 
 
 @long
@@ -118,7 +117,7 @@ def test_no_conversion_outlives_its_labels(oracle, evaluator):
         each["category_id"] = each["category_id"] % 3 + 1
     for labels in (wrong, oracle.clean()):
         oracle.save("val", labels)
-        oracle.train(f"d2dist.eval.evaluator={evaluator}").succeeds()
+        oracle.start(f"d2dist.eval.evaluator={evaluator}").succeeds()
         assert oracle.is_perfect("bbox/AP") is (labels is not wrong)
 
 
@@ -135,16 +134,16 @@ def test_all_ranks_evaluate_the_main_ranks_buffers_and_get_their_own_back():
 def label_in_every_way(oracle):
     val, panoptic = oracle.clean(), []
     for folder in ("panoptic", "voc/Annotations", "voc/ImageSets/Main"):
-        (oracle.path / folder).mkdir(parents=True)
+        (oracle.cwd / folder).mkdir(parents=True)
     names = {each["id"]: each["name"] for each in val["categories"]}
     for image in val["images"]:
         image.update(neg_category_ids=[], not_exhaustive_category_ids=[])
         own = [each for each in val["annotations"] if each["image_id"] == image["id"]]
         size, png = (image["height"], image["width"]), image["file_name"][:-3] + "png"
         shapes = np.any([polygons_to_bitmask(each["segmentation"], *size) for each in own], 0)
-        Image.fromarray(shapes.astype("u1")).save(oracle.path / "tiny" / png)
+        Image.fromarray(shapes.astype("u1")).save(oracle.cwd / "tiny" / png)
         Image.fromarray(np.dstack([1 + shapes, 0 * shapes, 0 * shapes]).astype("u1")).save(
-            oracle.path / "panoptic" / png
+            oracle.cwd / "panoptic" / png
         )
         parts = [(1, 4, ~shapes), (2, 1, shapes)]
         segments = [
@@ -163,8 +162,8 @@ def label_in_every_way(oracle):
             )
             box = "".join(f"<{name}>{value}</{name}>" for name, value in corners)
             objects += f"<difficult>0</difficult><bndbox>{box}</bndbox></object>"
-        (oracle.path / f"voc/Annotations/{image['id']}.xml").write_text(f"<a>{objects}</a>")
-    (oracle.path / "voc/ImageSets/Main/val.txt").write_text(
+        (oracle.cwd / f"voc/Annotations/{image['id']}.xml").write_text(f"<a>{objects}</a>")
+    (oracle.cwd / "voc/ImageSets/Main/val.txt").write_text(
         "".join(f"{each['id']}\n" for each in val["images"])
     )
     for each in val["categories"]:
@@ -181,13 +180,11 @@ def label_in_every_way(oracle):
 def test_every_evaluator_of_detectron2s_on_two_ranks(oracle, evaluator):
     needs_module("lvis")
     label_in_every_way(oracle)
-    shutil.copy(PROGRAMS / "evaluators_config.py", oracle.path)
-    oracle.train(
-        "--config-file=evaluators_config.py", "--num-gpus=2", f"d2dist.eval.evaluator={evaluator}"
-    ).succeeds()
+    oracle.use("evaluators_config.py")
+    oracle.start("--num-gpus=2", f"d2dist.eval.evaluator={evaluator}").succeeds()
     of_instances = ["coco/bbox/AP", "coco/segm/AP", "coco/keypoints/AP", "lvis/segm/AP"]
     others = ["stuff/sem_seg/mIoU", "stuff/panoptic_seg/PQ", "voc/bbox/AP50"]
-    assert oracle.is_perfect(*of_instances, *others), oracle.scores()
+    assert oracle.is_perfect(*of_instances, *others), oracle.last_scores()
 
 
 @long
@@ -195,17 +192,17 @@ def test_a_stopped_evaluation_goes_on_on_other_ranks(oracle):
     oracle.edit("from detectron2.evaluation import DatasetEvaluators")
     oracle.edit("inner = [L(COCOEvaluator)(dataset_name='val')]")
     oracle.edit("dataloader['evaluator'] = L(DatasetEvaluators)(evaluators=inner)")
-    seen = []
     for ranks, stop in [(1, "000011.jpg"), (2, "000038.jpg"), (1, "none")]:
-        ended = oracle.train("--resume", f"--num-gpus={ranks}", STOP_AT=stop)
+        faults = {f"image {stop}": "SIGUSR1 and hang"}
+        ended = oracle.start("--resume", f"--num-gpus={ranks}", faults=faults).wait()
         assert ended.status == (0 if stop == "none" else 75), ended.output
-        seen += [each["image"] for each in oracle.traced("image") if each["is_trained"]]
+    seen = [event["image"] for event in oracle.trace("predicted") if event["is_trained"]]
     assert len(set(seen)) == 40
     assert len(seen) <= 41  # the other rank may have been in the middle of one
     assert oracle.is_perfect()
-    results = json.loads((oracle.out / "inference/coco_instances_results.json").read_text())
+    results = json.loads((oracle.folder / "inference/coco_instances_results.json").read_text())
     assert len(results) == len(oracle.clean()["annotations"])
-    assert not list(oracle.out.glob(".d2dist*"))
+    assert not list(oracle.folder.glob(".d2dist*"))
 
 
 @long
@@ -213,5 +210,6 @@ def test_an_evaluation_that_only_gets_further_is_not_stalled(oracle, scontrol):
     scontrol('[ "$1" != requeue ] || echo >>requeues; echo JobState=RUNNING')
     for restart, stop in enumerate(["000011.jpg", "000021.jpg"]):
         once = "d2dist.preemption.max_stalled_attempts=1"
-        oracle.train(once, job=9, restart=restart, STOP_AT=stop, PATH=oracle.path)
-    assert (oracle.path / "requeues").read_text() == "\n\n"
+        faults = {f"image {stop}": "SIGUSR1 and hang"}
+        oracle.start(once, job=9, restart=restart, faults=faults, env={"PATH": oracle.cwd}).wait()
+    assert (oracle.cwd / "requeues").read_text() == "\n\n"

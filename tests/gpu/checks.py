@@ -13,9 +13,7 @@ from d2dist.synthetic import draw_dataset
 from tests import commands
 from tests.commands import Command, Forked
 from tests.runs import Run
-from tests.support import PROGRAMS, PYTHON, SIMULATED_GPUS
-
-CONFIG = PROGRAMS / "thin_config.py"
+from tests.support import PYTHON, SIMULATED_GPUS
 
 
 class OnOneGpu(unittest.TestCase):
@@ -26,11 +24,13 @@ class OnOneGpu(unittest.TestCase):
         self.addCleanup(folder.cleanup)
         self.addCleanup(commands.end_what_was_started)
         draw_dataset(Path(folder.name, "tiny"), 12, edge=64)
-        self.training = Run(Path(folder.name, "run"), folder.name, self.command)
+        self.training = Run(
+            Path(folder.name, "run"), "thin_config.py", datasets=folder.name, launch=self.command
+        )
         self.env = {"CUDA_VISIBLE_DEVICES": os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
 
-    def start(self, run, *words, **env):
-        return run.start(*words, "train.device=cuda", config=CONFIG, env=self.env | env)
+    def start(self, run, *words, faults=None, **env):
+        return run.start(*words, "train.device=cuda", env=self.env | env, faults=faults)
 
     def passes(self, program):
         path = Path(__file__).with_name(program)
@@ -44,9 +44,8 @@ class OnOneGpu(unittest.TestCase):
         self.start(self.training, *words).fails("would share one GPU")
 
     def test_doctor_reports_the_peak_memory(self):
-        words = self.training.words("train.device=cuda", config=CONFIG)[2:]
-        env = self.training.env() | self.env
-        doctor = Command(PYTHON, "-m", "d2dist", "doctor", *words, env=env)
+        words = "doctor", "--config-file=config.py", "train.device=cuda"
+        doctor = self.training.d2dist(*words, env=self.env, launch=Command)
         self.assertRegex(doctor.succeeds().output, r"memory: [\d.]+ of [\d.]+ GiB at the peak")
 
     def test_one_rank_trains_and_evaluates_under_amp(self):
@@ -81,7 +80,8 @@ class OnOneGpu(unittest.TestCase):
         words.append(f"train.max_iter={last}")
         env = {"MODEL": model, "DETERMINISTIC": 1, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
         run, uninterrupted = self.training, self.training.beside("uninterrupted")
-        stopped = self.start(run, *words, **env, STOP_AT=last // 2).wait(500)  # it may compile
+        faults = {f"step {last // 2}": (1, "SIGUSR1")}
+        stopped = self.start(run, *words, faults=faults, **env).wait(500)  # it may compile
         self.assertEqual(stopped.status, os.EX_TEMPFAIL, stopped.output[-6000:])
         self.assertIn(signal.SIGUSR1.name, stopped.output)
         self.assertRegex(stopped.output, r"0-1 +cuda:0,0")

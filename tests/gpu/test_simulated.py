@@ -14,7 +14,7 @@ from tests import simulated_gpu
 from tests.gpu import checks
 from tests.simulated_gpu.card import card
 from tests.speedups.detectors import DetectionMapper, detector
-from tests.support import PROGRAMS, PYTHON, ROOT, SIMULATED_GPUS, on_ranks
+from tests.support import PYTHON, ROOT, SIMULATED_GPUS, on_ranks
 from tests.training.micro_models import loader
 
 long = pytest.mark.long
@@ -33,11 +33,12 @@ def test_two_ranks_go_through_a_trial_a_stop_a_resume_and_an_evaluation_under_am
     words = "--num-gpus=2 --resume train.device=cuda train.amp.enabled=true train.max_iter=6"
     words += " dataloader.train.total_batch_size=4 d2dist.step.trial=true"
 
-    def start(**env):
-        env |= SIMULATED_GPUS | {"NORM": "FrozenBN"}
-        return run.start(*words.split(), config=PROGRAMS / "thin_config.py", env=env).wait()
+    def start(faults=None):
+        env = SIMULATED_GPUS | {"NORM": "FrozenBN"}
+        return run.start(*words.split(), env=env, faults=faults).wait()
 
-    first = start(STOP_AT=2)
+    run.use("thin_config.py")
+    first = start({"step 2": (1, "SIGUSR1")})
     assert first.status == os.EX_TEMPFAIL, first.output[-6000:]
     assert re.search(r"backend: nccl\n.*\n.* 0-1 +cuda:0-1", first.output)
     assert re.search(r"\nunsplit .* ms", first.output)
@@ -140,6 +141,6 @@ def test_the_update_is_queued_before_d2dist_waits_for_the_card(tmp_path):
 
 def test_a_nan_on_the_card_names_its_rank_and_images_and_is_never_saved(run):
     words = "--num-gpus=2 train.device=cuda train.checkpointer.period=1 train.eval_period=0"
-    command = run.start(*words.split(), env=SIMULATED_GPUS, **{"step 2": [1, "NaN loss"]})
+    command = run.start(*words.split(), env=SIMULATED_GPUS, faults={"step 2": (1, "NaN loss")})
     command.fails("error: rank 1 (", "iteration=2 on rank 1: loss is nan", ".jpg")
     assert run.checkpoints() == ["model_0000000", "model_0000001"]

@@ -9,7 +9,7 @@ import torch
 from d2dist import Trainer
 from tests import simulated_gpu
 from tests.simulated_gpu.card import card
-from tests.support import PROGRAMS, SIMULATED_GPUS, on_ranks
+from tests.support import SIMULATED_GPUS, on_ranks
 from tests.training.micro_models import loader, segmentor
 
 pytestmark = pytest.mark.skipif(
@@ -81,15 +81,16 @@ def test_an_error_that_spoils_the_card_is_the_one_that_ends_the_run(passes_befor
 @pytest.mark.long
 @pytest.mark.parametrize(("ranks", "period"), [(1, 2), (2, 2), (1, 99)])
 def test_a_resume_after_a_lack_of_memory_takes_a_smaller_size(run, ranks, period):
-    config = PROGRAMS / "thin_config.py"
+    run.use("thin_config.py")
     words = [f"--num-gpus={ranks}", "--resume", f"dataloader.train.total_batch_size={2 * ranks}"]
     words += [
         f"train.checkpointer.period={period}",
         "train.device=cuda",
         "dataloader.evaluator=None",
     ]
-    env = SIMULATED_GPUS | {"NORM": "FrozenBN", "SIMULATED_GPU_MIB": 1024, "GROW_AT": 3}
-    failed = run.start(*words, config=config, env=env)
+    env = SIMULATED_GPUS | {"NORM": "FrozenBN", "SIMULATED_GPU_MIB": 1024}
+    faults = {"step 3": (ranks - 1, "take 600 MiB an image")}
+    failed = run.start(*words, env=env, faults=faults)
     failed.fails("OutOfMemoryError: Set d2dist.step.micro_batch_size=1 ")
-    resumed = run.start(*words, config=config, env=env).succeeds()
+    resumed = run.start(*words, env=env, faults=faults).succeeds()
     assert "of 1 image (auto: a pass of 2 has run out of memory)" in resumed.output

@@ -11,8 +11,7 @@ import torch.distributed as dist
 
 from d2dist.cli import main
 from d2dist.training import pass_timer
-from tests.lab import Lab
-from tests.support import PYTHON, TRAIN_NET
+from tests.runs import Run
 
 long = pytest.mark.long
 NO_WORKERS = "dataloader.train.num_workers=0"
@@ -21,11 +20,11 @@ NO_WORKERS = "dataloader.train.num_workers=0"
 @pytest.fixture
 def paced(tmp_path, capsys):
     def train(*words, ranks=2, **env):
-        lab = Lab(tmp_path, "paced_config.py")
-        log = lab.train(f"--num-gpus={ranks}", *words, **env).succeeds().output
-        assert main(["status", str(lab.out)]) == 0
+        run = Run(tmp_path, "paced_config.py")
+        log = run.start(f"--num-gpus={ranks}", *words, env=env).succeeds().output
+        assert main(["status", str(run.folder)]) == 0
         text = capsys.readouterr().out
-        main(["status", str(lab.out), "--json"])
+        main(["status", str(run.folder), "--json"])
         return log, text, json.loads(capsys.readouterr().out)
 
     return train
@@ -87,10 +86,9 @@ def test_idle_workers_are_told_to_load_further_ahead(paced):
 
 @long
 def test_the_node_has_slurms_name(cluster, tmp_path):
-    Lab(tmp_path, "paced_config.py")
-    words = PYTHON, TRAIN_NET, "--config-file", "config.py", "model.forward_s=[0.02,0.08]"
-    srun = cluster.run("srun", "-w", "n2,n4", "-n2", *words, cwd=tmp_path, env={"PRETEND": 1})
-    output = srun.succeeds().output
+    run, srun = Run(tmp_path, "paced_config.py"), cluster.srun("-w", "n2,n4", "-n2")
+    command = run.start("model.forward_s=[0.02,0.08]", launch=srun, env={"PRETEND": 1})
+    output = command.succeeds().output
     assert "Rank 1 (n4) is slow in computing" in output and "--exclude=n4\n" in output
 
 

@@ -19,7 +19,7 @@ TWO = ("--num-gpus=2", *PLAIN)
 
 @pytest.fixture(scope="module")
 def on_two_ranks(tmp_path_factory, datasets):
-    run = Run(tmp_path_factory.mktemp("two") / "run", datasets)
+    run = Run(tmp_path_factory.mktemp("two"), datasets=datasets)
     run.start(*TWO).succeeds()
     return run
 
@@ -41,7 +41,7 @@ def assert_no_step_is_lost(run, reference):
 @pytest.mark.long
 def test_a_mappers_error_on_one_rank(run, on_two_ranks, workers):
     command = run.start(
-        *TWO, f"dataloader.train.num_workers={workers}", **{"sample 20": [1, "raise"]}
+        *TWO, f"dataloader.train.num_workers={workers}", faults={"sample 20": (1, "raise")}
     )
     command.fails("error: rank 1 (", "raised RuntimeError", "in act", "with --resume")
     assert "could not reach" not in command.output
@@ -50,16 +50,18 @@ def test_a_mappers_error_on_one_rank(run, on_two_ranks, workers):
 
 @pytest.mark.long
 def test_a_worker_that_is_killed_in_the_middle_of_a_step(run, on_two_ranks):
-    run.start(*TWO, **{"step 5": [1, "kill a worker"]}).fails("error: rank 1 (", "is killed")
+    run.start(*TWO, faults={"step 5": (1, "kill a worker")}).fails("error: rank 1 (", "is killed")
     assert steps_of_rank_1(run)[-1] == 5
     assert_no_step_is_lost(run, on_two_ranks)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("rank", "workers"), [("all", 2), (1, 0)])
-def test_data_that_hangs_times_out(run, on_two_ranks, rank, workers):
+@pytest.mark.parametrize(
+    ("fault", "workers"), [(999, 2), ((1, 999), 0)], ids=["all ranks", "one rank"]
+)
+def test_data_that_hangs_times_out(run, on_two_ranks, fault, workers):
     words = (*TWO, f"dataloader.train.num_workers={workers}", "d2dist.launch.timeout_s=8")
-    command = run.start(*words, **{"sample 20": [rank, 999]})
+    command = run.start(*words, faults={"sample 20": fault})
     assert command.fails("The loader is stuck", "in act").status == 1
     command.leaves_nothing()
     assert_no_step_is_lost(run, on_two_ranks)
@@ -67,7 +69,7 @@ def test_data_that_hangs_times_out(run, on_two_ranks, rank, workers):
 
 @pytest.mark.long
 def test_a_stop_signal_while_the_data_hangs(run, on_two_ranks):
-    command = run.start(*TWO, **{"sample 20": ["all", 999]})
+    command = run.start(*TWO, faults={"sample 20": 999})
     command.until(lambda: 11 in steps_of_rank_1(run))  # each of two workers maps six steps
     command.kill(signal.SIGTERM)
     assert command.wait(25).status == 75, command.output
@@ -78,14 +80,14 @@ def test_a_stop_signal_while_the_data_hangs(run, on_two_ranks):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_step_that_hangs_on_all_ranks_keeps_the_last_checkpoint(run, ranks):
     words = (f"--num-gpus={ranks}", "d2dist.launch.timeout_s=5")
-    command = run.start(*words, **{"step 8": ["all", 999]})
+    command = run.start(*words, faults={"step 8": 999})
     assert command.fails("is stuck", "in act", "with --resume").status == 1
     assert run.checkpoints() == ["model_0000007"]
 
 
 @pytest.mark.long
 def test_a_stop_signal_while_the_first_batch_hangs(run):
-    command = run.start(*TWO, **{"sample 2": ["all", 999]})
+    command = run.start(*TWO, faults={"sample 2": 999})
     command.until(lambda: run.trace("sample 2"))
     command.kill(signal.SIGTERM)
     assert command.wait(30).status == 75, command.output
@@ -149,7 +151,9 @@ def test_data_that_a_hook_renews_has_not_failed(tmp_path):
 
 
 def test_a_loss_that_is_not_finite_names_its_rank_and_images(run):
-    command = run.start(*TWO, **{"step 2": [1, "NaN loss"]}).fails("error: rank 1 (", "loss is nan")
+    command = run.start(*TWO, faults={"step 2": (1, "NaN loss")}).fails(
+        "error: rank 1 (", "loss is nan"
+    )
     step = next(each for each in run.trace() if (each["rank"], each["iteration"]) == (1, 2))
     message = command.output.rpartition("d2dist: error")[2]
     assert message.count(".jpg") == len(step["samples"])
@@ -158,5 +162,7 @@ def test_a_loss_that_is_not_finite_names_its_rank_and_images(run):
 
 def test_weights_that_are_not_finite_evict_nothing(run):
     words = ("train.checkpointer.max_to_keep=1", "train.max_iter=16")
-    run.start(*words, **{"step 15": [0, "NaN gradient"]}).fails("is not saved", "head.0.weight")
+    run.start(*words, faults={"step 15": (0, "NaN gradient")}).fails(
+        "is not saved", "head.0.weight"
+    )
     assert run.checkpoints() == ["model_0000007"]

@@ -15,7 +15,7 @@ from tests.conftest import needs_module
 from tests.loader.batches import MAPPER, contents, ids, joined, take
 from tests.loader.mappers import stock
 from tests.runs import Run
-from tests.support import PROGRAMS, json_lines
+from tests.support import json_lines
 
 DAMAGE = {
     "it is missing": Path.unlink,
@@ -67,19 +67,19 @@ def test_only_the_files_own_fault_makes_a_bad_sample(dicts, tmp_path):
 def test_the_count_is_shared_by_the_ranks_and_survives_a_resume(
     tmp_path, datasets, uninterrupted, ranks
 ):
-    run = Run(tmp_path / "run", shutil.copytree(datasets, tmp_path / "data"))
+    run = Run(tmp_path / "run", datasets=shutil.copytree(datasets, tmp_path / "data"))
     steps = uninterrupted.global_batches()
     # The last three are in one step, so three ranks each see fewer than the limit.
     names = [f"{n:06d}.jpg" for n, _ in [steps[1][0], *steps[4][::2]]]
     for name in names:
         (run.datasets / "tiny" / name).unlink()
 
-    def start(limit, evaluates=False, **acts):
+    def start(limit, evaluates=False, faults=None):
         words = f"--num-gpus={ranks}", "--resume", f"d2dist.data.max_bad_samples={limit}"
         words += () if evaluates else ("dataloader.evaluator=None",)
-        return run.start(*words, "d2dist.sampler.window_steps=1", "train.max_iter=9", **acts)
+        return run.start(*words, "d2dist.sampler.window_steps=1", "train.max_iter=9", faults=faults)
 
-    start(3, **{"step 2": [0, "SIGUSR1"]}).fails(names[0], "Stopping after iteration 2")
+    start(3, faults={"step 2": (0, "SIGUSR1")}).fails(names[0], "Stopping after iteration 2")
     assert "Traceback" not in start(3).fails("are used up").output
     assert run.checkpoints()[-1] == "model_0000003"
     start(4, evaluates=True).fails("Repair that, or remove it")  # an evaluation replaces none
@@ -92,7 +92,7 @@ def test_the_count_is_shared_by_the_ranks_and_survives_a_resume(
 @pytest.mark.long
 def test_ranks_whose_plans_drift_apart_stop_before_they_save(run):
     words = "--num-gpus=2", "train.checkpointer.period=1", "d2dist.sampler.window_steps=1"
-    command = run.start(*words, config=PROGRAMS / "drifting_config.py")
+    command = run.use("drifting_config.py").start(*words)
     command.fails("Ranks 0 and 1 planned different batches for iteration")
     assert f"model_{run.steps()[-1]:07d}" not in run.checkpoints()
 

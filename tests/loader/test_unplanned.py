@@ -77,7 +77,7 @@ def test_what_is_too_far_to_read_is_reshuffled(monkeypatch, caplog):
 def test_a_run_on_the_stock_loader_repeats_no_image_in_its_first_epoch(run):
     words = "--resume", "d2dist.sampler.group_by=stock", "train.max_iter=6"
     words += ("dataloader.train.aspect_ratio_grouping=false",)
-    run.start(*words, **{"step 3": [0, "SIGUSR1"]}).fails("Stopping")
+    run.start(*words, faults={"step 3": (0, "SIGUSR1")}).fails("Stopping")
     run.start(*words).succeeds()
     assert len({image for batch in run.global_batches().values() for image, _ in batch}) == 36
 

@@ -1,6 +1,7 @@
 """A filesystem that fails for a moment, or is full."""
 
 import errno
+import functools
 import io
 import os
 import pathlib
@@ -98,8 +99,8 @@ def test_a_full_disk_ends_in_one_message(run):
     if subprocess.run([*unshare, run.folder, "true"]).returncode:
         missing("Needs user namespaces")
     steps = ("model.step_s=0.03", "train.max_iter=900", "train.checkpointer.period=800")
-    words = run.words(*steps, "train.log_period=1", "train.eval_period=0")
-    command = Command(*unshare, run.folder, *words, env=run.env())
+    words = *steps, "train.log_period=1", "train.eval_period=0"
+    command = run.start(*words, launch=functools.partial(Command, *unshare, run.folder))
     command.until(lambda: len(run.steps()) > 5)
     with (
         pytest.raises(OSError, match="No space"),

@@ -10,7 +10,6 @@ from detectron2.checkpoint import DetectionCheckpointer
 from d2dist.output_dir import previous
 from d2dist.output_dir.run_folder import RunFolder
 from tests.checkpoint.small_trainer import build, save
-from tests.support import TINY
 
 
 def test_a_script_that_only_loads_moves_nothing(tmp_path, caplog):
@@ -135,11 +134,9 @@ def test_initial_weights_are_loaded_before_they_move_and_are_found_after(tmp_pat
 
 @pytest.mark.long
 def test_eval_only_with_resume_scores_the_newest_and_changes_nothing(run, uninterrupted):
-    config = run.folder.with_name("with_initial_weights.py")
-    config.write_text(
-        f"{TINY.read_text()}\ntrain['init_checkpoint'] = '{uninterrupted.folder}/model_final.pth'"
-    )
-    run.start("--eval-only", "--resume", config=config).fails("holds no checkpoint")
+    run.edit(f"train['init_checkpoint'] = '{uninterrupted.folder}/model_final.pth'")
+    run.start("--eval-only", "--resume").fails("holds no checkpoint")
+    run.use("tiny_config.py")
     shutil.copytree(uninterrupted.folder, run.folder, dirs_exist_ok=True)
     score = f"'score': {uninterrupted.scores()[20]}"
     assert score in run.start("--eval-only", "--resume").succeeds().output

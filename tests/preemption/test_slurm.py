@@ -1,8 +1,8 @@
 """Stops and requeues on real SLURM. A requeued job waits about 20 s, so none of these is quick."""
 
-import shlex
 import shutil
 import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -14,15 +14,16 @@ ENDLESS = ("train.max_iter=9999", "train.eval_period=0", "dataloader.train.num_w
 
 
 class Job:
-    def __init__(self, cluster, run, *overrides, options=("-n1",), env=None, **acts):
-        self.cluster, self.run, self.log = cluster, run, run.folder.with_suffix(".log")
-        command = shlex.join(map(str, ["srun", *run.words("model.step_s=0.3", *overrides)]))
-        flags = ["-o", self.log, "--open-mode=append", *options]
-        self.id = cluster.sbatch(*flags, "--wrap", command, env=run.env(**acts) | (env or {}))
+    """A run in a batch job, with the waits and checks that these tests share."""
+
+    def __init__(self, cluster, run, *overrides, options=("-n1",), env=None, faults=None):
+        words = f'train.output_dir="{run.folder}"', "model.step_s=0.3", *overrides
+        self._job = run.start(*words, launch=cluster.batch(*options), env=env, faults=faults)
+        self.cluster, self.run, self.id = cluster, run, self._job.id
 
     @property
     def output(self):
-        return self.log.read_text() if self.log.exists() else ""
+        return self._job.output
 
     def after_steps(self, count):
         wait_until(lambda: len(self.run.steps()) >= count, explain=lambda: self.output)
@@ -68,11 +69,11 @@ def test_scancel_saves_and_stays_cancelled(cluster, run):
 
 @pytest.mark.long
 def test_only_the_stopped_element_of_an_array_is_requeued(cluster, run):
-    words = shlex.join(map(str, run.words("model.step_s=1", "train.max_iter=999")))
     # Element 0 only waits. Element 1, the last, has the array's own id.
-    script = f'if [ "$SLURM_ARRAY_TASK_ID" = 0 ]; then sleep 300; else srun {words}; fi'
-    env = run.env(**{"step 1": [0, "SIGUSR1"]})
-    array = cluster.sbatch("--array=0-1", "-o", "/dev/null", "--wrap", script, env=env)
+    script = 'if [ "$SLURM_ARRAY_TASK_ID" = 0 ]; then sleep 300; else srun {command}; fi'
+    words = "model.step_s=1", "train.max_iter=999"
+    sbatch = cluster.batch("--array=0-1", wrap=script)
+    array = run.start(*words, launch=sbatch, faults={"step 1": (0, "SIGUSR1")}).id
     wait_until(lambda: run.checkpoints() and cluster.field(f"{array}_1", "Restarts") == "1")
     assert [cluster.field(f"{array}_0", name) for name in ("JobState", "Restarts")] == [
         "RUNNING",
@@ -102,7 +103,7 @@ def test_a_job_from_a_requeued_array_task_does_not_take_its_state(cluster, run):
     cluster.final_state(parent)
     inherited = {"SLURM_ARRAY_JOB_ID": parent, "SLURM_ARRAY_TASK_ID": 3, "SLURM_RESTART_COUNT": 5}
     # With no checkpoint yet, five restarts would be five attempts without progress.
-    job = Job(cluster, run, *ENDLESS, env=inherited, dataset=[0, "SIGUSR1"])
+    job = Job(cluster, run, *ENDLESS, env=inherited, faults={"dataset": (0, "SIGUSR1")})
     wait_until(lambda: "The run has stopped" in job.output, explain=lambda: job.output)
     assert "its job is requeued" in job.output, job.output[-3000:]
     assert [cluster.field(each, "Restarts") for each in (job.id, parent)] == ["1", "0"]
@@ -116,15 +117,18 @@ def test_a_requeue_that_kills_its_own_scontrol_is_reported_as_one(cluster, run, 
     )
     slow.chmod(0o755)
     env = {"PATH": f"{tmp_path}:{Path(PYTHON).parent}:{Path(real).parent}:/usr/bin:/bin"}
-    Job(cluster, run, *ENDLESS, env=env, **{"step 1": [0, "SIGUSR1"]}).assert_is_requeued("SIGUSR1")
+    job = Job(cluster, run, *ENDLESS, env=env, faults={"step 1": (0, "SIGUSR1")})
+    job.assert_is_requeued("SIGUSR1")
 
 
 @pytest.mark.slow
 def test_scancel_in_the_grace_time_stays_cancelled(cluster, run):
-    job = Job(cluster, run, *ENDLESS, **{"step 1": [0, 8]}).after_steps(2)
+    job = Job(cluster, run, *ENDLESS, faults={"step 1": (0, 8)}).after_steps(2)
     cluster.sbatch("-p", "high", "-N4", "--exclusive", "-o", "/dev/null", "--wrap", "true")
     wait_until(lambda: cluster.field(job.id, "PreemptTime") != "None")
-    time.sleep(2.5)
+    # d2dist takes an end within a second of PreemptTime for SLURM's, and not for an scancel.
+    preempted = datetime.fromisoformat(cluster.field(job.id, "PreemptTime")).timestamp()
+    wait_until(lambda: time.time() > preempted + 2.5)
     cluster.ask("scancel", job.id)
     job.assert_ends("CANCELLED", restarts=0)
     assert "not requeued: it was cancelled" in job.output
@@ -151,7 +155,7 @@ def test_a_time_limit_needs_no_signal_line(cluster, run):
 @pytest.mark.slow
 def test_a_job_that_makes_no_progress_is_given_up(cluster, run):
     hopeless = ("d2dist.preemption.margin_s=59", "d2dist.preemption.max_stalled_attempts=2")
-    job = Job(cluster, run, *hopeless, options=("--time=1",), dataset=[0, 50])
+    job = Job(cluster, run, *hopeless, options=("--time=1",), faults={"dataset": (0, 50)})
     job.assert_ends("FAILED", restarts=1)
     assert "2 attempts in a row made no progress" in job.output
 
@@ -159,8 +163,8 @@ def test_a_job_that_makes_no_progress_is_given_up(cluster, run):
 @pytest.mark.slow
 @pytest.mark.parametrize(("option", "override"), [("--no-requeue", "true"), ("--requeue", "false")])
 def test_where_requeueing_is_forbidden_it_says_how_to_continue(cluster, run, option, override):
-    acts = {"step 1": [0, "SIGUSR1"]}
-    job = Job(cluster, run, f"d2dist.preemption.requeue={override}", options=(option,), **acts)
+    word, faults = f"d2dist.preemption.requeue={override}", {"step 1": (0, "SIGUSR1")}
+    job = Job(cluster, run, word, options=(option,), faults=faults)
     job.assert_ends("FAILED", restarts=0)
     assert run.checkpoints() == ["model_0000001"]
     assert "--resume" in job.output

@@ -5,7 +5,7 @@ from detectron2 import evaluation as E
 from detectron2.config import LazyCall as L
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
-from .config import Oracle, dataloader, lr_multiplier, model, optimizer, train
+from .oracle_config import Oracle, dataloader, lr_multiplier, model, optimizer, train
 
 
 def records():

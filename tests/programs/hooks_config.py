@@ -8,7 +8,9 @@ from detectron2.engine import HookBase, hooks
 from detectron2.utils import comm
 from detectron2.utils.events import EventWriter, get_event_storage
 
-from .tiny_config import Evaluator, act, dataloader, lr_multiplier, model, optimizer, trace, train
+from tests.programs.faults import act, trace
+
+from .tiny_config import Evaluator, dataloader, lr_multiplier, model, optimizer, train
 
 SCORES = {3: 10.0, 7: 50.0, 11: 20.0, 15: 60.0, 6: 90.0}
 

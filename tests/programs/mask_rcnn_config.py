@@ -23,4 +23,4 @@ model.proposal_generator.post_nms_topk = (16, 4)
 model.roi_heads.num_classes = 3
 model.roi_heads.box_predictor.update(test_score_thresh=0.0, test_topk_per_image=1)
 optimizer.lr = 1e-6  # from random weights, with frozen norms
-train.update(init_checkpoint="", device="cpu", max_iter=2)
+train.update(output_dir=os.path.abspath("out"), init_checkpoint="", device="cpu", max_iter=2)

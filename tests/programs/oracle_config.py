@@ -1,12 +1,11 @@
 """A perfect model on tiny/, trained on train.json and scored on val.json. Its right score is 100.
 
 It finds each object in every form that detectron2's evaluators take, numbered as train.json has it.
+Once it is trained, it takes the faults of faults.py at an image.
 """
 
 import json
 import os
-import signal
-import time
 
 import numpy as np
 import torch
@@ -22,6 +21,8 @@ from detectron2.evaluation import COCOEvaluator
 from detectron2.solver import get_default_optimizer_params
 from detectron2.structures import Boxes, Instances, polygons_to_bitmask
 from fvcore.common.param_scheduler import LinearParamScheduler
+
+from tests.programs.faults import act, trace
 
 for _part in ("train", "val"):
     register_coco_instances(_part, {}, f"{_part}.json", "tiny")
@@ -46,17 +47,14 @@ class Oracle(torch.nn.Module):
         if not self.training:
             return list(map(self.predict, batch))
         labels = [n for each in batch for n in each["instances"].gt_classes.tolist()]
-        with open("trace.jsonl", "a") as file:
-            print(json.dumps({"labels": labels}), file=file)
+        trace("batch", labels=labels)
         return {"loss": self.weight.square(), "loss_labels": 0 * self.weight + np.mean(labels)}
 
     def predict(self, record):
         name, size = os.path.basename(record["file_name"]), (record["height"], record["width"])
-        if name == os.environ.get("STOP_AT") and self.weight < 1:
-            os.kill(os.getpid(), signal.SIGUSR1)
-            time.sleep(60)
-        with open("trace.jsonl", "a") as file:
-            print(json.dumps({"image": name, "is_trained": bool(self.weight < 1)}), file=file)
+        if is_trained := bool(self.weight < 1):
+            act(f"image {name}")
+        trace("predicted", image=name, is_trained=is_trained)
         ids = [each["id"] for each in self.truth["images"] if each["file_name"] == name]
         objects = [each for each in self.truth["annotations"] if each["image_id"] in ids]
         boxes = torch.tensor([each["bbox"] for each in objects]).reshape(-1, 4)

@@ -1,13 +1,11 @@
 """A config with no images, whose checkpoints show which LABEL trained each of their steps.
 
-$FATE is a signal and an iteration, such as "SIGKILL 5". $DRIFT makes a resume inexact.
+It takes the faults of faults.py at a step. $DRIFT makes a resume inexact.
 """
 
 import json
 import math
 import os
-import signal
-import sys
 
 import torch
 from detectron2.config import LazyCall as L
@@ -18,12 +16,9 @@ from detectron2.solver import get_default_optimizer_params
 from detectron2.utils.events import get_event_storage
 from fvcore.common.param_scheduler import LinearParamScheduler
 
+from tests.programs.faults import act, trace
+
 LABEL = 1
-
-
-def trace(**fields):
-    with open("trace.jsonl", "a") as file:
-        print(json.dumps(fields), file=file)
 
 
 class Scalar(torch.nn.Module):
@@ -36,12 +31,8 @@ class Scalar(torch.nn.Module):
         if not self.training:
             return [math.sin(1000 * self.weight.item())]
         self.labels[iteration := get_event_storage().iter] = self.label
-        trace(step=iteration, label=self.label)
-        name, _, at = os.environ.get("FATE", "").partition(" ")
-        if at == str(iteration):
-            for thread in list(sys.modules["d2dist.processes"].finish_before_exit):
-                thread.join()
-            os.kill(os.getpid(), signal.Signals[name])
+        trace("step", iteration=iteration, label=self.label)
+        act(f"step {iteration}")
         return {"loss": (self.weight - 3 - float(os.environ.get("DRIFT", 0))).square()}
 
 
@@ -54,7 +45,7 @@ class Scorer(DatasetEvaluator):
 
     def evaluate(self):
         with open(f"{self.folder}/d2dist_run.json") as file:
-            trace(score=self.score, run=json.load(file)["began"])
+            trace("evaluated", score=self.score, run=json.load(file)["began"])
         return {"toy": {"score": self.score}}
 
 

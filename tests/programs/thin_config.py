@@ -1,19 +1,19 @@
 """Mask R-CNN, or with $MODEL RetinaNet, on a thin backbone. It knows nothing of d2dist.
 
-The last rank sends itself USR1 in step $STOP_AT. $DETERMINISTIC turns torch's mode of that name on.
-$NORM is the backbone's. From step $GROW_AT on, each of that rank's images takes 600 MiB more.
+$NORM is the backbone's, and $DETERMINISTIC turns torch's mode of that name on. It takes the faults
+of faults.py at a step.
 """
 
 import os
-import signal
 
 import torch
 from detectron2 import model_zoo
 from detectron2.config import LazyCall as L
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.backbone.resnet import BasicBlock
-from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
+
+from tests.programs.faults import act
 
 from .mask_rcnn_config import dataloader, lr_multiplier, model, optimizer, train
 
@@ -22,13 +22,9 @@ if "DETERMINISTIC" in os.environ:
     torch.use_deterministic_algorithms(True)
 
 
-def _scripted(detector):
+def _with_faults(detector):
     def before_forward(_, inputs):
-        if not detector.training or comm.get_rank() < comm.get_world_size() - 1:
-            return
-        if str(iteration := get_event_storage().iter) == os.environ.get("STOP_AT"):
-            os.kill(os.getpid(), signal.SIGUSR1)
-        if iteration >= float(os.environ.get("GROW_AT", "inf")):
+        if detector.training and act(f"step {get_event_storage().iter}") == "take 600 MiB an image":
             torch.empty(len(inputs[0]), 600, 2**20, dtype=torch.uint8, device=detector.device)
 
     detector.register_forward_pre_hook(before_forward)
@@ -50,7 +46,7 @@ model.backbone.bottom_up.stages = [
     [L(BasicBlock)(in_channels=before, out_channels=after, stride=stride, norm=_norm)]
     for before, after, stride in [(64, 4, 1), (4, 12, 2), (12, 16, 2), (16, 8, 2)]
 ]
-model = L(_scripted)(detector=model)
+model = L(_with_faults)(detector=model)
 
 optimizer.lr = 0.01
 train.update(seed=1, max_iter=4)

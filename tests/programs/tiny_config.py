@@ -1,16 +1,11 @@
 """A config that knows nothing of d2dist, whose steps take milliseconds.
 
-Its model uses every global generator, has per-rank state, and writes what it sees to $TRACE.
-$SCRIPT maps a place ("step 7", "sample 9", "dataset", "evaluation") to [rank, action]. The rank may
-be "all". An action is a signal's name, seconds to sleep, or one in `act` or `Toy.forward`.
+Its model uses every global generator, has per-rank state, and traces what it sees. It takes the
+faults of faults.py at a step, a sample, the dataset's loading and the evaluation.
 """
 
-import json
-import multiprocessing
 import os
 import random
-import signal
-import sys
 import time
 import zlib
 
@@ -35,34 +30,10 @@ from fvcore.common.param_scheduler import CosineParamScheduler
 from omegaconf import OmegaConf
 from torch import nn
 
+from tests.programs.faults import act, planned, trace
+
 _folder = os.path.join(os.environ["DETECTRON2_DATASETS"], "tiny")
-_script = json.loads(os.environ["SCRIPT"])
 _world_size = comm.get_world_size()
-
-
-def trace(event, **fields):
-    with open(os.environ["TRACE"], "a") as file:
-        file.write(json.dumps({"event": event, "rank": comm.get_rank(), **fields}) + "\n")
-
-
-def act(place):
-    rank, action = _script.get(place, (-1, None))
-    if rank not in (comm.get_rank(), "all"):
-        return None
-    trace(place)
-    if not isinstance(action, str):
-        time.sleep(action)
-    elif action.startswith("SIG"):
-        if action == "SIGKILL":  # steps this short would outrun a checkpoint's write
-            for thread in list(sys.modules["d2dist.processes"].finish_before_exit):
-                thread.join()
-        os.kill(os.getpid(), signal.Signals[action])
-    elif action == "raise":
-        raise RuntimeError("object store: Connection reset by peer")
-    elif action == "kill a worker":
-        multiprocessing.active_children()[0].kill()
-        time.sleep(0.5)
-    return action
 
 
 class ActingMapper(DatasetMapper):
@@ -154,7 +125,7 @@ step_lr = L(torch.optim.lr_scheduler.StepLR)(step_size=3, gamma=0.7)
 dataloader = OmegaConf.create()
 dataloader.train = L(build_detection_train_loader)(
     dataset=L(get_detection_dataset_dicts)(names="tiny"),
-    mapper=L(ActingMapper if any("sample" in place for place in _script) else DatasetMapper)(
+    mapper=L(ActingMapper if any("sample" in place for place in planned()) else DatasetMapper)(
         is_train=True,
         augmentations=[
             L(T.ResizeShortestEdge)(short_edge_length=(24, 32, 40), sample_style="choice"),
@@ -173,7 +144,7 @@ dataloader.test = L(build_detection_test_loader)(
 dataloader.evaluator = L(Evaluator)()
 
 train = dict(
-    output_dir="output",
+    output_dir=os.path.abspath("out"),
     init_checkpoint="",
     max_iter=20,
     amp=dict(enabled=False),

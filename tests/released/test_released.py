@@ -7,10 +7,10 @@ import shutil
 import pytest
 import torch
 
-from tests.commands import Forked
 from tests.released.plans import plans
 from tests.released.record import HERE, results_in
-from tests.support import PYTHON, TRAIN_NET
+from tests.runs import Run
+from tests.support import TRAIN_NET
 
 long = pytest.mark.long
 
@@ -41,8 +41,8 @@ def test_what_their_configs_and_tools_import(path):
 def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, name, script, config, start):
     folder = shutil.copytree(HERE / name, tmp_path / "output")
     best_before = {each: torch.load(each)["model"] for each in folder.glob("*_best.pth")}
-    flags = ["--config-file", HERE / config, "--num-gpus=2", "--resume"]
-    output = Forked(PYTHON, HERE / script, *flags, cwd=tmp_path).succeeds().output
+    (run := Run(tmp_path, None)).config = HERE / config
+    output = run.start("--num-gpus=2", "--resume", script=HERE / script).succeeds().output
     assert f"Starting training from iteration {start}" in output
     assert "differs from the one that it resumes" not in output
     assert results_in(folder) == json.loads((HERE / f"{name}.json").read_text())

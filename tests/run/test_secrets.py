@@ -60,13 +60,16 @@ def test_a_change_counts_where_it_decides_the_experiment(
         assert not any(old in str(each) or new in str(each) for each in changes)
 
 
-def test_a_renewed_token_is_nowhere_and_blocks_nothing(lab):
-    lab.edit("model.token = '${oc.env:SOME_TOKEN}'")
-    logs = [lab.train(job=9, SOME_TOKEN="s3cr3t-1", FATE="SIGUSR1 2").output]
-    logs += [lab.train(job=9, restart=1, SOME_TOKEN="s3cr3t-2").succeeds().output]
-    written = [each.read_bytes() for each in lab.path.glob("**/*") if each.is_file()]
+def test_a_renewed_token_is_nowhere_and_blocks_nothing(scalar):
+    scalar.edit("model.token = '${oc.env:SOME_TOKEN}'")
+    stopped = scalar.start(job=9, faults={"step 2": "SIGUSR1"}, env={"SOME_TOKEN": "s3cr3t-1"})
+    logs = [stopped.wait().output]
+    logs += [scalar.start(job=9, restart=1, env={"SOME_TOKEN": "s3cr3t-2"}).succeeds().output]
+    written = [each.read_bytes() for each in scalar.cwd.glob("**/*") if each.is_file()]
     assert not any(b"s3cr3t" in each for each in [*written, *map(str.encode, logs)])
-    final = torch.load(lab.out / "model_final.pth")
+    final = torch.load(scalar.folder / "model_final.pth")
     final["d2dist"]["config"]["model.token"] = "s3cr3t-0"  # as format 2 has it
-    torch.save(final, lab.out / "model_final.pth")
-    assert "s3cr3t" not in lab.train("--resume", SOME_TOKEN="s3cr3t-3").succeeds().output
+    torch.save(final, scalar.folder / "model_final.pth")
+    assert (
+        "s3cr3t" not in scalar.start("--resume", env={"SOME_TOKEN": "s3cr3t-3"}).succeeds().output
+    )
