@@ -1,6 +1,7 @@
 """`d2dist eval`, `predict` and `export`, and `--eval-only`."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -12,7 +13,7 @@ from PIL import Image
 from d2dist.checkpoint.trained import checkpoint_at, export
 from d2dist.errors import D2DistError
 from tests.conftest import needs_module
-from tests.support import PYTHON, json_lines
+from tests.support import INHERITED_PATH, PYTHON, ROOT, json_lines
 
 long = pytest.mark.long
 
@@ -40,7 +41,8 @@ def test_eval_needs_only_the_folder(oracle):
 def test_json_is_all_that_eval_prints_from_anywhere_on_two_ranks(oracle):
     oracle.start().succeeds()
     words = [PYTHON, "-m", "d2dist", "eval", "../out", "--json", "--num-gpus=2"]
-    done = subprocess.run(words, cwd=oracle.cwd / "tiny", capture_output=True, check=True)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *INHERITED_PATH])}
+    done = subprocess.run(words, cwd=oracle.cwd / "tiny", env=env, capture_output=True, check=True)
     (row,) = json.loads(done.stdout, parse_constant=pytest.fail)
     assert (row["iteration"], row["scores"]["bbox/AP"]) == (1, pytest.approx(100))
 
