@@ -12,11 +12,11 @@ from d2dist.cluster import job
 from d2dist.synthetic import draw_dataset
 
 # Here and not in __init__.py, since tests/gpu runs without pytest.
-pytest.register_assert_rewrite("tests.runs", "tests.support")
+pytest.register_assert_rewrite("tests.commands", "tests.runs", "tests.slurm", "tests.support")
 
-from tests import support  # noqa: E402
-from tests.lab import Lab  # noqa: E402
+from tests import commands, support  # noqa: E402
 from tests.runs import Run  # noqa: E402
+from tests.slurm import Cluster  # noqa: E402
 
 # Importing albumentations and starting wandb would each call a server.
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
@@ -42,7 +42,7 @@ def needs_module(name):
 @pytest.fixture(autouse=True)
 def _end_what_was_started():
     yield
-    support.end_what_was_started()
+    commands.end_what_was_started()
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +55,7 @@ def _cluster(tmp_path_factory):
     path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
     if not all(shutil.which(name, path=path) for name in ("slurmctld", "slurmd", "srun", "ip")):
         missing("Needs SLURM: apt-get install slurmctld slurmd slurm-client iproute2")
-    cluster = support.Cluster(tmp_path_factory.mktemp("slurm"))
+    cluster = Cluster(tmp_path_factory.mktemp("slurm"))
     if (started := cluster.control("up")).returncode:
         missing(f"SLURM did not start. It needs root or user namespaces.\n{started.stderr}")
     yield cluster
@@ -92,17 +92,19 @@ def datasets(tmp_path_factory):
 
 
 @pytest.fixture
-def lab(tmp_path):
-    return Lab(tmp_path)
+def scalar(tmp_path):
+    """A `Run` of scalar_config.py, which needs no images."""
+    return Run(tmp_path, "scalar_config.py")
 
 
 @pytest.fixture
 def run(tmp_path, datasets):
-    return Run(tmp_path / "run", datasets)
+    """A `Run` of tiny_config.py."""
+    return Run(tmp_path, datasets=datasets)
 
 
 @pytest.fixture(scope="session")
 def uninterrupted(tmp_path_factory, datasets):
-    run = Run(tmp_path_factory.mktemp("uninterrupted") / "run", datasets)
+    run = Run(tmp_path_factory.mktemp("uninterrupted"), datasets=datasets)
     run.start().succeeds()
     return run

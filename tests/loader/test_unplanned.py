@@ -11,7 +11,7 @@ from d2dist import build_train_loader, split_by_worker
 from d2dist.checkpoint.hook_state import _Batches
 from d2dist.errors import DataError
 from d2dist.loader.unplanned import batches_after
-from tests.loader.test_shapes import take
+from tests.loader.batches import take
 
 RECORDS = [{"id": n, "height": 1, "width": 2} for n in range(120)]
 
@@ -140,7 +140,7 @@ def test_persistent_workers_that_have_started_skip_too(dataset):
 def test_a_run_on_the_stock_loader_repeats_no_image_in_its_first_epoch(run):
     words = "--resume", "d2dist.sampler.group_by=stock", "train.max_iter=6"
     words += ("dataloader.train.aspect_ratio_grouping=false",)
-    run.start(*words, **{"step 3": [0, "SIGUSR1"]}).fails("Stopping")
+    run.start(*words, faults={"step 3": (0, "SIGUSR1")}).fails("Stopping")
     run.start(*words).succeeds()
     assert len({image for batch in run.global_batches().values() for image, _ in batch}) == 36
 

@@ -1,4 +1,7 @@
-"""The commands in the README, the tutorial and the sweep's page, as they are typed there."""
+"""The commands in the README, the tutorial and the sweep's page, as they are typed there.
+
+A shell runs those lines unchanged, in a clone with its own installation, so no `Run` starts them.
+"""
 
 import json
 import os
@@ -9,7 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import INHERITED_PATH, PYTHON, ROOT, Command, json_lines, wait_until
+from tests.commands import Command
+from tests.support import INHERITED_PATH, PYTHON, ROOT, json_lines, wait_until
 
 pytestmark = pytest.mark.long
 
