@@ -14,6 +14,7 @@ import re
 import socket
 import sys
 import tempfile
+import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
@@ -301,6 +302,22 @@ def loading_plain_data() -> contextlib.AbstractContextManager:
     if TORCH >= (2, 6) or os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD") == "1":
         return contextlib.nullcontext()
     return patched(torch, load=functools.partial(torch.load, weights_only=True))
+
+
+@contextlib.contextmanager
+def noting_the_environment() -> Iterator[dict[str, str]]:
+    """Collect the variables that this block reads from `os.environ`."""
+    read: dict[str, str] = {}
+    usual, thread = os._Environ.__getitem__, threading.current_thread()
+
+    def noting(environment: Any, name: str) -> str:
+        value = usual(environment, name)
+        if threading.current_thread() is thread:
+            read[name] = value
+        return value
+
+    with patched(os._Environ, __getitem__=noting):
+        yield read
 
 
 def prepare_for_workers() -> None:

@@ -78,7 +78,7 @@ def scontrol(tmp_path, monkeypatch):
         program.chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path))
         monkeypatch.setattr("d2dist.cluster.scontrol._PAUSE_S", 0)
-        job._restarts.cache_clear()
+        job._first_status.cache_clear()
 
     return install
 

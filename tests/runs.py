@@ -110,6 +110,10 @@ class Run:
     def record(self, folder="out"):
         return json.loads((self.cwd / folder / "d2dist_run.json").read_text())
 
+    def recorded(self, key):
+        """A value of the config that has trained the latest step."""
+        return self.record()["commands"][-1]["config"][key]
+
     def files(self, pattern="**/*"):
         """The bytes of the output folder's files, by relative path."""
         paths = (path for path in self.folder.glob(pattern) if path.is_file())

@@ -13,6 +13,7 @@ from d2dist.errors import CheckpointError
 
 VERSION = 4
 _KEY = "d2dist"
+_PHASE_IF_UNFINISHED: dict[Any, Phase] = {True: Phase.BEFORE_EVALUATION, False: Phase.DONE}
 
 
 class SavedRank(TypedDict):
@@ -75,10 +76,10 @@ def _upgrade(fields: dict[str, Any], version: int) -> None:
     progress = {"evaluated_at": fields.pop("evaluated_at"), "scores": fields.pop("scores", {})}
     fields["progress"] = progress | {"phase": None}
     fields["ranks"] = [{"hooks": {}, "hook_types": None, **rank} for rank in fields["ranks"]]
-    for rank in reversed(fields["ranks"]):  # in version 3, the phase was each EvalHook's state
+    for rank in reversed(fields["ranks"]):  # the rest was each EvalHook's state
         for key, state in reversed(list(rank["hooks"].items())):
-            if isinstance(state, dict) and "step_is_unfinished" in state:
-                phase = Phase.BEFORE_EVALUATION if state["step_is_unfinished"] else Phase.DONE
+            if isinstance(state, dict) and "pending_scalars" in state:
+                phase = _PHASE_IF_UNFINISHED.get(state.get("step_is_unfinished"))
                 fields["progress"] |= {"phase": phase, "scalars": state["pending_scalars"]}
                 del rank["hooks"][key]
 

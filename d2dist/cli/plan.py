@@ -10,12 +10,12 @@ import numpy as np
 from tabulate import tabulate
 
 from d2dist.cli import arguments
-from d2dist.config.loading import find_config, load_config
+from d2dist.config.loading import find_config, load_config, typed_keys
+from d2dist.config.unread import require_effects
 from d2dist.reports.forecast import Forecast, Schedule, forecast
 from d2dist.reports.measurement import measure
 from d2dist.reports.steps_plot import draw_steps
 from d2dist.run.build import build_run
-from d2dist.run.train import require_effects
 from d2dist.speedups.trial import Result
 from d2dist.training.tuning import describe
 
@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # datasets talk while they load
         cfg = load_config(find_config(args.config_file), args.opts)
         run = build_run(cfg, weightless=not args.measure)
-        require_effects(cfg, args.opts)
+        require_effects(cfg, typed_keys(args.opts))
         result = forecast(run, args.ranks)
         timed = measure(run, result) if args.measure else None
     if timed and result.awaits_trial:

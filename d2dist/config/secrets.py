@@ -49,6 +49,7 @@ def displayable(key: str, value: Any) -> Any:
 def text_of(value: Any) -> str:
     """The text by which a value is compared. d2dist's own objects may move between its files."""
     if isinstance(value, dict) and (name := value.get("object")):
+        name = name.removeprefix("builtins.")  # a class of the config's main file, and no other's
         return f"<d2dist.{name.rpartition('.')[2]}>" if name.startswith("d2dist.") else f"<{name}>"
     return json.dumps(value.get("path", value) if isinstance(value, dict) else value).strip('"')
 

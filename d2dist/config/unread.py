@@ -52,6 +52,11 @@ LAZY_KEY_OF = {
 }
 
 
+def require_effects(cfg: DictConfig, typed: list[str]) -> None:
+    for key in typed:
+        require_an_effect(cfg, key, typed)
+
+
 def require_an_effect(cfg: DictConfig, key: str, typed: list[str]) -> None:
     """Refuse `key`, one of those that were `typed`. It leaves `cfg`, for `doctor` to go on."""
     parts = key.split(".")

@@ -27,6 +27,7 @@ class Command:
     config_file: str | None = None  # an absolute path. None for a script of the user's
     overrides: list[str] | None = None  # or a script's whole command line
     directory: str | None = None  # the working directory
+    environment: str | None = None  # a digest of the variables that its config has read
     config: Values | None = None
     seed_keys: list[str] = field(default_factory=list)  # those that refer to `train.seed`
     ranks: int | None = None

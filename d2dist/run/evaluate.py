@@ -32,6 +32,7 @@ from d2dist.config import nodes, overrides
 from d2dist.config.loading import apply_overrides, load_config, typed_keys
 from d2dist.config.preview import Preview, peek
 from d2dist.config.train_settings import given_seed
+from d2dist.config.unread import require_effects
 from d2dist.distributed import world
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, first_few
@@ -46,7 +47,7 @@ from d2dist.preemption.stopper import Stopper
 from d2dist.run import as_trained
 from d2dist.run.build import Run, build_run
 from d2dist.run.test_sets import build_test_mapper
-from d2dist.run.train import check_run, require_effects
+from d2dist.run.train import check_run
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def evaluate_only(args: argparse.Namespace, launched_with: Preview) -> Any:
         is_local = "://" not in folder
         is_in_a_run = is_local and Path(folder, RECORD).exists()
         run = build_run(cfg, **_apart(trained, args.opts, is_in_a_run))
-        require_effects(cfg, args.opts)
+        require_effects(cfg, typed_keys(args.opts))
         check_run(run, launched_with, stopper, training=False)
         if given_seed(cfg) is None:
             cfg.train.seed = -1  # detectron2 takes no None
@@ -141,7 +142,7 @@ def _run_of(cfg: DictConfig, typed: Sequence[str], seen: Preview, **facts: Any) 
     if seen.device == "cpu":
         overrides.move_to_cpu(cfg)
     run = build_run(cfg, **facts)
-    require_effects(cfg, typed)
+    require_effects(cfg, typed_keys(typed))
     return run
 
 

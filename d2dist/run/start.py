@@ -3,7 +3,7 @@
 import logging
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from d2dist.checkpoint.resume_point import newest_complete, require_visible
 from d2dist.config import overrides
 from d2dist.config.changes import Values, places_in_the_output_dir
+from d2dist.config.secrets import concealed
 from d2dist.config.train_settings import given_seed
 from d2dist.config.values import config_values, keys_following
 from d2dist.distributed.shared_errors import on_main_rank
@@ -29,8 +30,10 @@ logger = logging.getLogger(__name__)
 _WHY = "as when this command started"
 
 
-def describe_config(cfg: DictConfig, config_file: str, typed: Sequence[str]) -> dict[str, Any]:
-    """`decide`'s arguments for a LazyConfig."""
+def describe_config(
+    cfg: DictConfig, config_file: str, typed: Sequence[str], variables: Mapping[str, str] = {}
+) -> dict[str, Any]:
+    """`decide`'s arguments for a LazyConfig, which has read those `variables` as it loaded."""
     seed_keys, open_keys = keys_following(cfg, "train.seed"), []
     max_iter = OmegaConf.select(cfg, "train.max_iter")
     if given_seed(cfg) is None:
@@ -42,6 +45,7 @@ def describe_config(cfg: DictConfig, config_file: str, typed: Sequence[str]) -> 
         "command": Command(
             config_file=absolute(config_file),
             overrides=list(typed),
+            environment=concealed("environment", sorted(variables.items()))["digest"],
             config=config_values(cfg),
             seed_keys=seed_keys,
         ),

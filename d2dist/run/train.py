@@ -3,17 +3,17 @@
 import argparse
 import contextlib
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 from detectron2.utils import comm
 from omegaconf import DictConfig
 
 from d2dist import d2compat, rng
+from d2dist.compat import noting_the_environment
 from d2dist.config import nodes, overrides, train_settings
 from d2dist.config.loading import load_config, typed_keys
 from d2dist.config.preview import Preview
-from d2dist.config.unread import require_an_effect
+from d2dist.config.unread import require_effects
 from d2dist.distributed import world
 from d2dist.errors import StoppedEarly
 from d2dist.evaluation.rehearsal import rehearse
@@ -32,8 +32,9 @@ def train(args: argparse.Namespace, launched_with: Preview, code: Code) -> None:
     """Train to the end, or until a stop. `args` are those of detectron2's own parser."""
     with Stopper(launched_with.settings.preemption) as stopper, code.importing():
         with stopper.at_any_moment():
-            cfg = load_config(args.config_file, args.opts, code.config_texts)
-            plan = _plan(cfg, args, code)
+            with noting_the_environment() as variables:
+                cfg = load_config(args.config_file, args.opts, code.config_texts)
+            plan = _plan(cfg, args, code, variables)
             if plan.mode is Mode.FINISHED:
                 logger.info(f"This command finished before its job was requeued, in {plan.folder}.")
                 return
@@ -47,11 +48,13 @@ def train(args: argparse.Namespace, launched_with: Preview, code: Code) -> None:
             run.trainer.train(run.checkpointer.start_iter, run.loop.max_iter)
 
 
-def _plan(cfg: DictConfig, args: argparse.Namespace, code: Code) -> StartPlan:
+def _plan(
+    cfg: DictConfig, args: argparse.Namespace, code: Code, variables: dict[str, str]
+) -> StartPlan:
     nodes.require_keys(cfg, "model", "dataloader", "train.device", "train.output_dir")
     overrides.adapt_to_cpu(cfg)
-    require_effects(cfg, args.opts)
-    asked = start.describe_config(cfg, args.config_file, args.opts)
+    require_effects(cfg, typed_keys(args.opts))
+    asked = start.describe_config(cfg, args.config_file, args.opts, variables)
     plan = start.decide(code=code, resume=args.resume, **asked)
     if comm.is_main_process() and (job := RunFolder(plan.folder).job):
         job_notes.note_command(job, plan.folder, plan.command.id)
@@ -69,12 +72,6 @@ def _link(typed: Path, folder: Path) -> None:
                 typed.rmdir()
             typed.symlink_to(folder)
             logger.info(f"{typed} is now a link to {folder}, where this command started.")
-
-
-def require_effects(cfg: DictConfig, typed: Sequence[str]) -> None:
-    """Refuse an override that nothing reads."""
-    for key in (keys := typed_keys(typed)):
-        require_an_effect(cfg, key, keys)
 
 
 def check_run(run: Run, launched_with: Preview, stopper: Stopper, *, training: bool) -> None:

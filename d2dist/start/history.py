@@ -31,6 +31,13 @@ class JobRun:
         changes = differences(then.config, now.config)
         return [c for c in changes if c.role.decides_a_result and c.key not in open_keys]
 
+    def is_the_experiment_of(self, now: Command, open_keys: Iterable[str]) -> bool:
+        """For a command that is typed alike. Its values may differ if they are from a clock."""
+        then, changes = self.command, self.changes_to(now, open_keys)
+        has_its_inputs = then.environment == now.environment and not now.edited_since(then)
+        has_drifted = then.environment and has_its_inputs and all(c.is_plain for c in changes)
+        return not changes or bool(has_drifted)
+
     def is_typed_like(self, now: Command) -> bool:
         """Whether the command lines agree in all that can change a result."""
         then = self.command

@@ -132,22 +132,21 @@ def plan_start(
 
 def _own_run_here(history: History, experiment: Experiment) -> JobRun | None:
     """The job's run in the command's own folder, if the command is starting it again."""
-    now = experiment.command
+    now, open_keys = experiment.command, experiment.open_keys
     here = [run for run in history.runs if run.folder == experiment.folder]
     # A command that this attempt has finished is being run a second time.
     alike = [
         r for r in here if r.is_typed_like(now) and not (r.is_reached and r.command.is_finished)
     ]
-    same = [run for run in alike if not run.changes_to(now, experiment.open_keys)]
-    if same:
-        return min(same, key=lambda run: (run.is_displaced, run.command.is_finished))
+    if same := [run for run in alike if run.is_the_experiment_of(now, open_keys)]:
+        exact = [run for run in same if not run.changes_to(now, open_keys)]
+        return min(exact or same, key=lambda run: (run.is_displaced, run.command.is_finished))
     for run in alike:
         if run.command.is_finished:
             raise CheckpointError(
                 f"This job has finished this command in {run.folder}, but with another config: "
-                f"{listed(run.changes_to(now, experiment.open_keys))}. For a new experiment, give "
-                f"another train.output_dir. Take no value from the clock, but from $SLURM_JOB_ID. "
-                f"{_IGNORE_IT}."
+                f"{listed(run.changes_to(now, open_keys))}. For a new experiment, give "
+                f"another train.output_dir. {_IGNORE_IT}."
             )
     # A fresh start would move the job's unfinished run away, so that one must fit or be refused.
     left = [run for run in here if not (run.is_reached or run.command.is_finished)]
@@ -164,7 +163,9 @@ def _own_run_elsewhere(history: History, experiment: Experiment) -> JobRun | Non
     ]
     unfinished = [run for run in left if not run.command.is_finished]
     alike = [run for run in left if run.is_typed_like(now)]
-    same = [run for run in alike if now.config and not run.changes_to(now, experiment.open_keys)]
+    same = [
+        run for run in alike if now.config and run.is_the_experiment_of(now, experiment.open_keys)
+    ]
     unclear = [run for run in alike if run in same or run in unfinished]
     if len(unclear) == 1 and unclear[0] in same and unclear[0] in unfinished and now.config_file:
         return unclear[0]

@@ -13,16 +13,19 @@ from detectron2.config import LazyCall as L
 from detectron2.config import get_cfg
 from detectron2.data import samplers
 from detectron2.engine import LRScheduler, SimpleTrainer, defaults
-from detectron2.utils import comm
 from fvcore.common.param_scheduler import LinearParamScheduler
 from omegaconf import OmegaConf
 
 import d2dist
 from d2dist import config_values, d2compat
-from d2dist.config.changes import Change, differences
+from d2dist.config.changes import differences
+from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.loader.sizes import survey
-from d2dist.output_dir.record import Command
-from d2dist.run.requeued_command import keep_as_started
+from d2dist.output_dir.run_folder import RunFolder
+from d2dist.run import start
+from d2dist.start.plan import Mode
+from d2dist.start.takeover import Takeover
+from d2dist.user_code import Code
 from tests.support import on_ranks
 
 RECORDS = [{"id": n, "height": 10 + n, "width": 40 - n} for n in range(12)]
@@ -84,36 +87,6 @@ def test_values_are_resolved_storable_and_the_same_in_another_process():
     assert str(change) == "SOLVER.STEPS was [30000] and is now [1]"
 
 
-@pytest.mark.parametrize(
-    ("key", "old", "new", "affects_training"),
-    [
-        ("train.output_dir", "a", "b", False),
-        ("OUTPUT_DIR", "a", "b", False),
-        ("model.vocabulary", "/a/b", "data/b.json", False),
-        ("train.init_checkpoint", "a/r50.pkl", "b/r50.pkl", False),
-        ("MODEL.WEIGHTS", "r50.pkl", "", False),
-        ("train.init_checkpoint", "", "r50.pkl", True),
-        ("model.backbone.name", "timm/resnet50", "timm/resnet101", True),
-        ("model.class_weights", "uniform", "balanced", True),
-        ("dataloader.train.dataset.test_fraction", 0.1, 0.2, True),
-        ("train.ddp.fp16_compression", False, True, True),
-        ("train.ddp.broadcast_buffers", False, True, False),
-        *((key, 1, 2, False) for key in ("train.eval_period", "train.checkpointer.max_to_keep")),
-        *((key, 1, 2, False) for key in ("dataloader.train.num_workers", "dataloader.test.x")),
-        *((key, 1, 2, False) for key in ("model.head.test_score_thresh", "DATASETS.TEST")),
-        *(
-            (key, 1, 2, False)
-            for key in ("d2dist.resume.allow_changes", "SOLVER.CHECKPOINT_PERIOD")
-        ),
-        *((key, 1, 2, True) for key in ("optimizer.lr", "train.seed", "SOLVER.BASE_LR")),
-        *((key, 1, 2, True) for key in ("model.drop_path", "model.norm_eval", "model.ema_period")),
-        *((key, 1, 2, True) for key in ("train.max_iter", "d2dist.step.micro_batch_size")),
-    ],
-)
-def test_what_affects_training(key, old, new, affects_training):
-    assert Change(key, old, new).affects_training is affects_training
-
-
 def test_a_class_of_d2dists_that_has_moved_is_no_change():
     now = config_values(OmegaConf.create({"train": L(d2dist.UsefulShare)()}, flags=OBJECTS))
     for stored, changes in [("engine.share_meter.UsefulShare", 0), ("hooks.saving.Other", 1)]:
@@ -128,22 +101,25 @@ def test_a_requeued_script_never_trains_a_mixture(tmp_path, monkeypatch):
         return train(tmp_path, steps, **options)
 
     attempt("0", 2, config={"model.width": 3})
-    with pytest.raises(d2dist.D2DistError, match=r"was requeued.*model\.width was 3 and is now 4"):
+    with pytest.raises(d2dist.D2DistError, match=r"model\.width was 3 and is now 4"):
         attempt("1", 4, config={"model.width": 4})
     assert attempt("1", 4, lr=0.5).optimizer.param_groups[0]["lr"] == 0.1
 
 
-def test_a_value_that_depends_on_the_rank_is_no_change(tmp_path):
+def test_a_value_that_depends_on_the_rank_is_no_change(tmp_path, monkeypatch):
     def check(rank):
-        command = Command("/1", 0, "words", str(tmp_path))
-        for _ in range(2):
+        for restart in "01":
+            monkeypatch.setenv("SLURM_RESTART_COUNT", restart)
             cfg = lazy_config()
-            cfg.train.output_dir, cfg.model.width = str(tmp_path), rank
-            command = comm.all_gather(keep_as_started(cfg, {}, command))[0]
-            train(tmp_path, 2, config=config_values(cfg))
-        return cfg.model.width
+            cfg.train.output_dir, cfg.model.width, cfg.train.seed = str(tmp_path), rank, 1
+            asked = start.describe_config(cfg, "config.py", [])
+            start.apply_to_config(cfg, plan := start.decide(code=Code(), resume=False, **asked))
+            takeover = Takeover(plan, RunFolder(tmp_path), Code(), config_values(cfg))
+            on_main_rank(takeover.begin)
+        return plan.mode, cfg.model.width
 
-    assert on_ranks(2, check) == [0, 1]
+    monkeypatch.setenv("SLURM_JOB_ID", "1"), monkeypatch.setenv("PATH", "")
+    assert on_ranks(2, check) == [(Mode.REQUEUE, 0), (Mode.REQUEUE, 1)]
 
 
 def test_the_digest_of_annotations_follows_their_values_alone():
@@ -288,18 +264,15 @@ def test_new_ranks_start_from_the_main_ranks_counters(tmp_path):
 
 
 def test_a_finished_run_under_another_config(run, uninterrupted):
-    def files():
-        return {each.name: each.read_bytes() for each in run.folder.iterdir()}
-
     shutil.copytree(uninterrupted.folder, run.folder)
-    before = files()
+    before = run.files()
     run.start("--resume", "optimizer.lr=0.5").fails("no step to train", "optimizer.lr was 0.002")
     run.start("--resume", "train.max_iter=19").fails("already trained for 20")
-    assert files() == before
+    assert run.files() == before
     harmless = ("dataloader.train.num_workers=0", "train.eval_period=3", "train.seed=-1")
     assert "num_workers was 2 and is now 0" in run.start("--resume", *harmless).succeeds().output
     run.start("--resume", "optimizer.lr=0.5", "d2dist.resume.allow_changes=true").succeeds()
-    assert (run.steps(), files()["config.yaml"]) == ([], before["config.yaml"])
+    assert (run.steps(), run.files()["config.yaml"]) == ([], before["config.yaml"])
 
 
 @pytest.mark.long
@@ -308,5 +281,5 @@ def test_a_file_that_is_edited_while_its_job_waits(run, uninterrupted):
     text = run.config.read_text()
     edited = text.replace("(24, 32, 40)", "(48,)").replace("max_iter=20", "max_iter=3")
     run.config.write_text(edited)
-    assert "keeps the values that it started with" in run.start(job=9, restart=1).succeeds().output
+    run.start(job=9, restart=1).succeeds()
     run.assert_ends_like(uninterrupted)

@@ -42,15 +42,16 @@ def test_the_stored_keys_are_those_of_version_1_and_those_added_since(tmp_path):
     save(tmp_path)
     new, old = (torch.load(each / "model_0000004.pth") for each in (tmp_path, VERSION_1))
     assert new.keys() == old.keys()
-    assert new["d2dist"].keys() == old["d2dist"].keys() | {
+    added = {
+        "progress",
+        "command",
         "config",
         "annotations",
-        "scores",
         "optimizer_settings",
-        "recipe",
         "classes",
         "types",
     }
+    assert new["d2dist"].keys() == old["d2dist"].keys() - {"evaluated_at"} | added
     added = {"split", "oriented", "step", "drawn_seeds", "bad_samples"}
     assert new["d2dist"]["loader"].keys() == old["d2dist"]["loader"].keys() | added
     assert new["d2dist"]["ranks"][0].keys() >= old["d2dist"]["ranks"][0].keys()
@@ -122,7 +123,7 @@ def test_a_version_1_run_without_a_window_stays_unsplit_on_any_ranks(tmp_path):
 def test_a_newer_version_is_refused(tmp_path, monkeypatch):
     save(tmp_path)
     monkeypatch.setattr("d2dist.checkpoint.format.VERSION", 0)
-    with pytest.raises(D2DistError, match=r"format version 3, .* Upgrade d2dist"):
+    with pytest.raises(D2DistError, match=r"format version 4, .* Upgrade d2dist"):
         save(tmp_path)
 
 
@@ -152,13 +153,13 @@ def test_any_damage_falls_back(tmp_path):
     path, rng = tmp_path / "model_0000009.pth", random.Random(0)
     contents = torch.load(path, weights_only=True)
     intact = path.read_bytes()
-    assert resume_point.find_resume_point(RunFolder(tmp_path), True).path == path
+    assert resume_point.newest_complete(RunFolder(tmp_path)).path == path
     for _ in range(100):
         place = rng.choice([rng.randrange(len(intact)), len(intact) - 1 - rng.randrange(700)])
         flipped = bytearray(intact)
         flipped[place] ^= 1 << rng.randrange(8)
         path.write_bytes(intact[:place] if rng.random() < 0.2 else flipped)
-        if resume_point.find_resume_point(RunFolder(tmp_path), True).path == path:  # an unused byte
+        if resume_point.newest_complete(RunFolder(tmp_path)).path == path:  # an unused byte
             torch.testing.assert_close(torch.load(path)["model"], contents["model"])
 
 
@@ -168,14 +169,12 @@ def test_a_legacy_file_is_corrupt_only_if_it_is(tmp_path):
     torch.save(torch.load(path, weights_only=True), path, _use_new_zipfile_serialization=False)
     if TORCH >= (2, 16):
         with pytest.raises(D2DistError, match=r"a format, that torch\.load refuses"):
-            resume_point.find_resume_point(RunFolder(tmp_path), True)
+            resume_point.newest_complete(RunFolder(tmp_path))
         return
-    assert resume_point.find_resume_point(RunFolder(tmp_path), True).path == path
+    assert resume_point.newest_complete(RunFolder(tmp_path)).path == path
     for length in (path.stat().st_size - 9, 16):
         path.write_bytes(path.read_bytes()[:length])
-        assert (
-            resume_point.find_resume_point(RunFolder(tmp_path), True).path.stem == "model_0000004"
-        )
+        assert resume_point.newest_complete(RunFolder(tmp_path)).path.stem == "model_0000004"
 
 
 @pytest.mark.parametrize("call", ["load", "save"])
@@ -217,7 +216,7 @@ def test_a_node_that_cannot_see_the_file_is_named(tmp_path, monkeypatch):
 
 
 def test_a_full_disk_spares_the_earlier_checkpoints(tmp_path, monkeypatch):
-    monkeypatch.setattr("d2dist.output_dir.source_code._imported", dict)  # for a short record
+    monkeypatch.setattr("d2dist.user_code._imported", dict)  # for a short record
 
     def check(_):
         save(tmp_path, 4)
@@ -293,6 +292,6 @@ def test_state_that_would_not_load_is_reported_when_it_is_saved(tmp_path, caplog
     checkpointer, _, hook = build(tmp_path)
     hook.count = fractions.Fraction()
     checkpointer.save("model_best")
-    assert ("holds fractions.Fraction" in caplog.text) == (TORCH >= (2, 6))
+    assert ("holds a fractions.Fraction" in caplog.text) == (TORCH >= (2, 6))
     if TORCH < (2, 6):  # which loads anything
         torch.load(tmp_path / "model_best.pth")

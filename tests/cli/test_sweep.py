@@ -7,9 +7,10 @@ import shutil
 import pytest
 
 from d2dist.cli import main
+from d2dist.cluster.job import JobAttempt
 from d2dist.output_dir.attempts import Attempt, AttemptLine
 from d2dist.output_dir.metrics import read_curves
-from d2dist.output_dir.record import Record
+from d2dist.output_dir.record import Command, Record
 from tests.released.record import HERE
 from tests.support import json_lines
 
@@ -33,7 +34,9 @@ def made(tmp_path):
     def make(name, score=1.0, seed=0, config=(), record=(), **attempt):
         (folder := tmp_path / name).mkdir()
         values = {"train.output_dir": name, "train.seed": seed, "optimizer.lr": 0.1, **dict(config)}
-        Record(config=values, **dict(record)).write(folder)
+        record = dict(record)
+        own = {"sources": record.pop("sources", {}), "seed_keys": ["train.seed", "model.init_seed"]}
+        Record(commands=[Command(config=values, **own)], **record).write(folder)
         usual = {"max_iter": 10, "state": "finished", "ranks": 2, "micro_batch_size": 1}
         AttemptLine(folder).write(Attempt(0, 10, 10, **usual | attempt))
         last = {} if score is None else {"bbox/AP": score}
@@ -85,12 +88,20 @@ def test_real_runs_are_grouped_by_all_but_their_seed(scalar, status):
         ("model.init_seed", (0, 1), True),
         ("dataloader.train.num_workers", (2, 4), True),
         ("train.wandb.params.name", ("first", "second"), True),
-        ("train.hooks.0.file", ("a/notes.txt", "b/notes.txt"), True),
+        (
+            "train.hooks.0.file",
+            [{"path": f"{n}/log", "contents": "${output_dir}/log"} for n in "ab"],
+            True,
+        ),
         ("train.wandb.params.key", ("hf_one" * 3, "hf_two" * 3), True),
         ("train.eval_period", (5, 10), True),
         ("model.hub_token", ("hf_one", "hf_two"), False),
         ("model.weights", ("https://me:hf_one@example.org/a", "https://example.org/b"), False),
         ("model.name", ("a", "b"), False),
+        ("model.split_seed", (0, 1), False),
+        ("model.words", [{"path": n, "contents": "file 1"} for n in "ab"], True),
+        ("model.words", [{"path": "a", "contents": f"file {n}"} for n in "12"], False),
+        ("model.share", [{"object": "<lambda>", "source": n} for n in "12"], False),
         ("model.learn_seed", (True, False), False),
         ("model.test.threshold", (0.1, 0.5), False),
         ("DATALOADER.REPEAT_THRESHOLD", (0.0, 0.001), False),
@@ -169,7 +180,7 @@ def test_it_points_out_what_no_config_shows(made, status):
 def test_a_broken_or_foreign_folder_gets_a_row(made, status, tmp_path):
     spoilt = {
         "later": ("d2dist_run.json", '{"version": 99}'),
-        "cut": ("d2dist_run.json", '{"version": 2, "con'),
+        "cut": ("d2dist_run.json", '{"version": 3, "con'),
         "odd": (
             "d2dist_attempts.jsonl",
             '{"version": 1, "start_step": 0, "end_step": 1, "seconds": 3}',
@@ -237,3 +248,12 @@ def test_skipping_lines_loses_no_score(tmp_path):
     whole, quick = read_curves(tmp_path), read_curves(tmp_path, "bbox/AP50".__eq__)
     assert str(quick["bbox/AP50"]) == str(whole["bbox/AP50"]) and len(whole["bbox/AP50"]) == 4
     assert quick["total_loss"][-1] == whole["total_loss"][-1] and len(quick["total_loss"]) < 9
+
+
+def test_a_failed_run_stays_failed_when_another_job_has_its_id(made, status, scontrol, tmp_path):
+    Record(commands=[Command(JobAttempt("main/7", 0, None, 100))]).write(
+        tmp_path / made("a", state="running", job="7", restart=0)
+    )
+    for answer, state in [("Restarts=0 SubmitTime=200", "failed"), ("Restarts=1", "queued")]:
+        scontrol(f"echo JobId=7 JobState=PENDING {answer}")
+        assert status("a", "--json")["state"] == state

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 import d2dist
 from d2dist.batching.cost import Padding
 from d2dist.config import nodes, overrides, train_settings, unread
-from d2dist.config.loading import find_config, load_config, shipped_configs
+from d2dist.config.loading import find_config, load_config, shipped_configs, typed_keys
 from d2dist.loader.shapes import padding_of
 from d2dist.run.build import build_run
 from d2dist.settings import read_settings
@@ -21,8 +21,7 @@ def recipe(*overrides):
 
 def checked(path, overrides):
     cfg = load_config(path, overrides)
-    for check in build_run(cfg, weightless=True).override_checks(overrides):
-        check()
+    unread.require_effects(cfg, typed_keys(overrides))
     return cfg
 
 
@@ -96,7 +95,7 @@ def test_a_key_that_reaches_a_users_code_may_be_typed(tmp_path, reader):
 
 def test_what_needs_a_gpu_is_replaced_on_the_cpu():
     cfg = model_zoo.get_config("new_baselines/mask_rcnn_R_50_FPN_50ep_LSJ.py")
-    overrides.adapt_to_cpu(cfg)
+    overrides.move_to_cpu(cfg), overrides.adapt_to_cpu(cfg)
     assert (cfg.train.amp.enabled, cfg.model.backbone.norm) == (False, "naiveSyncBN")
 
 

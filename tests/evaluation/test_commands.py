@@ -90,7 +90,7 @@ def test_a_checkpoint_chooses_no_code_under_a_config_file(oracle):
     oracle.start().succeeds()
     contents = torch.load(oracle.folder / "model_final.pth")
     contents["d2dist"]["config"]["model._target_"] = "builtins.dict"
-    contents["d2dist"]["recipe"]["overrides"] = ["model._target_=builtins.dict"]
+    contents["d2dist"]["command"] = None
     torch.save(contents, oracle.cwd / "foreign.pth")
     oracle.d2dist("eval", "foreign.pth", "--config-file=config.py").fails("with another model")
 

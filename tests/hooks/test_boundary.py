@@ -266,13 +266,54 @@ def test_a_longer_run_does_not_replace_stocks_best_file_with_a_worse_one(tmp_pat
     assert weights(tmp_path)["model_best"] == -4
 
 
-def test_a_hook_that_reads_gradients_cannot_block_a_resume(tmp_path):
+def test_a_hooks_error_in_the_resumed_step_ends_the_run_until_it_is_mended(tmp_path):
     class Norms(HookBase):
         def after_step(self):
             self.trainer.model.weight.grad.norm()
 
-    assert [exit_status(attempt, tmp_path, Norms, f) for f in (signal.SIGUSR1, None)] == [75, 0]
+    assert [exit_status(attempt, tmp_path, Norms, f) for f in (signal.SIGUSR1, None)] == [75, 1]
+    Norms.before_evaluation = True
+    assert exit_status(attempt, tmp_path, Norms) == 0
     assert weights(tmp_path)["model_final"] == -6
+
+
+@pytest.mark.parametrize(
+    ("state", "phrase", "steps"),
+    [
+        (lambda _: {"a": [lambda: 0]}, "Keeping holds a builtins.function", 0),
+        (lambda hook: {"a": hook.late}, "Keeping holds a builtins.function", 1),
+        (lambda _: {"a": 1}, "Give it a load_state_dict", 0),
+    ],
+)
+def test_a_hook_whose_state_cannot_be_loaded_is_refused_at_the_start(
+    tmp_path, state, phrase, steps
+):
+    class Keeping(HookBase):
+        state_dict = state
+
+        def after_step(self):
+            self.late = lambda: 0
+
+    def check(_):
+        trainer, checkpointer = build(tmp_path)
+        trainer.register_hooks([*usual_hooks(checkpointer, dict), Keeping()])
+        with pytest.raises(d2dist.D2DistError, match=phrase):
+            trainer.train(0, 6)
+        return trainer.model.weight.item()
+
+    assert on_ranks(2, check) == [-steps] * 2
+
+
+def test_a_hooks_own_stop_iteration_is_not_the_end_of_the_data(tmp_path):
+    def check(_):
+        trainer, checkpointer = build(tmp_path)
+        buggy = CallbackHook(after_step=lambda _: next(iter([])))
+        trainer.register_hooks([*usual_hooks(checkpointer, dict), buggy])
+        with pytest.raises(StopIteration) as raised:
+            trainer.train(0, 6)
+        return isinstance(raised.value, d2dist.D2DistError)
+
+    assert on_ranks(1, check) == [False]
 
 
 def test_a_subclass_of_an_exported_hook_gets_its_after_step(tmp_path):

@@ -124,9 +124,9 @@ def test_the_ranks_meet_once_in_a_step(tmp_path, monkeypatch):
         ):
             monkeypatch.setattr(dist, name, noting(getattr(dist, name)))
         train(d2dist.Trainer, tmp_path, hooks=[CallbackHook(after_step=lambda _: calls.append([]))])
-        return calls[1:STEPS]
+        return calls[2:STEPS]  # the first step also checks the hooks' state
 
-    assert on_ranks(2, count) == [[["isend"]] * (STEPS - 1)] * 2
+    assert on_ranks(2, count) == [[["isend"]] * (STEPS - 2)] * 2
 
 
 def logged_at(trainer):

@@ -17,19 +17,25 @@ from tests.hooks.descending import Descending, weights
 from tests.support import on_ranks, wait_until
 
 
-def train(folder, write, *first_hooks, evaluate=dict, eval_period=0):
+def train(folder, write, *first_hooks, evaluate=dict, eval_period=0, period=2, **saving):
     """Six steps. `write(name)` is called before each file is written."""
 
     class Watched(d2dist.Checkpointer):
-        def write(self, name, contents):
+        def write(self, name, contents, **options):
             write(name)
-            super().write(name, contents)
+            super().write(name, contents, **options)
 
     model = Descending()
     trainer = d2dist.Trainer(model, range(99), torch.optim.SGD(model.parameters(), 1))
     checkpointer = Watched(model, str(folder), trainer=trainer)
     hooks = d2dist.training_hooks(
-        checkpointer, evaluate, max_iter=6, eval_period=eval_period, period=2, writers=[]
+        checkpointer,
+        evaluate,
+        max_iter=6,
+        eval_period=eval_period,
+        period=period,
+        writers=[],
+        **saving,
     )
     trainer.register_hooks([*first_hooks, *hooks])
     checkpointer.resume_or_load("")
@@ -135,3 +141,28 @@ def test_a_subclass_that_uploads_still_sees_each_file(tmp_path):
     )
     trainer.train(0, 6)
     assert uploaded == [-2, -4, -6]
+
+
+@pytest.mark.parametrize("eval_period", [0, 2])
+def test_each_save_by_the_clock_replaces_the_one_before(tmp_path, eval_period):
+    def check(rank):
+        def note(name):
+            found.append((name, sorted(weights(tmp_path))))
+
+        found, options = [], {"period": 3, "max_to_keep": 1, "eval_period": eval_period}
+        train(tmp_path, note, save_every_s=1e-9, **options)
+        return [(name[-1], "".join(file[-1] for file in files)) for name, files in found[:5]]
+
+    written = [("0", ""), ("1", "0"), ("2", "1"), ("3", "2"), ("4", "23")]
+    assert on_ranks(2, check) == [written, []]
+    assert weights(tmp_path) == {"model_0000005": -6, "model_final": -6}
+
+
+def test_max_to_keep_spares_a_hooks_file_and_no_resume_takes_it(tmp_path):
+    def milestone(trainer):
+        if trainer.iter == 2:
+            trainer._hooks[-1]._checkpointer.save("model_0000002")
+            assert (tmp_path / "last_checkpoint").read_text() == "model_0000001.pth"
+
+    on_ranks(1, lambda _: train(tmp_path, str, CallbackHook(after_step=milestone), max_to_keep=1))
+    assert weights(tmp_path) == {"model_0000002": -3, "model_0000005": -6, "model_final": -6}

@@ -90,7 +90,8 @@ def test_a_slow_stream_is_skipped_in_full(workers):
 
 
 def test_a_source_with_set_epoch_starts_a_new_epoch_only_far_from_its_start(caplog):
-    assert next(batches_after(source := Stream(), 7)) == RECORDS[7]
+    source = Stream()
+    assert next(batches_after(source, 7)) == RECORDS[7]
     assert source.epoch == 0
     next(batches_after(source, 30_007))
     assert source.epoch == 30_007

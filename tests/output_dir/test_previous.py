@@ -6,7 +6,9 @@ import shutil
 import pytest
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
+from omegaconf import OmegaConf
 
+from d2dist import config_values
 from d2dist.output_dir import previous
 from d2dist.output_dir.run_folder import RunFolder
 from tests.checkpoint.small_trainer import build, save
@@ -14,9 +16,9 @@ from tests.checkpoint.small_trainer import build, save
 
 def test_a_script_that_only_loads_moves_nothing(tmp_path, caplog):
     save(tmp_path)
-    before = {each.name: each.read_bytes() for each in tmp_path.glob("[!.]*")}
+    before = contents(tmp_path)
     build(tmp_path)[0].resume_or_load(str(tmp_path / "model_0000004.pth"), resume=False)
-    assert {each.name: each.read_bytes() for each in tmp_path.glob("[!.]*")} == before
+    assert contents(tmp_path) == before
     assert "--resume" in caplog.text
 
 
@@ -43,7 +45,6 @@ def test_an_earlier_runs_side_file_is_kept(tmp_path):
 
 def start_afresh(folder):
     checkpointer, *_ = build(folder)
-    checkpointer.files = {"config.yaml": b"new"}
     checkpointer.resume_or_load("", resume=False)
     checkpointer.save("model_0000000")
     return checkpointer
@@ -66,9 +67,36 @@ def test_what_a_hook_overwrites_in_place_stays_whole_in_previous(tmp_path):
     assert [each.parent for each in tmp_path.rglob("old_input.pth")] == [tmp_path]
 
 
+def test_subfolders_move_if_the_run_filled_them_and_are_copied_if_they_may_be_inputs(tmp_path):
+    def write(*names):
+        for name in names:
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(name)
+
+    write("data/old.json")
+    os.utime(tmp_path / "data/old.json", (0, 0))
+    first = start_afresh(tmp_path)
+    write("eval/deep/found.json", "data/new.json", "pseudo/labels.json", "other/last_checkpoint")
+    first.save("model_0000001")
+    checkpointer, *_ = build(tmp_path)
+    keys = {"model": {"labels": f"{tmp_path}/pseudo/labels.json"}}
+    checkpointer.config = config_values(
+        OmegaConf.create(keys | {"train": {"output_dir": str(tmp_path)}})
+    )
+    checkpointer.resume_or_load("", resume=False)
+    checkpointer.save("model_0000000")
+
+    def places(name):
+        return [(tmp_path / place / name).exists() for place in (".", "previous-1")]
+
+    assert places("eval/deep/found.json") == [False, True]
+    assert places("data/new.json") == places("pseudo/labels.json") == [True, True]
+    assert places("data/old.json") == places("other/last_checkpoint") == [True, False]
+
+
 def test_no_name_makes_anothers_file_d2dists(tmp_path):
     stay = ["teacher_final.pth", "model_0000002.pth", "7.pth"]
-    in_the_way = ["config.yaml", "model_0000000.pth", "model_best.pth"]
+    in_the_way = ["model_0000000.pth", "model_best.pth"]
     for name in stay + in_the_way:
         (tmp_path / name).write_text(name)
     checkpointer = start_afresh(tmp_path)

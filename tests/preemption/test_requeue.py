@@ -35,7 +35,7 @@ def test_the_log(scontrol, tmp_path, caplog, state, wanted, on_requeue, requests
         f"else read -r state <state; echo $state {RUNNING}; fi"
     )
     with caplog.at_level(logging.INFO):
-        settle(Job.from_env({"SLURM_JOB_ID": "7"}), None, PreemptionSettings(requeue=wanted))
+        settle(Job.from_env({"SLURM_JOB_ID": "7"}), PreemptionSettings(requeue=wanted))
     assert phrase in caplog.text
     assert (tmp_path / "requests").read_text() == "requeue 7\n" * requests
 
@@ -45,16 +45,15 @@ def test_the_log(scontrol, tmp_path, caplog, state, wanted, on_requeue, requests
 )
 def test_under_another_launcher_term_needs_a_reason_from_slurm(scontrol, tmp_path, state, requeued):
     scontrol(f'[ "$1" != requeue ] || : >requeued; echo {state} {RUNNING}')
-    settle(Job.from_env({"SLURM_JOB_ID": "7"}), None, PreemptionSettings(), may_have_failed=True)
+    settle(Job.from_env({"SLURM_JOB_ID": "7"}), PreemptionSettings(), may_have_failed=True)
     assert (tmp_path / "requeued").exists() == requeued
 
 
-def test_a_command_counts_its_own_attempts_that_saved_nothing(scontrol, tmp_path, monkeypatch):
-    def is_requeued(restart, command):
+def test_the_third_attempt_in_a_row_that_saves_nothing_is_not_requeued(scontrol, tmp_path):
+    def is_requeued(restart):
         scontrol(f'[ "$1" != requeue ] || : >requeued{restart}; echo Restarts={restart} {RUNNING}')
-        monkeypatch.setattr("sys.argv", [command, f"train.output_dir=2026-{restart}"])
         job = Job.from_env({"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(restart)})
-        settle(job, None, PreemptionSettings())
+        settle(job, PreemptionSettings())
         return (tmp_path / f"requeued{restart}").exists()
 
-    assert [is_requeued(*each) for each in enumerate("aabbb", 4)] == [True] * 4 + [False]
+    assert [is_requeued(restart) for restart in (4, 5, 7, 8, 9)] == [True] * 4 + [False]

@@ -84,7 +84,7 @@ def test_with_leaves_the_process_as_it_was(tmp_path, ending):
 
 def test_children_are_guarded_only_inside(tmp_path):
     def check(_):
-        with Stopper(str(tmp_path), PreemptionSettings()):
+        with Stopper(PreemptionSettings()):
             inside = term_ends_a_child()
         return inside, term_ends_a_child()
 
@@ -123,7 +123,7 @@ def test_a_slow_scontrol_does_not_hold_up_the_end(scontrol, monkeypatch, tmp_pat
     monkeypatch.setenv("SLURM_JOB_ID", "7")
 
     def check(_):
-        with Stopper(None, PreemptionSettings()):
+        with Stopper(PreemptionSettings()):
             wait_until((tmp_path / "asked").exists)
         (tmp_path / "closed").touch()
         return len(threading.enumerate())
@@ -133,7 +133,7 @@ def test_a_slow_scontrol_does_not_hold_up_the_end(scontrol, monkeypatch, tmp_pat
 
 def test_a_given_stopper_outlives_the_training(tmp_path):
     def check(_):
-        with Stopper(str(tmp_path), PreemptionSettings()) as stopper:
+        with Stopper(PreemptionSettings()) as stopper:
             trainer, hooks = build(tmp_path, Model(), stopper=stopper)
             with hooks:
                 trainer.train(0, 4)
@@ -185,7 +185,7 @@ def test_the_time_limit_counts_as_a_stop_signal(scontrol, monkeypatch, end, stop
     monkeypatch.setenv("SLURM_JOB_ID", "7")
 
     def check(_):
-        with Stopper(None, PreemptionSettings()):
+        with Stopper(PreemptionSettings()):
             wait_until(lambda: os.path.exists(os.environ["PATH"] + "/asked"))
             wait_until(signals.received) if stops else time.sleep(0.3)
             return bool(signals.received())

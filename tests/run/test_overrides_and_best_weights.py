@@ -50,7 +50,7 @@ def test_an_early_stop_is_not_the_result_of_another_config(scalar, is_cut_short)
     scalar.start("--resume", "optimizer.lr=0.5").fails("used up", "optimizer.lr was 0.01")
     assert scalar.files("*.pth") | scalar.files("config.yaml") == before
     assert "Stopping early, after iteration 3" in scalar.start("--resume").succeeds().output
-    assert scalar.record()["config"]["optimizer.lr"] == 0.01
+    assert scalar.recorded("optimizer.lr") == 0.01
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,12 @@
 """A requeue restarts a job's script, and each of its commands goes on as it started."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
 
 from d2dist.cli import main
-from d2dist.output_dir.commands import earlier_start
-from d2dist.output_dir.record import Command
 
 STOP = {"step 2": "SIGUSR1"}
 
@@ -33,33 +32,48 @@ def test_it_goes_on_whatever_became_of_its_files(scalar, edit):
     stop(scalar)
     base.write_text("shared = dict(lr=0.5)")
     scalar.edit(edit) if edit else scalar.config.unlink()
-    assert "base.py changed since" in scalar.start(job=9, restart=1).succeeds().output
+    scalar.start(job=9, restart=1).succeeds()
     assert (scalar.steps(latest=True), scalar.labels()) == ([3, 4, 5, 6, 7], {1})
-    assert (scalar.record()["config"]["optimizer.lr"], scalar.record()["code_changes"]) == (
-        0.01,
-        [],
+    assert (scalar.recorded("optimizer.lr"), scalar.record()["code_changes"]) == (0.01, [])
+
+
+def test_a_requeue_and_eval_run_the_folders_modules_and_a_resume_the_edited_ones(scalar):
+    (pack := scalar.cwd / "pack").mkdir()
+    (pack / "labels.py").write_text("from pathlib import Path\nfrom .value import LABEL")
+    (pack / "value.py").write_text("LABEL = 1")
+    scalar.edit("import sys; sys.path.append(os.getcwd()); from pack import labels")
+    scalar.edit(
+        "model.label = labels.LABEL; trace('loaded', label=labels.LABEL, at=labels.__file__)"
     )
+    stop(scalar)
+    (pack / "value.py").write_text("LABEL = 22")
+    scalar.start(job=9, restart=1).succeeds()
+    assert scalar.labels() == {1}
+    assert scalar.trace("loaded")[-1]["at"] == str(pack / "labels.py")
+    scalar.start("--resume", "train.max_iter=9").succeeds()
+    assert scalar.labels() == {1, 22}
+    assert scalar.files("d2dist_code/*/pack/value.py") == {
+        "d2dist_code/1/pack/value.py": b"LABEL = 1",
+        "d2dist_code/2/pack/value.py": b"LABEL = 22",
+    }
+    shutil.rmtree(pack)
+    scalar.d2dist("eval", "out/model_0000004.pth").succeeds()
+    assert scalar.trace("loaded")[-1]["label"] == 1
 
 
 @pytest.mark.parametrize("is_typed", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_folder_and_a_seed_from_the_clock(scalar, is_typed):
-    scalar.edit(
-        "now = os.environ['NOW']; train.update(output_dir=f'runs/{now}', seed=int(now[-2:]))"
-    )
+    def attempt(now):
+        (scalar.cwd / "clock").write_text(now)
+        return [f"train.output_dir=runs/{now}"] * is_typed
+
+    scalar.edit("now = open('clock').read(); train.update(output_dir=f'runs/{now}', seed=int(now))")
     if not is_typed:
         scalar.edit("dataloader['evaluator'].folder = train['output_dir']")
-    words = [[f"train.output_dir=runs/{now}"] * is_typed for now in ("1230-0101", "1231-0002")]
-    stop(scalar, *words[0], env={"NOW": "1230-0101"})
-    scalar.start(*words[1], job=9, restart=1, env={"NOW": "1231-0002"}).succeeds()
+    stop(scalar, *attempt("1230"))
+    scalar.start(*attempt("1231"), job=9, restart=1).succeeds()
     assert scalar.steps(latest=True)[0] == 3
-    assert {each.resolve().name for each in (scalar.cwd / "runs").iterdir()} == {"1230-0101"}
-
-
-@pytest.mark.long
-def test_a_typed_folder_that_is_never_the_same_ends_in_an_error(scalar):
-    for restart, name in enumerate("ab"):
-        stop(scalar, f"train.output_dir={name}", restart=restart)
-    scalar.start("train.output_dir=c", job=9, restart=2).fails("from scratch in a new folder")
+    assert {path.resolve().name for path in (scalar.cwd / "runs").iterdir()} == {"1230"}
 
 
 @pytest.mark.long
@@ -84,36 +98,6 @@ def test_two_stages_that_are_each_stopped(scalar, second):
         (1,),
         (2,),
     ]
-
-
-@pytest.mark.long
-def test_an_edit_makes_no_stage_pass_for_another(scalar):
-    scalar.edit("train['output_dir'] = 'out' + os.environ['STAGE']")
-    scalar.start(job=9, env={"STAGE": 1}).succeeds()
-    stop(scalar, env={"STAGE": 2})
-    scalar.edit("# a comment")
-    for stage, first_step in [(3, 0), (2, 3)]:
-        scalar.start(job=9, restart=1, env={"STAGE": stage}).succeeds()
-        assert scalar.steps(latest=True)[0] == first_step
-
-
-@pytest.mark.long
-def test_a_script_whose_stages_share_a_dated_folder(scalar):
-    def stage(name, now, **options):
-        words = [f"train.init_checkpoint=runs/{now}/a/model_final.pth"] * (name == "b")
-        return scalar.start(
-            f"train.output_dir=runs/{now}/{name}", *words, job=9, **options, env={"NOW": now}
-        )
-
-    scalar.edit("train['seed'] = int(os.environ['NOW'][-2:])")
-    stage("a", "1230-0101").succeeds()
-    for restart, now in enumerate(["1230-0202", "1230-0303"], 1):
-        stage("a", now, restart=restart).succeeds()
-        assert not scalar.steps(latest=True)
-        ended = stage("b", now, restart=restart, faults=STOP).wait()
-        assert ended.status == (75 if restart == 1 else 0)
-    assert scalar.steps(latest=True)[0] == 3
-    assert (scalar.cwd / "runs/1230-0303/b/model_final.pth").exists()
 
 
 @pytest.mark.long
@@ -143,31 +127,9 @@ def test_a_resume_with_a_new_rate_can_be_requeued_before_it_has_saved(scalar):
 @pytest.mark.long
 def test_a_drawn_seed_outlasts_a_kill_before_the_first_checkpoint(scalar):
     scalar.start("train.seed=None", job=9, faults={"step 1": "SIGKILL"}).wait()
-    seed = scalar.record()["config"]["train.seed"]
+    seed = scalar.recorded("train.seed")
     scalar.start("train.seed=None", job=9, restart=1).succeeds()
-    assert (scalar.steps(latest=True)[0], scalar.record()["config"]["train.seed"]) == (0, seed)
-
-
-def command(folder, restart, **facts):
-    return Command("/9", restart, "words", folder, **facts)
-
-
-@pytest.mark.parametrize(
-    ("earlier", "now", "is_the_same"),
-    [
-        (command("/a", 0), command("/a", 0), False),
-        (command("/a", 1), command("/a", 1), True),
-        (command("/a", 1, is_finished=True), command("/a", 1), False),
-        (command("/a", 0), command("/a", 1, values_digest="2"), True),
-        (command("/2026/run1", 0), command("/2026/run2", 1), False),
-        (command("/12-30/23-59", 0), command("/12-31/00-04", 1), True),
-        (command("/Dec31_23-59", 0, is_finished=True), command("/Jan01_00-04", 1), True),
-        (command("/s1001", 0, is_finished=True), command("/s1002", 1), False),
-        (command("/a", 0, is_finished=True), command("/a", 1, values_digest="2"), False),
-    ],
-)
-def test_which_command_starts_again(earlier, now, is_the_same):
-    assert (earlier_start([earlier], lambda _: now) is earlier) is is_the_same
+    assert (scalar.steps(latest=True)[0], scalar.recorded("train.seed")) == (0, seed)
 
 
 @pytest.mark.long

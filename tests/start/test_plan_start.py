@@ -42,6 +42,7 @@ def plan(runs, folder, now, resume=False, saved=None, **asked):
 
 
 SEED_2, SCRIPT = {"train.seed": 2}, {"config_file": None}
+CLOCK = {"environment": "the same"}
 MOVED = [{"model.words": {"path": path, "contents": "file 1"}} for path in ("/1/w", "/2/w")]
 TOKENS = [{"model.token": {"object": "${oc.env:T}", "digest": digest}} for digest in "12"]
 IGNORED = {"d2dist.resume.ignore": ["*.token"]}
@@ -70,7 +71,19 @@ TABLE = {
         command(values=SEED_2, ranks=4),
         "seed was",
     ),
-    "finished, with a seed from the clock": ([done("a")], "a", command(values=SEED_2), "another"),
+    "finished, with a seed from a variable": ([done("a")], "a", command(values=SEED_2), "another"),
+    "finished, with a seed from the clock": (
+        [done("a", **CLOCK)],
+        "a",
+        command(values=SEED_2, **CLOCK),
+        (FINISHED, "a"),
+    ),
+    "a folder and a seed from the clock": (
+        [ran("1230", **CLOCK)],
+        "1231",
+        command(values=SEED_2, **CLOCK),
+        (REQUEUE, "1230"),
+    ),
     "a stage that another has displaced": ([ran("a", moved=True)], "a", command(), "Another exp"),
     "finished, and displaced by another job": ([done("a", moved=True)], "a", command(), "Another"),
     "the first of two stages in a folder": (
@@ -94,7 +107,12 @@ TABLE = {
     "a dated folder": ([ran("1230")], "1231", command(), (REQUEUE, "1230")),
     "a random folder": ([ran("xq")], "zv", command(), (REQUEUE, "xq")),
     "a dated folder, finished": ([done("1230")], "1231", command(), "SLURM_JOB_ID"),
-    "a dated folder and seed": ([ran("1230")], "1231", command(values=SEED_2), "SLURM_JOB_ID"),
+    "a folder and a seed from a variable": (
+        [ran("1230")],
+        "1231",
+        command(values=SEED_2),
+        "SLURM_JOB_ID",
+    ),
     "two alike in dated folders": ([done("1"), ran("2")], "3", command(), "SLURM_JOB_ID"),
     "a loop's next repeat": ([done("run1", reached=True)], "run2", command(), (FRESH, "run2")),
     "digits that are no date": (
