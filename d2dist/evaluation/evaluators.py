@@ -55,13 +55,14 @@ class FastEvaluator(stock.DatasetEvaluator):
         # Without ids in the metadata, stock takes LVIS's to start at 1, and COCO's at 0.
         numbers = range(self._IS_LVIS, self._IS_LVIS + (len(self._names) or _MOST_CLASSES))
         self._ids = dict(enumerate(classes["ids"] or numbers))
-        self._truth = None
+        self.truth = None
         if comm.is_main_process() or not self._distributed:
-            self._truth = GroundTruth(dataset_name, output_dir, is_lvis=self._IS_LVIS)
+            self.truth = GroundTruth(dataset_name, output_dir, is_lvis=self._IS_LVIS)
         self.reset()
 
     def reset(self) -> None:
         self._images: dict[Any, Detections] = {}
+        self.matches: dict[str, Any] = {}  # hotcoco's, by task, for a report
         self._of_proposals: Any = None
         self._journal: Journal | None = None
 
@@ -91,17 +92,17 @@ class FastEvaluator(stock.DatasetEvaluator):
         if any(comm.all_gather(has_proposals)) if self._distributed else has_proposals:
             return self._stock_evaluator().evaluate()
         images = list((self._gathered() if self._distributed else self._images).values())
-        if self._truth is None:
+        if self.truth is None:
             return {}
         if not images:
             logger.warning("The evaluator got no predictions.")
             return {}
         self._write(images)
-        if not self._truth.is_labelled:
+        if not self.truth.is_labelled:
             logger.info(f"{self._dataset} has no annotations, so there is no score.")
             return {}
-        self._truth.require_images(images)
-        self._truth.require(self._tasks or images[0].tasks, self._sigmas)
+        self.truth.require_images(images)
+        self.truth.require(self._tasks or images[0].tasks, self._sigmas)
         if absent := set(self._tasks) - set(images[0].tasks):
             raise ConfigError(
                 f"The model predicts no {absent.pop()}. Remove that from the evaluator's tasks."
@@ -109,7 +110,7 @@ class FastEvaluator(stock.DatasetEvaluator):
         has_found = any(len(each.table) for each in images)
         tasks = self._tasks or (images[0].tasks if has_found else ["bbox"])
         return OrderedDict(
-            (task, self._scores(self._truth, images, task, has_found)) for task in sorted(tasks)
+            (task, self._scores(self.truth, images, task, has_found)) for task in sorted(tasks)
         )
 
     def _gathered(self) -> dict[Any, Detections]:
@@ -157,7 +158,9 @@ class FastEvaluator(stock.DatasetEvaluator):
             logger.warning("The model has found nothing.")
             names = ["AP", *_THRESHOLD_OF, *sizes, *["APr", "APc", "APf"] * self._IS_LVIS]
             return dict.fromkeys(names, math.nan)
-        precision = truth.precision(images, self._ids, task, self._most, self._sigmas)
+        self.matches[task] = truth.matched(images, self._ids, task, self._most, self._sigmas)
+        # By threshold, recall, class and size.
+        precision = np.asarray(self.matches[task].eval["precision"])[..., -1]
         of_all_sizes = precision[..., 0]
         scores = {"AP": self._mean(of_all_sizes)}
         scores |= {name: self._mean(of_all_sizes[n]) for name, n in _THRESHOLD_OF.items()}

@@ -69,12 +69,12 @@ class GroundTruth:
         coco, self._dataset, self._is_lvis = _read(dataset, folder), dataset, is_lvis
         self.is_labelled = bool(coco.get("annotations")) if is_lvis else "annotations" in coco
         self.categories = sorted(coco.get("categories", ()), key=lambda each: each["id"])
-        self._images = _numbered(each["id"] for each in coco["images"])
+        self.images = _numbered(each["id"] for each in coco["images"])
         self.classes = _numbered(each["id"] for each in self.categories)
         known = [
             each
             for each in coco.get("annotations", ())
-            if each.get("image_id") in self._images and each.get("category_id") in self.classes
+            if each.get("image_id") in self.images and each.get("category_id") in self.classes
         ]
         # For each task, an annotation that cannot be scored in it.
         self._lacking = {
@@ -107,16 +107,16 @@ class GroundTruth:
 
     def require_images(self, images: Sequence[Detections]) -> None:
         for each in images:
-            if each.image_id not in self._images:
+            if each.image_id not in self.images:
                 raise DataError(
                     f"The test loader gave the image {each.image_id!r}, which {self._dataset} "
                     f"lacks. Give the loader and the evaluator the same dataset."
                 )
 
-    def precision(
+    def matched(
         self, images: Sequence[Detections], ids: dict, task: str, most: int, sigmas: Sequence[float]
-    ) -> np.ndarray:
-        """The precision by threshold, recall, class and size, at `most` detections an image."""
+    ) -> Any:
+        """hotcoco's `COCOeval` of at most `most` detections an image, evaluated and accumulated."""
         import hotcoco
 
         found = self._results(images, ids, task)
@@ -131,7 +131,7 @@ class GroundTruth:
         scorer.params = settings
         scorer.evaluate()
         scorer.accumulate()
-        return np.asarray((scorer.eval or {})["precision"])[..., -1]
+        return scorer
 
     def _results(self, images: Sequence[Detections], ids: dict, task: str) -> Any:
         import hotcoco
@@ -142,7 +142,7 @@ class GroundTruth:
                 [self._renumbered(r) for r in results if r["category_id"] in self.classes]
             )
         table = np.concatenate([each.table for each in images])
-        numbers = [self._images[each.image_id] for each in images]
+        numbers = [self.images[each.image_id] for each in images]
         classes = np.array([self.classes.get(ids.get(n), 0) for n in range(max(ids) + 1)])
         table = np.column_stack([np.repeat(numbers, [len(each.table) for each in images]), table])
         table[:, -1] = classes[table[:, -1].astype(int)]
@@ -161,7 +161,7 @@ class GroundTruth:
             for k in _OF_LVIS_IMAGES
         }
         size = {key: image.get(key) or 0 for key in ("width", "height")}
-        return {"id": self._images[image["id"]], "file_name": "", **size, **lists}
+        return {"id": self.images[image["id"]], "file_name": "", **size, **lists}
 
     def _annotation(self, number: int, annotation: dict[str, Any]) -> dict[str, Any]:
         keys = [k for k in _OF_ANNOTATIONS if _has(annotation, k)]
@@ -169,7 +169,7 @@ class GroundTruth:
         return {"id": number, **self._renumbered(own)}
 
     def _renumbered(self, each: dict[str, Any]) -> dict[str, Any]:
-        image, category = self._images[each["image_id"]], self.classes[each["category_id"]]
+        image, category = self.images[each["image_id"]], self.classes[each["category_id"]]
         return {**each, "image_id": image, "category_id": category}
 
 
