@@ -16,8 +16,6 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from d2dist.errors import ConfigError
-
 _PACKAGE = Path(__file__).parent
 _NOT_THE_USERS = (
     sysconfig.get_path("stdlib") + os.sep,
@@ -62,13 +60,6 @@ class Code(importlib.abc.MetaPathFinder):
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
         """Have `import` take these modules, whatever has become of their files."""
-        for source in self.modules.values():
-            loader = getattr(sys.modules.get(source.module or ""), "__loader__", None)
-            if isinstance(loader, _Loader) and loader.text != source.text:
-                raise ConfigError(
-                    f"These runs were trained with different versions of {source.path}. Give each "
-                    f"run a command of its own."
-                )
         sys.meta_path.insert(0, self)
         try:
             yield

@@ -3,6 +3,8 @@
 import enum
 from dataclasses import dataclass, field
 
+from d2dist.output_dir.scores import Tests
+
 
 class Phase(str, enum.Enum):
     """The phases of a step, in their order. Only a step that is evaluated has the second."""
@@ -19,5 +21,6 @@ class Progress:
     phase: Phase | None = Phase.DONE  # None after a resume from a checkpoint that does not say
     evaluated_at: int = -1  # the last iteration after which an evaluation ran to its end
     scores: dict[int, dict[str, float]] = field(default_factory=dict)  # by iteration
+    tests: Tests = field(default_factory=dict)  # those of the last evaluation
     # Before an evaluation: what the step has logged, as [value, iteration, is smoothed] by name.
     scalars: dict[str, list] = field(default_factory=dict)

@@ -68,12 +68,14 @@ def newest_complete(folder: RunFolder, *, only_its_own: bool = False) -> ResumeP
     return None
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path, shown_as: Path | None = None) -> dict[str, Any]:
     try:
         return retrying(path, lambda: _read(path))
     except (_Corrupt, OSError) as error:
         why = os_error_behind(error) or "it is corrupt, or no checkpoint"
-        raise CheckpointError(f"Cannot read {path}: {why}. Give another file.") from None
+        raise CheckpointError(
+            f"Cannot read {shown_as or path}: {why}. Give another file."
+        ) from None
 
 
 def _point_at(path: Path) -> ResumePoint:

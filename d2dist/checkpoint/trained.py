@@ -1,6 +1,9 @@
 """A checkpoint as `eval`, `predict` and `export` use it: what it says of its own training."""
 
 import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +28,7 @@ class Trained:
     """What is not known is None, as all is for weights that d2dist did not write."""
 
     path: str
+    file: str  # where to read it, which stays the same file whatever becomes of `path`
     iteration: int | None = None
     config: Values | None = None
     command: Command | None = None  # the one that trained it, if it lies in its run's folder
@@ -39,22 +43,23 @@ class Trained:
         return self.iteration - 1 if self.iteration and is_past_the_end else self.iteration
 
     @classmethod
-    def read(cls, path: str) -> "Trained":
+    def read(cls, path: str, source: str) -> "Trained":
+        """`source` is from `kept_open(path)`."""
         file = Path(path)
-        if "://" in path or file.suffix in _OF_OTHER_FRAMEWORKS or not file.is_file():
-            return cls(path)
+        if "://" in path or file.suffix in _OF_OTHER_FRAMEWORKS or not Path(source).is_file():
+            return cls(path, source)
         record = Record.read(file.resolve().parent)
         with reading_safely(path):
-            contents = read_checkpoint(file)
+            contents = read_checkpoint(Path(source), shown_as=file)
         recipe, iteration = recipe_in(contents), contents.get("iteration")
         if (state := RunState.take_from(contents, file)) is None:
-            return cls(path, iteration)
+            return cls(path, source, iteration)
         config, command = state.config, record.command(state.command)
         if command:
             config = command.config
         elif state.command is None and file.resolve().name in record.files:
             command = _command_before_0_4(record, recipe)
-        return cls(path, iteration, config, command, state.classes, "ema_state" in contents)
+        return cls(path, source, iteration, config, command, state.classes, "ema_state" in contents)
 
 
 def _command_before_0_4(record: Record, recipe: dict[str, Any] | None) -> Command:
@@ -72,13 +77,38 @@ def is_a_value(override: str) -> bool:
     return "_target_" not in override and "$" not in override
 
 
+@contextlib.contextmanager
+def kept_open(path: str) -> Iterator[str]:
+    """A path to the file as it is now, which a live training may prune or replace meanwhile."""
+    if "://" in path or not os.path.exists(
+        path
+    ):  # it may have a query, as in "?matching_heuristics"
+        yield path
+        return
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(open(path, "rb"))
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+        # detectron2 goes by the suffix. This process's children can follow the link too.
+        link = Path(stack.enter_context(tempfile.TemporaryDirectory()), Path(path).name)
+        link.symlink_to(f"/proc/{os.readlink('/proc/self')}/fd/{file.fileno()}")
+        yield str(link)
+
+
 def checkpoint_at(given: str) -> Path:
     """`given` itself, or a run's best, else final, else newest checkpoint."""
     path = Path(given).absolute()
+    try:
+        path.is_file() or os.listdir(path)
+    except PermissionError:
+        raise ConfigError(f"You may not read {given}. Ask its owner for access.") from None
+    except OSError:
+        raise ConfigError(
+            f"{given} does not exist. Give a checkpoint, or a run's folder."
+        ) from None
     if path.is_file():
         return path
-    if not path.is_dir():
-        raise ConfigError(f"{given} does not exist. Give a checkpoint, or a run's folder.")
     # A final one is the newest too, unless the run has been extended since.
     folder = RunFolder(path)
     newest = (

@@ -4,7 +4,7 @@ import argparse
 import importlib
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from d2dist import __version__, signals
 from d2dist.errors import D2DistError, explain_missing_detectron2, show_error, was_announced
@@ -33,12 +33,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = parser.parse_args(argv[:1]).command
     if command == "train":
         signals.listen()  # before the imports, which take seconds
-    try:
+
+    def run() -> None:
         with explain_missing_detectron2():
             if command != "status":
                 importlib.import_module("d2dist.compat")  # refuses a torch that is too old
             module = importlib.import_module(f"d2dist.cli.{command}")
         module.main(argv[1:])
+
+    try:
+        return exit_status_of(run)
+    finally:
+        if command == "train":
+            signals.handle(signal.SIG_IGN)  # Python's exit would put the default handlers back
+
+
+def exit_status_of(work: Callable[[], None]) -> int:
+    """Call `work`, and show an error of d2dist's own with no traceback."""
+    try:
+        work()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
@@ -47,7 +60,4 @@ def main(argv: Sequence[str] | None = None) -> int:
                 raise
             show_error(str(error))
         return 1
-    finally:
-        if command == "train":
-            signals.handle(signal.SIG_IGN)  # Python's exit would put the default handlers back
     return 0

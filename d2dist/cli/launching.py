@@ -30,8 +30,10 @@ def shown(path: str | Path) -> str:
     return min(str(path), os.path.relpath(path), key=len)
 
 
-def launch_by_config(main: Callable, args: argparse.Namespace, seen: Preview) -> None:
-    """Call `main(args, seen)` on every rank."""
+def launch_by_config(
+    main: Callable, args: argparse.Namespace, seen: Preview, number: int = 0
+) -> None:
+    """Call `main(args, seen)` on every rank. Each further launch of a command needs a `number`."""
     keys = seen.settings.launch
     flags = Flags(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, keys.port)
-    launch_with(partial(main, args, seen), flags, keys, seen.device)
+    launch_with(partial(main, args, seen), flags, keys, seen.device, number)

@@ -7,7 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from d2dist.checkpoint.trained import Trained, checkpoint_at
+from d2dist.checkpoint.trained import Trained, checkpoint_at, kept_open
 from d2dist.cli import arguments, launching
 from d2dist.config.preview import Preview
 from d2dist.distributed.identity import get_rank
@@ -40,14 +40,16 @@ def main(argv: Sequence[str]) -> None:
     if args.draw and not find_spec("cv2"):
         raise ConfigError("--draw needs OpenCV. Run `pip install opencv-python-headless`.")
     args.output = Path(os.path.abspath(args.output))
-    trained = Trained.read(str(checkpoint_at(args.path)))
+    path = str(checkpoint_at(args.path))
     pictures = find_images(args.words, args.output)
     try:
         args.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"Cannot write to --output: {error}. Give another folder.") from None
-    seen = preview_for(trained, args.config_file, args.opts)
-    launching.launch_by_config(partial(_run_rank, trained, pictures), args, seen)
+    with kept_open(path) as source:
+        trained = Trained.read(path, source)
+        seen = preview_for(trained, args.config_file, args.opts)
+        launching.launch_by_config(partial(_run_rank, trained, pictures), args, seen)
 
 
 def _run_rank(

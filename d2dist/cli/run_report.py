@@ -30,10 +30,31 @@ def report(run: dict[str, Any]) -> str:
         rows = [_score_row(name, run) for name in names]
         columns = ["score", "latest", "at iteration", "best", "at iteration"]
         parts.append(tabulate(rows, columns, floatfmt=".4g", missingval="-", disable_numparse=[0]))
+    parts.append(table_of_tests([run]))
     code = [f"code: commit {run['commit'][:12]}"] if run["commit"] else []
     for each in run["code_changes"]:
         code.append(f"code changed before iteration {each['step']}: {first_few(each['files'], 8)}")
     return "\n\n".join(filter(None, [*parts, "\n".join(code)]))
+
+
+def table_of_tests(runs: list[dict[str, Any]]) -> str:
+    """Each run on each test. Empty if that would only repeat the training's one test."""
+    tests = [(run, test) for run in runs for test in run["tests"] if test["test_set"] != "val_loss"]
+    if not any(test["checkpoint"] for _, test in tests) and len(tests) <= len(runs):
+        return ""
+    names = headline_scores(name for _, test in tests for name in test["scores"])
+    rows = [
+        {
+            **({"folder": printable(run["folder"])} if "folder" in run else {}),
+            "test set": printable(test["test_set"] or "-"),
+            "test": (test["test"] or "-")[:8],
+            "iteration": iteration_scored(test["iteration"], run),
+            **{printable(name): test["scores"].get(name) for name in names},
+        }
+        for run, test in tests
+    ]
+    texts = list(range(len(rows[0]) - len(names) - 1))
+    return tabulate(rows, "keys", floatfmt=".4g", missingval="-", disable_numparse=texts)
 
 
 def progress(run: dict[str, Any]) -> str:

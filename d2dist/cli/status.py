@@ -19,12 +19,15 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "folders", nargs="+", type=Path, metavar="FOLDER", help="a run's train.output_dir"
     )
-    parser.add_argument("--json", action="store_true", help="print all of it, for scripts")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="print all of it, for scripts")
+    forms.add_argument("--csv", action="store_true", help="print a row for each run and test set")
     parser.add_argument("--plot", metavar="FILE", help="draw the curves into a .png, .svg or .pdf")
     args = parser.parse_intermixed_args(argv)
-    if args.folders[1:]:
+    if args.folders[1:] or args.csv:
         sweep = compare(args.folders)
-        _print(json.dumps(sweep, indent=1) if args.json else sweep_report.report(sweep))
+        as_text = sweep_report.as_csv if args.csv else sweep_report.report
+        _print(json.dumps(sweep, indent=1) if args.json else as_text(sweep))
         if args.plot:
             metric = sweep_report.main_metric(sweep["runs"])
             draw_groups(sweep_report.named_groups(sweep), metric, args.plot)

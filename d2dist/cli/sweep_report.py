@@ -1,5 +1,7 @@
 """The text that `d2dist status` prints for several runs."""
 
+import csv
+import io
 import json
 import statistics
 import textwrap
@@ -8,11 +10,11 @@ from typing import Any
 
 from tabulate import tabulate
 
-from d2dist.cli.run_report import progress
+from d2dist.cli.run_report import progress, table_of_tests
 from d2dist.cluster.stragglers import describe_data_wait, describe_slow_ranks
 from d2dist.config.changes import shown
 from d2dist.errors import first_few, printable
-from d2dist.reports.status import headline_scores
+from d2dist.reports.status import headline_scores, iteration_scored
 
 Row = dict[str, Any]
 
@@ -27,6 +29,7 @@ def report(sweep: dict[str, Any]) -> str:
     if any(each["folders"][1:] for each in groups):
         of_groups = [key for key in columns if any(key in each["config"] for each in groups)]
         parts.append(_table_of_groups(groups, of_groups, metric))
+    parts.append(table_of_tests(runs))
     notes = [each["error"] for each in runs if "error" in each] + sweep["notes"]
     if more := keys[_MOST_KEYS:]:
         notes.append(f"The runs also differ in {first_few(more)}. --json has their values.")
@@ -34,6 +37,37 @@ def report(sweep: dict[str, Any]) -> str:
     whole_words: Any = {"break_long_words": False, "break_on_hyphens": False}
     lines = (textwrap.fill(printable(n), 100, subsequent_indent="  ", **whole_words) for n in notes)
     return "\n\n".join(filter(None, [*parts, "\n".join(lines)]))
+
+
+def as_csv(sweep: dict[str, Any]) -> str:
+    """A row for each run and test. A run with no score in scores.jsonl has its latest ones."""
+    rows = []
+    for run in sweep["runs"]:
+        latest = {name: score["latest"] for name, score in run["scores"].items()}
+        config = {key: _in_full(key, value) for key, value in run["config"].items()}
+        for test in run["tests"] or [
+            {"test_set": "", "test": None, "iteration": None, "scores": latest}
+        ]:
+            iteration = test["iteration"] and iteration_scored(test["iteration"], run)
+            facts = {"folder": run["folder"], "test_set": test["test_set"], "test": test["test"]}
+            rows.append(
+                (facts | {"state": run["state"], "iteration": iteration}, config, test["scores"])
+            )
+    columns = dict.fromkeys(
+        key for parts in zip(*rows, strict=True) for part in parts for key in part
+    )
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(map(_no_formula, columns))
+    for facts, config, scores in rows:
+        writer.writerow(_no_formula((scores | config | facts).get(column)) for column in columns)
+    return text.getvalue().removesuffix("\n")
+
+
+def _no_formula(cell: Any) -> Any:
+    """A spreadsheet would run a text that starts as a formula does."""
+    if not isinstance(cell, str):
+        return cell
+    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)
 
 
 def main_metric(runs: list[Row]) -> str | None:
@@ -111,10 +145,15 @@ def _table(columns: list[str], rows: list[list[Any]]) -> str:
     return tabulate(cells[1:], cells[0], disable_numparse=True)
 
 
+def _in_full(key: str, value: Any) -> Any:
+    if not isinstance(value, dict):
+        return json.dumps(value) if isinstance(value, list | bool) else value
+    digest = value.get("digest") or value.get("source")
+    return shown(key, value) + (f" #{digest[:8]}" if digest else "")
+
+
 def _cell(config: dict[str, Any], key: str) -> str:
-    if isinstance(value := config.get(key, "-"), dict):
-        digest = value.get("digest") or value.get("source")
-        value = shown(key, value) + (f" #{digest[:8]}" if digest else "")
+    value = _in_full(key, config.get(key, "-"))
     text, half = value if isinstance(value, str) else json.dumps(value), _LONGEST_VALUE // 2
     return text if len(text) <= _LONGEST_VALUE else f"{text[: half - 3]}...{text[-half:]}"
 

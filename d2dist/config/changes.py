@@ -63,13 +63,7 @@ def differences(
             continue
         if is_concealed(now) and before != UNSET:  # 0.2 stored the environment's values
             before = concealed(key, before)
-        is_left_out = key in INITIAL_WEIGHTS and now in (
-            "",
-            None,
-            UNSET,
-        )  # a resume does not need them
-        is_location = is_left_out or has_moved(before, now)
-        role = Role.LOCATION if is_location else role_of(key, new.get(IGNORE) or ())
+        role = Role.LOCATION if has_moved(before, now) else role_of(key, new.get(IGNORE) or ())
         changes.append(Change(key, before, now, role))
     return changes
 

@@ -2,6 +2,8 @@
 
 import ast
 import contextlib
+import dataclasses
+import enum
 import functools
 import hashlib
 import inspect
@@ -9,8 +11,8 @@ import json
 import linecache
 import math
 import os
-from pathlib import Path
-from types import CodeType
+from pathlib import Path, PurePath
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from d2dist.user_code import digest, is_the_users
 
 _BLOCK_BYTES, _BLOCKS = 2**16, 256  # larger data counts by its size and an even sample
 _MOST_OBJECTS = 200
+_SHOWN_BY_REPR = np.generic, PurePath, enum.Enum, torch.nn.Module, torch.dtype
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 
 
@@ -50,7 +53,11 @@ def _sample(path: Path, blocks: int, _modified: int) -> str:
     elif path.is_file():
         with path.open("rb") as file:
             hashed.update(str(size := os.fstat(file.fileno()).st_size).encode())
-            for start in range(0, size, max(_BLOCK_BYTES, size // blocks)):
+            starts = range(0, size, max(_BLOCK_BYTES, size // blocks))
+            for start in [
+                *starts,
+                max(0, size - _BLOCK_BYTES),
+            ]:  # an archive ends with its checksums
                 hashed.update(os.pread(file.fileno(), _BLOCK_BYTES, start))
     return hashed.hexdigest()[:16]
 
@@ -63,13 +70,13 @@ def source_of(value: Any) -> str | None:
 
 def _held_by(value: Any, seen: dict[int, Any]) -> Any:
     """`value` in plain types, or its name if no more can be said of it."""
-    if isinstance(value, str):  # a directory may be each attempt's own, and be written to
-        is_a_directory = "/" in value and os.path.isdir(value)
-        return "a directory" if is_a_directory else contents_at(value) or value
+    if isinstance(value, str):
+        return contents_at(value) if os.path.isfile(value) else value
     if value is None or isinstance(value, int | float):
         return repr(value)
     if id(value) in seen or len(seen) > _MOST_OBJECTS or (parts := _parts_of(value)) is None:
-        return str(getattr(value, "__qualname__", type(value).__qualname__))
+        name = getattr(value, "__qualname__", None) or type(value).__qualname__
+        return repr(value) if isinstance(value, _SHOWN_BY_REPR) else str(name)
     seen[id(value)] = value
     if len(parts) > _MOST_OBJECTS:  # such as a dataset, whose files are not to be read
         return [json.dumps(parts, default=lambda _: None, skipkeys=True)]
@@ -92,22 +99,33 @@ def _parts_of(value: Any) -> list | None:
         is_nameless = "<" in value.__qualname__
         return [*_text_of(value.__code__), _variables_of(value)] if is_own or is_nameless else None
     if inspect.isclass(value):
-        methods = list(filter(inspect.isfunction, map(inspect.unwrap, vars(value).values())))
+        members = [getattr(member, "fget", member) for member in vars(value).values()]
+        methods = list(filter(inspect.isfunction, map(inspect.unwrap, members)))
         constants = {k: v for k, v in vars(value).items() if "__" not in k and not callable(v)}
         texts = [_text_of(method.__code__) for method in methods]
         is_own = any(map(d2compat.is_defined_in_a_config, methods))
-        return [texts, constants, value.__bases__] if is_own else None
-    has_no_repr = type(value).__repr__ is object.__repr__
-    return [type(value), vars(value)] if has_no_repr and hasattr(value, "__dict__") else None
+        # Other variables, such as the number of ranks or a folder, are seldom its settings.
+        read = [v for method in methods for v in _globals_of(method) if isinstance(v, float | bool)]
+        return [texts, read, constants, value.__bases__] if is_own else None
+    is_a_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
+    is_known_by_fields = is_a_record or type(value).__repr__ is object.__repr__
+    return [type(value), vars(value)] if is_known_by_fields and hasattr(value, "__dict__") else None
 
 
 def _variables_of(function: Any) -> list:
     """The defaults of a function, and the variables around it that it refers to."""
+    cells = []
     with contextlib.suppress(ValueError):  # one of them has no value yet
-        around = inspect.getclosurevars(function)
-        variables = sorted({**around.globals, **around.nonlocals}.items())
-        return [function.__defaults__, function.__kwdefaults__, variables]
-    return []
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    return [function.__defaults__, function.__kwdefaults__, cells, _globals_of(function)]
+
+
+def _globals_of(function: Any) -> list:
+    nodes = [node for own in _nodes_of(function.__code__) for node in ast.walk(own)]
+    names = {node.id for node in nodes if isinstance(node, ast.Name)}
+    names -= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    names -= {*function.__code__.co_varnames}
+    return [function.__globals__[name] for name in sorted(names & function.__globals__.keys())]
 
 
 @functools.cache
@@ -117,12 +135,19 @@ def _functions_in(text: str) -> list:
     return []
 
 
-def _text_of(code: CodeType) -> list:
-    """A function's source without its comments and its layout."""
-    texts = [
-        ast.unparse(node)
+def _nodes_of(code: CodeType) -> list:
+    """The definitions that start in the line where `code` does."""
+    return [
+        node
         for node in _functions_in("".join(linecache.getlines(code.co_filename)))
         if [*getattr(node, "decorator_list", []), node][0].lineno == code.co_firstlineno
     ]
-    constants = [repr(each) for each in code.co_consts if not inspect.iscode(each)]
-    return texts if len(texts) == 1 else [*texts, *constants, *code.co_names]  # lambdas in one line
+
+
+def _text_of(code: CodeType) -> list:
+    """A function's source without its comments and its layout."""
+    texts = list(map(ast.unparse, _nodes_of(code)))
+    if len(texts) == 1:
+        return texts
+    constants = [repr(constant) for constant in code.co_consts if not inspect.iscode(constant)]
+    return [*texts, *constants, *code.co_names, code.co_code.hex()]  # lambdas that share a line

@@ -20,14 +20,14 @@ def change(cfg: DictConfig, key: str, value: Any, why: str = "") -> None:
     logger.info(f"Config: {key}={value}" + (f" ({why})" if why else ""))
 
 
-def redirect_output(cfg: DictConfig, folder: str, evaluators: str | None = None) -> None:
-    """Have the run write into `folder`, and its `evaluators` too unless they get another."""
+def redirect_output(cfg: DictConfig, folder: str) -> None:
+    """Have the run and its evaluators write into `folder`."""
     if weights := cfg.train.get("init_checkpoint"):
         cfg.train.init_checkpoint = weights  # resolved now, since it may refer to the real folder
     cfg.train.output_dir = folder
     for _, node in walk(cfg.dataloader.get("evaluator"), "evaluator"):
         if isinstance(node, DictConfig) and node.get("output_dir"):
-            node.output_dir = evaluators or folder
+            node.output_dir = folder
 
 
 def move_to_cpu(cfg: DictConfig) -> None:

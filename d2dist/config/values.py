@@ -46,11 +46,12 @@ def config_values(cfg: Any) -> Values:
     return {leaf.key: _stored(leaf, folder) for leaf in leaves}
 
 
-def keys_following(cfg: DictConfig, key: str) -> list[str]:
-    """The numeric `key`, and the keys that refer to it."""
-    other = copy.deepcopy(cfg)
-    OmegaConf.update(other, key, 2**31 - 99)
-    return [change.key for change in differences(config_values(cfg), config_values(other))]
+def keys_following(cfg: DictConfig, key: str, *, exactly: bool = False) -> list[str]:
+    """The numeric `key`, and the keys that refer to it, or `exactly` those that equal it."""
+    other, probe = copy.deepcopy(cfg), 2**31 - 99
+    OmegaConf.update(other, key, probe)
+    changes = differences(config_values(cfg), config_values(other))
+    return [change.key for change in changes if change.new == probe or not exactly]
 
 
 def unhidden_values(cfg: Any) -> Values:
@@ -85,7 +86,11 @@ def _contents_of(leaf: _Leaf) -> str | None:
     if get_rank() > 0 or not role_of(leaf.key).decides_a_result:
         return None
     if not isinstance(leaf.value, list):
-        return contents_at(leaf.value) if isinstance(leaf.value, str) else None
+        found_at = contents_at(leaf.value) if isinstance(leaf.value, str) else None
+        # A hook may write to its file, which then counts as a directory does.
+        return (
+            found_at.removeprefix(A_FILE) if found_at and "train.hooks." in leaf.key else found_at
+        )
     items = leaf.value if len(leaf.value) <= _MOST_PATHS else []
     found = [isinstance(item, str) and contents_at(item) for item in items]
     if not (found and all(found)):

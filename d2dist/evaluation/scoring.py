@@ -12,6 +12,7 @@ from detectron2.evaluation import (
     inference_on_dataset,
     print_csv_format,
 )
+from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
 from torch import nn
@@ -21,9 +22,12 @@ from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.evaluation.classes import ClassMatch
 from d2dist.evaluation.evaluators import FastEvaluator
 from d2dist.evaluation.ground_truth import forgetting_conversions
+from d2dist.evaluation.identity import digest_of
 from d2dist.evaluation.same_weights import as_on_the_main_rank
 from d2dist.evaluation.val_loss import mean_losses
 from d2dist.output_dir import journals
+from d2dist.output_dir.results import Destination
+from d2dist.output_dir.scores import Test, Tests
 
 logger = logging.getLogger(__name__)
 
@@ -47,67 +51,102 @@ class TestSet(NamedTuple):
     name: str  # leads the names of its metrics. A lone test set's is empty.
     datasets: list[str]  # the registered names that its loader reads
     load: Callable[[], TestData]
-    build_evaluator: Callable[[str], Any]  # takes the subfolder in which the evaluator is to write
+    # It takes a subfolder to write in, and optionally a folder to use where the config names none.
+    build_evaluator: Callable[..., Any]
     match_classes: Callable[[], ClassMatch | None]
-    settings: Callable[[], Any]  # all that decides a prediction, beside the weights
+    identify: Callable[[list | None], Test]  # takes the records
+
+
+class Results(dict):
+    """The evaluators' results, by test set if there are several, and what they are of."""
+
+    def __init__(self) -> None:
+        self.tests: Tests = {}
+        self.weights: str | None = None  # a digest
+        self.journals: list[Path] = []  # where the predictions are kept
+        # By test set: d2dist's COCO or LVIS evaluator, if it has one, and the records.
+        self.matched: dict[str, tuple[FastEvaluator, list]] = {}
+
+    @property
+    def flat(self) -> dict[str, float]:
+        return {name: float(value) for name, value in flatten_results_dict(self).items()}
 
 
 class Evaluation(NamedTuple):
     test_sets: list[TestSet]
     build_val_loss_loader: Callable[[], Iterable] | None
     device: str
-    journals: Path | None  # where predictions are kept until `forget_predictions`
+    journals: Path | None  # where predictions are kept, until their scores are stored
+    model_id: str  # a digest of the model's config and the user's code
+    val_loss_id: str  # and one of `dataloader.val_loss`
 
-    def score(self, model: nn.Module, subfolder: str = "") -> Any:
-        """The evaluators' results, by test set if there are several. Every rank must call this."""
+    def score(
+        self, model: nn.Module, subfolder: str = "", where: Destination | None = None
+    ) -> Results:
+        """Every rank must call this. Without `where`, the evaluators keep their usual folders."""
+        results = Results()
         if not self.test_sets:
-            return None
-        results, home = {}, next(model.parameters()).device  # a moving average may live on the CPU
-        with as_on_the_main_rank(model) as weights, forgetting_conversions():
-            for each in self.test_sets:
-                results[each.name] = self._score(model.to(self.device), each, subfolder, weights)
-                if each.name or subfolder:
-                    logger.info(f"Results of {'/'.join(filter(None, [subfolder, each.name]))}:")
-                print_csv_format(results[each.name])
+            return results
+        home = next(model.parameters()).device  # a moving average may live on the CPU
+        with as_on_the_main_rank(model) as checksums, forgetting_conversions():
+            results.weights = digest_of(checksums)
+            for test_set in self.test_sets:
+                scores = self._score(model.to(self.device), test_set, subfolder, where, results)
+                if title := "/".join(filter(None, [subfolder, test_set.name])):
+                    logger.info(f"Results of {title}:")
+                print_csv_format(scores)
+                results |= {test_set.name: scores} if test_set.name else scores
         model.to(home)
-        return results.get("", results)
+        return results
 
-    def during_training(self, model: nn.Module, average: nn.Module | None) -> dict:
+    def during_training(self, model: nn.Module, average: nn.Module | None) -> Results:
         """All scores and the validation loss. A moving average's scores get the usual names."""
-        results = {}
-        if average is not None:
-            results[_WITHOUT_AVERAGE] = self.score(model, _WITHOUT_AVERAGE) or {}
-        results |= self.score(model if average is None else average) or {}
+        first = {} if average is None else {_WITHOUT_AVERAGE: self.score(model, _WITHOUT_AVERAGE)}
+        results = self.score(model if average is None else average)
+        results.update(first)
         if self.build_val_loss_loader:
-            with rng.seeded(0):
+            with rng.preserved():
+                rng.seed_all(0)
                 loader = self.build_val_loss_loader()
             with as_on_the_main_rank(model):
                 losses = mean_losses(model, loader, get_event_storage().iter)
             logger.info("  ".join(f"{name}: {value:.4g}" for name, value in losses.items()))
             results |= losses
-        self.forget_predictions()
-        return results
-
-    def forget_predictions(self) -> None:
+            results.tests["val_loss"] = Test(name="val_loss", id=self.val_loss_id)
         if self.journals and comm.is_main_process():
             journals.remove(self.journals)
+        return results
 
-    def _score(self, model: nn.Module, test_set: TestSet, subfolder: str, weights: Any) -> Any:
-        data, evaluator = test_set.load(), test_set.build_evaluator(subfolder)
-        scorer, records = Scorer(evaluator, test_set.match_classes()), data.records
+    def _score(
+        self,
+        model: nn.Module,
+        test_set: TestSet,
+        subfolder: str,
+        where: Destination | None,
+        results: Results,
+    ) -> Any:
+        data = test_set.load()
+        match, records = test_set.match_classes(), data.records
+        test = results.tests[test_set.name] = on_main_rank(lambda: test_set.identify(data.records))
+        evaluation_id = on_main_rank(lambda: digest_of(results.weights, self.model_id, test["id"]))
+        folder = where and where.folder_for(test["name"], evaluation_id)
+        scorer = Scorer(test_set.build_evaluator(subfolder, str(folder or "")), match)
         with contextlib.ExitStack() as stack:
-            if self.journals and records and scorer.can_go_on():
-                decisive = weights, test_set.name, test_set.settings()
-                name = on_main_rank(lambda: journals.name_for(*decisive))
-                done = scorer.keep_journals(self.journals / name, stack)
-                records = [each for each in records if each.get("image_id") not in done]
+            if self.journals and records and scorer.can_go_on(records):
+                results.journals.append(self.journals / evaluation_id)
+                done = scorer.keep_journals(results.journals[-1], stack)
+                records = [record for record in records if record["image_id"] not in done]
                 if done:
-                    logger.info(
-                        f"{len(done)} images were done before the stop, and are not repeated."
-                    )
+                    logger.info(f"{len(done)} images were done before, and are not repeated.")
             loader = [] if records == [] else data.loader_of(records)
             with d2compat.what_evaluators_need():
-                return inference_on_dataset(model, loader, scorer)
+                scores = inference_on_dataset(model, loader, scorer)
+        if where and folder and comm.is_main_process() and folder.exists():
+            where.link_to(folder, test_set.name)
+            logger.info(f"The evaluator's files are in {folder}.")
+        for fast in [e for e in scorer.evaluators if where and isinstance(e, FastEvaluator)][:1]:
+            results.matched[test_set.name] = fast, data.records or []
+        return scores
 
 
 class Scorer(DatasetEvaluator):
@@ -122,8 +161,12 @@ class Scorer(DatasetEvaluator):
         self.evaluators, self._match = d2compat.evaluators_in(self._all), match
         self._all.reset()
 
-    def can_go_on(self) -> bool:
-        return {isinstance(each, FastEvaluator) for each in self.evaluators} == {True}
+    def can_go_on(self, records: list) -> bool:
+        """Whether an image's id says that it is done, which it does not for an image in tiles."""
+        ids = {record.get("image_id") for record in records} - {None}
+        return len(ids) == len(records) and {
+            isinstance(each, FastEvaluator) for each in self.evaluators
+        } == {True}
 
     def keep_journals(self, folder: Path, stack: contextlib.ExitStack) -> set:
         """The ids of the images that all evaluators have from an earlier attempt."""

@@ -89,7 +89,6 @@ class AttemptLog:
         if self._line is None or not self._saver.checkpointer.folder.is_owned:
             return
         attempt, now, checkpointer = self._attempt, time.time(), self._saver.checkpointer
-        progress = checkpointer.progress
         others = {
             "data": self._data_s,
             "saving": self._saver.seconds,
@@ -98,7 +97,6 @@ class AttemptLog:
         training = max(0.0, time.perf_counter() - self._start - sum(others.values()))
         attempt.seconds = {k: round(v, 3) for k, v in {"training": training, **others}.items()}
         attempt.saved_step, attempt.updated = max(attempt.start_step, checkpointer.saved_steps), now
-        attempt.metrics = list(progress.scores.get(progress.evaluated_at, ()))[:64]
         if sync := now > self._synced + _SYNC_EVERY_S:
             self._synced = now
         self._line.write(attempt, sync=sync)

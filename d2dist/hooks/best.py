@@ -20,7 +20,8 @@ from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, did_you_mean
 from d2dist.hooks.saving import Saver
 from d2dist.output_dir.filesystem import retrying
-from d2dist.output_dir.metrics import read_curves, usual_mode
+from d2dist.output_dir.metrics import mode_for, read_curves
+from d2dist.output_dir.scores import Tests, test_of
 from d2dist.start.plan import Mode
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,10 @@ class BestCheckpoint(HookBase):
     """`train.best_checkpoint`, on every rank. Checkpoints hold its state by this class's name."""
 
     def __init__(self, saver: Saver, keys: BestSettings, has_test_sets: bool = False) -> None:
-        self.metric, self.mode = keys.metric, keys.mode or usual_mode(keys.metric)
+        self.metric, self.mode = (
+            keys.metric,
+            keys.mode or mode_for(keys.metric, "train.best_checkpoint"),
+        )
         self.path = saver.checkpointer.folder.path / "model_best.pth"
         self._patience, self._has_test_sets = keys.patience or math.inf, has_test_sets
         self._saver, self._checkpointer = saver, saver.checkpointer
@@ -73,6 +77,9 @@ class BestCheckpoint(HookBase):
                 self._checkpointer.save("model_best")
 
         on_main_rank(save)
+
+    def forget(self) -> None:
+        self._best, self._best_at, self._since, self._in_file = None, None, 0, None
 
     def state_dict(self) -> dict[str, Any]:
         progress = {"best": self._best, "best_at": self._best_at, "since": self._since}
@@ -117,9 +124,7 @@ def _is_left_out(metric: str, scores: Mapping[str, float]) -> bool:
     return math.isnan(scores.get(f"{boxes}AP", 0)) and (name[:3] == "AP-" or boxes + name in scores)
 
 
-def protect_best_files(
-    hooks: Iterable[Any], checkpointer: RunCheckpointer, will_train: bool
-) -> None:
+def protect_best_files(hooks: Iterable[Any], checkpointer: RunCheckpointer) -> None:
     """On the main rank: keep each `BestCheckpointer` from replacing better weights.
 
     Its file may be of a later evaluation than the checkpoint that its state came from.
@@ -134,13 +139,39 @@ def protect_best_files(
                 hook.best_metric, hook.best_iter = scored
         else:
             continue
-        if checkpointer.takeover.plan.has_other_test_settings and will_train and path.exists():
-            checkpointer.folder.keep_a_copy(path)
         if (other := choices.setdefault(path.resolve(), (metric, mode))) != (metric, mode):
             raise ConfigError(
                 f"Two hooks would write {path}, one by the {other[1]} of {other[0]} and one by the "
                 f"{mode} of {metric}. Give the BestCheckpointer another file_prefix."
             )
+
+
+def with_another_test(hooks: Iterable[Any], checkpointer: RunCheckpointer, now: Tests) -> list[Any]:
+    """The keepers of best weights whose best score cannot be compared with one from `now`."""
+    before, plan = checkpointer.progress.tests, checkpointer.takeover.plan
+
+    def has_changed(metric: str) -> bool:
+        (_, old), (_, new) = test_of(metric, before), test_of(metric, now)
+        if not before:  # a release before 0.4.0 stored none
+            return plan.has_other_test_settings
+        return bool(old and new and old["id"] != new["id"])
+
+    metrics = (
+        (h, h.metric if isinstance(h, BestCheckpoint) else d2compat.metric_of(h)) for h in hooks
+    )
+    return [hook for hook, metric in metrics if metric and has_changed(metric)]
+
+
+def forget_the_best(keepers: Iterable[Any], checkpointer: RunCheckpointer) -> None:
+    """Have them start again, once their files are copied to previous-N/."""
+    for hook in keepers:
+        if isinstance(hook, BestCheckpoint):
+            hook.forget()
+        else:
+            hook.best_metric = hook.best_iter = None
+        path = hook.path if isinstance(hook, BestCheckpoint) else d2compat.best_file_of(hook)[0]
+        if comm.is_main_process() and path.exists():
+            checkpointer.folder.keep_a_copy(path)
 
 
 def _scored(

@@ -17,7 +17,7 @@ from d2dist.distributed.step_message import Messages, exchange
 from d2dist.errors import D2DistError, Stopped, StoppedEarly
 from d2dist.hooks import data_checks
 from d2dist.hooks.attempt_log import AttemptLog
-from d2dist.hooks.best import protect_best_files
+from d2dist.hooks.best import forget_the_best, protect_best_files, with_another_test
 from d2dist.hooks.evaluation import EvalHook
 from d2dist.hooks.losses import LossLog
 from d2dist.hooks.order import HookGroups, owed_hooks, spans_the_step
@@ -25,7 +25,7 @@ from d2dist.hooks.pace import PaceWatch
 from d2dist.hooks.stalls import StallWatch
 from d2dist.hooks.useful_share import NO_PIXELS
 from d2dist.hooks.writers import Writers
-from d2dist.output_dir.scores import add_scores
+from d2dist.output_dir.scores import Scored, add_scores, without_nan
 from d2dist.preemption.stopper import reason
 
 logger = logging.getLogger(__name__)
@@ -50,8 +50,7 @@ class StepBoundary(HookBase):
         self._checkpointer = self._saver.checkpointer
         self._progress, self._takeover = self._checkpointer.progress, self._checkpointer.takeover
         on_all_ranks(self._require_loadable_hooks_if_ready)
-        will_train = self.trainer.start_iter < self.trainer.max_iter
-        on_main_rank(lambda: protect_best_files(others, self._checkpointer, will_train))
+        on_main_rank(lambda: protect_best_files(others, self._checkpointer))
         self._losses, self._pace = LossLog(self.trainer), PaceWatch(self.trainer)
         self._attempt = AttemptLog(self.trainer, self._saver, hooks, self._pace.findings)
         self._stall_watch = StallWatch(self.trainer, self._stop_without_saving)
@@ -109,8 +108,6 @@ class StepBoundary(HookBase):
             _call("after_train", rest)
             return
         self._hooks = hooks = HookGroups.of(rest)
-        if trainer.start_iter >= trainer.max_iter and self._takeover.plan.has_other_test_settings:
-            hooks.leave_the_best_alone()  # a finished run is only being tested in another way
         for watcher in (self._stall_watch, self._pace, self._losses):
             watcher.close()
         with self._attempt.ending():
@@ -199,8 +196,19 @@ class StepBoundary(HookBase):
             raise
         iteration, folder = self.trainer.iter, self._checkpointer.folder
         self._progress.scores[iteration], self._progress.evaluated_at = scores, iteration
+        tests = {word: test for hook in evaluations for word, test in hook.tests.items()}
         if scores and comm.is_main_process() and folder.is_owned:
-            add_scores(folder.path, scores, iteration)
+            add_scores(
+                folder.path, Scored(without_nan(scores), iteration, tests, evaluations[0].weights)
+            )
+        stale = with_another_test(
+            [*self._hooks.best, *self._hooks.users], self._checkpointer, tests
+        )
+        if self.trainer.start_iter >= self.trainer.max_iter:  # a finished run is only tested anew
+            self._hooks.leave_out(stale)
+        else:
+            forget_the_best(stale, self._checkpointer)
+            self._progress.tests = tests
         for best in self._hooks.best:
             best.keep_if_better()
         return scores

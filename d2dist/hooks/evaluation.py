@@ -9,7 +9,11 @@ from detectron2.evaluation.testing import flatten_results_dict
 
 from d2dist import rng
 from d2dist.distributed import world
+from d2dist.distributed.shared_errors import on_main_rank
+from d2dist.evaluation.identity import describe_by_config
+from d2dist.evaluation.scoring import Results
 from d2dist.hooks.preemption import Preemption
+from d2dist.output_dir.scores import Tests
 
 
 class EvalHook(HookBase):
@@ -22,6 +26,8 @@ class EvalHook(HookBase):
 
     def __init__(self, period: int, evaluate: Callable[[], Any], preemption: Preemption) -> None:
         self.preemption = preemption
+        self.tests: Tests = {}  # those of the latest evaluation
+        self.weights: str | None = None  # and a digest of what it scored
         self.seconds = 0.0  # spent evaluating, in this attempt
         self._period, self._evaluate = period, evaluate
         self._checkpointer = preemption.saver.checkpointer
@@ -47,6 +53,10 @@ class EvalHook(HookBase):
         with world.evaluating(), rng.preserved():
             results = self._evaluate()
         self.seconds += time.perf_counter() - start
+        if isinstance(results, Results):
+            self.tests, self.weights = results.tests, results.weights
+        elif config := self._checkpointer.takeover.config:  # of a script, only that is known
+            self.tests = {"": on_main_rank(lambda: describe_by_config(config))}
         scores = {name: float(v) for name, v in flatten_results_dict(results or {}).items()}
         self._put(self.trainer.iter, scores)
         return scores

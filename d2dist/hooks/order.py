@@ -56,8 +56,9 @@ class HookGroups:
     def evaluations_due(self, iteration: int) -> list[EvalHook]:
         return [each for each in self.evaluations if each.is_due(iteration)]
 
-    def leave_the_best_alone(self) -> None:
-        self.best, self.users = [], [each for each in self.users if not d2compat.metric_of(each)]
+    def leave_out(self, others: Container[HookBase]) -> None:
+        self.best = [hook for hook in self.best if hook not in others]
+        self.users = [hook for hook in self.users if hook not in others]
 
     def users_after(self, scores: Container[str]) -> list[HookBase]:
         """Users' hooks. A `BestCheckpointer` of one of `scores` saves before any other can act."""

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -67,13 +68,17 @@ def launch(
     return launch_with(partial(main_func, *args), flags, settings, str(device))
 
 
-def launch_with(main: Callable, flags: Flags, settings: LaunchSettings, device: str) -> Any:
+def launch_with(
+    main: Callable, flags: Flags, settings: LaunchSettings, device: str, number: int = 0
+) -> Any:
     if dist.is_initialized():
         raise LaunchError(
             "launch makes the process group, but there already is one. Remove the call of "
             "init_process_group, or call the main function directly."
         )
     placement = with_reachable_nodes(detect(os.environ, settings.launcher, flags), os.environ)
+    if number:  # or a rank that is ahead could join the launch before
+        placement = replace(placement, run_id=f"{placement.run_id} {number}")
     run_rank = partial(_run_rank, main, settings, device)
     return spawn(placement, run_rank) if placement.spawn > 1 else run_rank(placement, show_error)
 

@@ -33,7 +33,7 @@ class Attempt:
     updated: float | None = None
     # The time spent on "training", "data", "saving" and "evaluating".
     seconds: dict[str, float] = field(default_factory=dict)
-    # The names of the scores that the latest evaluation gave.
+    # The names of the scores in metrics.json, from releases that had not all in scores.jsonl.
     metrics: list[str] = field(default_factory=list)
     best: dict[str, str] | None = None  # the `metric` and `mode` of `train.best_checkpoint`
     # Lines that release 0.2 wrote lack the rest.

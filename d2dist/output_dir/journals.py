@@ -4,13 +4,10 @@ Each process appends to a file of its own, and any number of ranks can take the 
 """
 
 import contextlib
-import json
 import secrets
 import shutil
 from pathlib import Path
 from typing import IO
-
-from d2dist.user_code import digest
 
 _NAME = ".d2dist.predictions"
 _VERSION = 1
@@ -47,17 +44,15 @@ class Journal:
             self._file.close()
 
 
-def name_for(*decisive: object) -> str:
-    """A name for the predictions that follow from these values."""
-    return digest(json.dumps(decisive, sort_keys=True).encode())
-
-
 def folder_for(output_dir: str, owner: str) -> Path:
     """`owner` keeps the training's journals apart from those of a command beside it."""
     return Path(output_dir, _NAME, owner)
 
 
-def remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        folder.parent.rmdir()
+def remove(*folders: Path) -> None:
+    """Also remove the folders of journals above them, once those are empty."""
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+        for parent in (path for path in folder.parents[:2] if _NAME in path.parts[-2:]):
+            with contextlib.suppress(OSError):
+                parent.rmdir()

@@ -15,16 +15,31 @@ from d2dist.errors import ConfigError
 
 Curves = dict[str, list[tuple[int, float]]]
 
+# The metrics of detectron2's evaluators, and a few that every field reads alike.
+_HIGHER_IS_BETTER = re.compile(
+    r"m?A[PR](\d+|[smlrcf])?(@\d+)?|[PSR]Q(_th|_st)?|(m|fw|i|B)?IoU(_sup)?|[mp]?ACC"
+    r"|(?i:score|accuracy|f1|precision|recall|dice)"
+)
 _IN_NUMBERS = b"0123456789.e+-"
 
 
 @functools.cache
-def usual_mode(metric: str) -> str:
-    """Which is better, "min" or "max". A class's name, as in "bbox/AP-hair loss", says nothing."""
-    words = re.split(
-        r"[\W_]+|(?<=[a-z])(?=[A-Z])", metric.partition("-")[0] if "/" in metric else metric
+def known_mode(metric: str) -> str | None:
+    """Give "min" or "max", if it is known. A class's name, as in "AP-hair loss", says nothing."""
+    name = metric.partition("-")[0] if "/" in metric else metric
+    words = re.split(r"[\W_]+|(?<=[a-z]{2})(?=[A-Z])", name)
+    if {"loss", "losses"} & {word.lower() for word in words}:
+        return "min"
+    return "max" if _HIGHER_IS_BETTER.fullmatch(name.rpartition("/")[2]) else None
+
+
+def mode_for(metric: str, key: str) -> str:
+    """The mode of a metric that was given none. `key` is where to give one."""
+    if mode := known_mode(metric):
+        return mode
+    raise ConfigError(
+        f"It is not known whether a higher {metric} is better. Set the mode of {key} to max or min."
     )
-    return "min" if {"loss", "losses"} & {word.lower() for word in words} else "max"
 
 
 def read_curves(

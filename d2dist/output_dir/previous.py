@@ -23,7 +23,7 @@ _BESIDE_CHECKPOINTS = (
     *("inference", "coco_instances_results.json", "instances_predictions.pth"),
 )
 _STAY = ".*", "log.txt*", "d2dist_run.json", "events.out.tfevents.*", "previous-*"
-_SIGNS_OF_A_RUN = "d2dist_run.json", "last_checkpoint", "log.txt"
+_SIGNS_OF_A_RUN = "d2dist_run.json", "config.yaml"
 _BEFORE_IT_BEGAN_S = 600  # a run writes during its start-up too, and clocks differ
 
 

@@ -143,7 +143,7 @@ class RunFolder:
 
     def keep_a_copy(self, file: Path) -> None:
         if (copy := previous.copy_aside(file, self.path, self._aside)) is not None:
-            logger.warning(f"{file} was chosen under other test settings. {copy} is its copy.")
+            logger.warning(f"{file} was chosen on another test. {copy} is its copy.")
 
     def add_checkpoint(self, name: str, contents: Contents, *, is_provisional: bool) -> bool:
         """Write a checkpoint, and make it the newest. Returns False if it replaces its own file."""

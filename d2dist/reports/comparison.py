@@ -46,6 +46,12 @@ class _Run:
             if score["latest"] is not None and score["latest_at"] >= self.summary["steps"] - 1
         }
 
+    @property
+    def test(self) -> str:
+        """The ids of the tests of the training's last evaluation. Empty if they are not known."""
+        own = [s for s in (self.files.evaluations if self.files else ()) if not s.checkpoint]
+        return " ".join(test["id"] for scored in own[-1:] for test in scored.tests.values())
+
     def latest(self, name: str) -> Any:
         """A field's value in the last attempt that has it."""
         return next((a[name] for a in self.summary["attempts"][::-1] if a[name] is not None), None)
@@ -71,12 +77,14 @@ def compare(folders: Sequence[Path]) -> dict[str, Any]:
     configs = [each.values for each in known]
     keys = differing_keys(configs)
     of_the_experiment = [key for key in keys if decides_the_experiment(key, configs)]
-    by_data = [_by_training_data(each) for each in _by_experiment(known, of_the_experiment)]
+    by_data = [_by_data(each) for each in _by_experiment(known, of_the_experiment)]
     groups = [group for each in by_data for group in each]
     notes = [*_unlike_conditions(runs), *_doubts_about(groups), *_without_a_config(runs)]
     for first, *others in (each for each in by_data if each[1:]):
         apart = f"{_folders(first)} and {_folders(others[0])}"
-        notes.append(f"{apart} have one config but other training data, so they are not one group.")
+        notes.append(
+            f"{apart} have one config but other training data or tests, so they are apart."
+        )
     if queue.is_silent:
         notes.append("SLURM did not answer in time, so a queued run may show as stopped or failed.")
     return {
@@ -110,7 +118,7 @@ def _summarise(run: _Run, files: RunFiles, queue: Queue) -> None:
 
 def _unreadable(folder: Path, error: Exception) -> dict[str, Any]:
     why = str(error) if isinstance(error, D2DistError) else f"{folder} is damaged: {error!r}."
-    return {"version": VERSION, "state": "unreadable", "error": why, "scores": {}}
+    return {"version": VERSION, "state": "unreadable", "error": why, "scores": {}, "tests": []}
 
 
 # The groups.
@@ -127,10 +135,15 @@ def _by_experiment(runs: list[_Run], keys: list[str]) -> list[list[_Run]]:
     return groups
 
 
-def _by_training_data(runs: list[_Run]) -> list[list[_Run]]:
-    """One config can give two datasets: a registered name says nothing of its contents."""
-    found = _by(runs, lambda run: str(run.latest("data") or ""))
-    return list(found.values()) if len(found.keys() - {""}) > 1 else [runs]
+def _by_data(runs: list[_Run]) -> list[list[_Run]]:
+    """One config can give two datasets, since a registered name says nothing of its contents."""
+    groups = [runs]
+    for key in (lambda run: str(run.latest("data") or ""), lambda run: run.test):
+        parts = [(group, _by(group, key)) for group in groups]
+        groups = [
+            g for all_, by in parts for g in (by.values() if len(by.keys() - {""}) > 1 else [all_])
+        ]
+    return groups
 
 
 def _group(runs: list[_Run], keys: list[str]) -> dict[str, Any]:

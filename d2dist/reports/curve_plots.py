@@ -27,6 +27,8 @@ def draw_progress(run: dict[str, Any], folder: Path, path: str) -> None:
             style = {"marker": "o" * (name in run["scores"]), "markersize": 3, "label": name}
             (losses if "loss" in name else scores).plot(*np.transpose(curves[name]), **style)
         for name, score in list(run["scores"].items())[:1]:
+            if score["best"] is None:
+                continue
             point = iteration_scored(score["best_at"], run), score["best"]
             panel = losses if "loss" in name else scores
             panel.plot(*point, "k*", markersize=11, label=f"best {name}")
@@ -71,7 +73,9 @@ def draw_groups(
 def _curves_of(folder: Path, run: dict[str, Any]) -> Curves:
     curves = read_curves(folder, run["scores"].__contains__, _POINTS)
     for name in headline_scores(run["scores"]):
-        curves[name] = [(iteration_scored(at, run), value) for at, value in curves.get(name, ())]
+        curves[name] = [
+            (iteration_scored(at, run) or 0, value) for at, value in curves.get(name, ())
+        ]
     return curves
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from d2dist.errors import ConfigError
@@ -16,7 +17,7 @@ _STYLE: Any = {
 
 
 @contextlib.contextmanager
-def figure_saved_to(path: str, height: float) -> Iterator[Any]:
+def figure_saved_to(path: str | Path, height: float) -> Iterator[Any]:
     from matplotlib import rc_context  # slow to import, and seldom needed
     from matplotlib.figure import Figure
 
@@ -25,4 +26,4 @@ def figure_saved_to(path: str, height: float) -> Iterator[Any]:
         try:
             figure.savefig(path)
         except (OSError, ValueError) as error:
-            raise ConfigError(f"Cannot write --plot {path}: {error}") from None
+            raise ConfigError(f"Cannot write {path}: {error}") from None

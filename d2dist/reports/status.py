@@ -12,14 +12,15 @@ from typing import Any
 from d2dist.errors import ConfigError
 from d2dist.output_dir import lock
 from d2dist.output_dir.attempts import Attempt, read_attempts
-from d2dist.output_dir.metrics import Curves, contents_of, read_curves, usual_mode
+from d2dist.output_dir.metrics import Curves, contents_of, known_mode, read_curves
 from d2dist.output_dir.record import Record
+from d2dist.output_dir.scores import Scored, read_scores
 from d2dist.reports.queue import Queue
+from d2dist.reports.run_scores import by_test, curves_of_the_training, latest_and_best
 
 VERSION = 1
 
 _SILENT_FOR_S = 1800
-_OF_TRAINING = ("rpn/", "roi_head/", "fast_rcnn/", "mask_rcnn/", "keypoint_head/", "retinanet/")
 _MOST_SCORES = 6
 
 
@@ -31,15 +32,18 @@ class RunFiles:
     record: Record
     attempts: list[Attempt]
     curves: Curves
+    evaluations: list[Scored]
     is_locked: bool
 
     @classmethod
     def read(cls, folder: Path) -> "RunFiles":
         is_locked, attempts = lock.is_held(folder), read_attempts(folder)
-        named = set(_named_scores(attempts))
-        curves = read_curves(folder, lambda name: name in named or _looks_like_a_score(name))
-        attempts = attempts or _unrecorded_attempt(folder, curves)
-        return cls(folder, Record.read(folder), attempts, curves, is_locked)
+        named = {name for attempt in attempts for name in attempt.metrics}
+        named |= {attempt.best["metric"] for attempt in attempts[-1:] if attempt.best}
+        curves = read_curves(folder, named.__contains__ if attempts else _is_a_score_of_stocks)
+        if not attempts:
+            attempts = _unrecorded_attempt(folder, curves)
+        return cls(folder, Record.read(folder), attempts, curves, read_scores(folder), is_locked)
 
     @property
     def job(self) -> str | None:
@@ -83,7 +87,8 @@ def summarise(files: RunFiles, queue: Queue) -> dict[str, Any]:
         "steps_lost": sum(lost),
         "seconds": {k: sum(each.seconds.get(k, 0) for each in attempts) for k in kinds},
         "attempts": [_shown(each, n) for each, n in zip(attempts, lost, strict=True)],
-        "scores": _scores(attempts, curves),
+        "scores": _scores(files, last),
+        "tests": by_test(files.evaluations, last.end_step),
         "slow_ranks": judged.slow_ranks or [],
         "data_wait": judged.data_wait,
         "commit": files.record.commit,
@@ -98,10 +103,10 @@ def headline_scores(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys([*names[:1], *usual] if usual else names))[:_MOST_SCORES]
 
 
-def iteration_scored(logged_at: int, run: dict[str, Any]) -> int:
+def iteration_scored(logged_at: int | None, run: dict[str, Any]) -> int | None:
     """The iteration whose weights were scored. As in stock, the last scores stand one later."""
     ends = {each["max_iter"] for each in run["attempts"] if each["end_step"] == each["max_iter"]}
-    return logged_at - (logged_at in ends and logged_at > 0)
+    return logged_at and logged_at - (logged_at in ends)
 
 
 def _shown(attempt: Attempt, lost: int) -> dict[str, Any]:
@@ -130,27 +135,22 @@ def _last(curves: Curves, name: str) -> float | None:
     return curves[name][-1][1] if name in curves and math.isfinite(curves[name][-1][1]) else None
 
 
-def _named_scores(attempts: list[Attempt]) -> list[str]:
-    """Those that evaluations gave. The one that chooses model_best.pth comes first."""
-    chosen = [each.best["metric"] for each in attempts[-1:] if each.best]
-    return [*chosen, *(name for each in attempts for name in each.metrics)]
+def _is_a_score_of_stocks(name: str) -> bool:
+    """Stock's metrics.json does not tell scores from statistics, such as fast_rcnn/cls_accuracy."""
+    return "/" in name and known_mode(name) == "max"
 
 
-def _looks_like_a_score(name: str) -> bool:
-    return "/" in name and not name.startswith(_OF_TRAINING)
-
-
-def _scores(attempts: list[Attempt], curves: Curves) -> dict[str, Any]:
-    """Each metric's latest and best value. The latest is None if it could not be computed."""
-    chosen = (attempts[-1].best if attempts else None) or {}
-    scores = {}
-    for name in dict.fromkeys([*_named_scores(attempts), *filter(_looks_like_a_score, curves)]):
-        if finite := [point for point in curves.get(name, ()) if math.isfinite(point[1])]:
-            mode = chosen["mode"] if name == chosen.get("metric") else usual_mode(name)
-            best_at, best = (min if mode == "min" else max)(finite, key=lambda point: point[1])
-            latest = {"latest": _last(curves, name), "latest_at": curves[name][-1][0]}
-            scores[name] = {**latest, "best": best, "best_at": best_at}
-    return scores
+def _scores(files: RunFiles, last: Attempt) -> dict[str, Any]:
+    """Those of the training's evaluations. The one that chooses model_best.pth comes first."""
+    chosen = last.best or {}
+    logged = [
+        *filter(None, [chosen.get("metric")]),
+        *(n for a in files.attempts for n in a.metrics),
+    ]
+    curves = {name: files.curves.get(name, []) for name in logged}
+    return latest_and_best(
+        curves | curves_of_the_training(files.evaluations, last.end_step), chosen
+    )
 
 
 def _state(files: RunFiles, queue: Queue) -> tuple[str, dict[str, Any]]:
@@ -185,6 +185,7 @@ def _unrecorded_attempt(folder: Path, curves: Curves) -> list[Attempt]:
     number = newest.rpartition("_")[2]
     logged = curves["total_loss"][-1][0] + 1 if "total_loss" in curves else 0
     attempt = Attempt(0, max(logged, int(number) + 1 if number.isdecimal() else 0))
+    attempt.metrics = list(filter(_is_a_score_of_stocks, curves))
     attempt.state = "finished" if number == "final" else "stopped"
     found = re.search(rb"(?m)^  (?:max_iter|MAX_ITER): (\d+)$", contents_of(folder / "config.yaml"))
     attempt.max_iter = int(found[1]) if found else None

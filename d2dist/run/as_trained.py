@@ -31,16 +31,16 @@ _USE_THE_AVERAGE = "train.model_ema.use_ema_weights_for_eval_only"
 @contextlib.contextmanager
 def config_of(
     trained: Trained, config_file: str | None, typed: Sequence[str]
-) -> Iterator[DictConfig]:
+) -> Iterator[tuple[DictConfig, Code]]:
     """The config from `config_file`, or else from the run's folder, with the code that it needs."""
-    command, code = trained.command, Code()
+    command, code, here = trained.command, Code(), Path.cwd()
     beside = Path(trained.path).resolve().with_name("config.yaml")
     with contextlib.ExitStack() as stack:
         if config_file:
             path = config_file
         elif command and command.config_file:
             path, code = command.config_file, code_copy.read(beside.parent, command)
-            stack.enter_context(_in_its_directory(command.directory or ".", path))
+            stack.enter_context(_working_in(_directory_of(command, beside.parent, code)))
             stack.enter_context(code.importing())
         elif command and trained.config and _is_whole(beside):
             path = str(beside)
@@ -59,7 +59,9 @@ def config_of(
                 f"its imports and files are found, or add --config-file."
             ) from None
         apply(cfg, code.config_texts, trained, typed)
-        yield cfg
+        if Path.cwd() != here:
+            _anchor_typed_paths(cfg, typed_keys(typed), here)
+        yield cfg, code
 
 
 def _is_whole(saved_config: Path) -> bool:
@@ -72,11 +74,21 @@ def apply(
     """`cfg` has just been loaded from `texts`, with no overrides."""
     if "d2dist.resume.allow_changes=true" not in map(str.lower, typed):
         command, own = trained.command or Command(), {digest(t.encode()) for t in texts.values()}
-        if command.config_file and own <= {entry["digest"] for entry in command.sources.values()}:
-            for override in filter(_bears_on_a_score, command.overrides or ()):
-                apply_overrides(cfg, [override])
-                logger.info(f"Config: {override.partition('=')[0]} is typed {_WHY}")
-        _restore_the_model(cfg, trained, typed_keys(typed))
+        then = {entry["digest"] for entry in command.sources.values() if not entry.get("module")}
+        is_built_on_it = bool(then) and then <= own  # it is the run's config, or imports that
+        for override in (
+            filter(_bears_on_a_score, command.overrides or ()) if is_built_on_it else ()
+        ):
+            apply_overrides(cfg, [override])
+            logger.info(f"Config: {override.partition('=')[0]} is typed {_WHY}")
+        changes = _changes_to_the_model(cfg, trained, typed_keys(typed))
+        if is_built_on_it and own != then:
+            for change in changes:
+                logger.warning(
+                    f"The model is not as it was trained, since the config says so: {change}."
+                )
+        else:
+            _restore_the_model(cfg, trained, changes)
         if trained.has_average:  # its score is the one that the run logged
             OmegaConf.update(cfg, "train.model_ema.enabled", True)
             overrides.change(cfg, _USE_THE_AVERAGE, True, "the run scored the moving average")
@@ -84,31 +96,37 @@ def apply(
 
 
 def _bears_on_a_score(override: str) -> bool:
-    key = override.partition("=")[0]
+    """False for what only the training read, and for what spared it an evaluation."""
+    key, _, value = override.partition("=")
+    if key in ("dataloader.evaluator", "dataloader.test") and value in ("None", "null", "{}", "[]"):
+        return False
     is_of_the_run = is_read_directly(key) and not key.startswith(("model", "dataloader"))
     return key.startswith("d2dist.eval.") or not (is_of_the_run or role_of(key) is Role.LOCATION)
 
 
-def _restore_the_model(cfg: DictConfig, trained: Trained, typed: list[str]) -> None:
+def _changes_to_the_model(cfg: DictConfig, trained: Trained, typed: list[str]) -> list[Change]:
     """A function whose source alone differs is the user's edit of the same model."""
-    changes = [
+    return [
         change
         for change in with_role(differences(trained.config, config_values(cfg)), Role.TRAINING)
         if change.key.startswith("model.") and not has_new_source(change)
         if not any(f"{change.key}.".startswith(f"{key}.") for key in typed)
     ]
+
+
+def _restore_the_model(cfg: DictConfig, trained: Trained, changes: list[Change]) -> None:
     if lost := [each for each in changes if not _can_be_restored(each)]:
         raise ConfigError(
             f"{trained.path} was trained with another model: {listed(lost)}. Give its "
             f"own config, or set d2dist.resume.allow_changes=true to use this one as it is."
         )
-    for each in changes:
-        if each.old == UNSET:
-            parent, _, name = each.key.rpartition(".")
+    for change in changes:
+        logger.warning(f"{change}. The old value counts, {_WHY}. To use the new one, type it.")
+        if change.old == UNSET:
+            parent, _, name = change.key.rpartition(".")
             OmegaConf.select(cfg, parent).pop(name, None)
-            logger.info(f"Config: {each.key} is unset ({_WHY})")
         else:
-            overrides.change(cfg, each.key, each.old, _WHY)
+            OmegaConf.update(cfg, change.key, change.old, merge=False)
 
 
 def _can_be_restored(change: Change) -> bool:
@@ -119,17 +137,54 @@ def _can_be_restored(change: Change) -> bool:
     )
 
 
+def _directory_of(command: Command, folder: Path, code: Code) -> Path:
+    """From where the run's relative paths count: where it was trained, or a copy that holds it.
+
+    Failing those, it is the run's folder, in which a path leads to no other project's data.
+    """
+    trained_in, config_file = Path(command.directory or "."), str(command.config_file)
+    is_there = os.access(trained_in, os.X_OK)
+
+    def has_the_config(place: Path) -> bool:
+        with contextlib.suppress(OSError, ValueError):
+            text = (place / Path(config_file).relative_to(trained_in)).read_text()
+            return text == code.config_texts.get(config_file)
+        return False
+
+    named = Path(
+        os.path.relpath(
+            trained_in / str((command.config or {}).get("train.output_dir")), trained_in
+        )
+    )
+    if named.parts and folder.parts[-len(named.parts) :] == named.parts:
+        around = folder.parents[len(named.parts) - 1]
+        if not is_there or has_the_config(around):
+            return around
+    if is_there:
+        return trained_in
+    return Path.cwd() if has_the_config(Path.cwd()) else folder
+
+
 @contextlib.contextmanager
-def _in_its_directory(directory: str, config_file: str) -> Iterator[None]:
-    """A config's relative paths are from where it was trained, unless this is a copy of that."""
-    here, relative = Path.cwd(), os.path.relpath(config_file, directory)
-    is_a_copy = not relative.startswith("..") and Path(relative).is_file()
-    if not is_a_copy and Path(directory).is_dir() and Path(directory) != here:
-        logger.info(f"Relative paths in the config and its overrides are from {directory}.")
-        os.chdir(directory)
-    sys.path.append(str(Path.cwd()))
+def _working_in(directory: Path) -> Iterator[None]:
+    here = Path.cwd()
+    if directory.resolve() != here:
+        logger.info(f"Relative paths in the run's config are from {directory}.")
+    os.chdir(directory)
+    sys.path.append(own := str(Path.cwd()))
     try:
         yield
     finally:
-        sys.path.remove(str(Path.cwd()))
+        sys.path.remove(own)
         os.chdir(here)
+
+
+def _anchor_typed_paths(cfg: DictConfig, typed: list[str], here: Path) -> None:
+    """Have a typed path count from where the user stands, if it is there or is to be made."""
+    for key in typed:
+        if isinstance(value := OmegaConf.select(cfg, key), str) and "://" not in value:
+            is_there = os.path.isfile(here / value) or (
+                "/" in value and os.path.exists(here / value)
+            )
+            if is_there or role_of(key) is Role.LOCATION:
+                OmegaConf.update(cfg, key, str(here / value))

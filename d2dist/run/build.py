@@ -18,7 +18,10 @@ from torch import nn
 
 from d2dist import d2compat, rng
 from d2dist.checkpoint.checkpointer import RunCheckpointer
+from d2dist.checkpoint.trained import Trained
 from d2dist.config import nodes, overrides, train_settings, unread
+from d2dist.config.changes import differences
+from d2dist.config.roles import Role
 from d2dist.config.values import config_values, keys_following
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, D2DistError
@@ -92,7 +95,8 @@ class Run:
 
     Args:
         code: the user's files, of which a training keeps a copy.
-        inference_folder, journal_owner: keep an evaluation's files apart from the training's.
+        trained: the checkpoint that a command scores, beside any training.
+        keeps_predictions: whether a stopped evaluation can leave its predictions in the folder.
     """
 
     def __init__(
@@ -102,15 +106,17 @@ class Run:
         folder: Path = Path(),
         weightless: bool = False,
         code: Code | None = None,
-        inference_folder: str = "inference",
-        journal_owner: str = "training",
+        trained: Trained | None = None,
+        keeps_predictions: bool = True,
     ) -> None:
         self._cfg, self._plan, self._folder, self._weightless = cfg, plan, folder, weightless
-        self._code, self._inference_folder = code or Code(), inference_folder
-        self._journal_owner = journal_owner
+        self._code, self._trained = code or Code(), trained
+        self._keeps_predictions = keeps_predictions
         # What the folder keeps, which stock can run: the config without d2dist's loader in it.
         self._given = copy.deepcopy(cfg)
-        self._values = config_values(cfg) if plan else {}  # before a part can change an object
+        self._values = (
+            config_values(cfg) if plan or trained else {}
+        )  # before a part can change an object
         self.steps_per_epoch: int | None = None  # set by `count_epochs`
 
     # Settings, and the checks that need nothing to be built.
@@ -187,15 +193,24 @@ class Run:
 
     @cached_property
     def evaluation(self) -> Evaluation:
-        places = self.model_settings.device, self._inference_folder, self.journals
-        options = test_sets.Options(self.settings.eval, *places, lambda: self.trained_classes)
+        changes = differences(self._trained.config if self._trained else None, self._values)
+        options = test_sets.Options(
+            self.settings.eval,
+            self.model_settings.device,
+            self._values,
+            {c.key for c in changes if c.key.startswith("model.") and c.role is Role.TRAINING},
+            self._code,
+            self.journals,
+            lambda: self.trained_classes,
+        )
         return test_sets.build_evaluation(self._cfg, options)
 
     @cached_property
     def journals(self) -> Path | None:
         folder = OmegaConf.select(self._cfg, "train.output_dir")
-        is_local = folder and "://" not in folder
-        return journals.folder_for(folder, self._journal_owner).absolute() if is_local else None
+        if not (folder and self._keeps_predictions) or "://" in folder:
+            return None
+        return journals.folder_for(folder, "eval" if self._trained else "training").absolute()
 
     @cached_property
     def trained_classes(self) -> Classes | None:

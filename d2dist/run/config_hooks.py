@@ -13,7 +13,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from d2dist.config import nodes
 from d2dist.errors import ConfigError
 from d2dist.loader.build import build_train_loader
-from d2dist.output_dir.metrics import usual_mode
+from d2dist.output_dir.metrics import mode_for
 
 
 def calls_in(cfg: DictConfig, name: str) -> list:
@@ -56,7 +56,7 @@ def _instantiate(cfg: DictConfig, node: Any, offered: Mapping[str, Any]) -> Any:
     if (target := nodes.target_of(node)) in (None, build_train_loader):
         return instantiate(node)
     given = {key: _instantiate(cfg, node[key], offered) for key in node if key != "_target_"}
-    if target is BestCheckpointer and "val_metric" in given:
-        given.setdefault("mode", usual_mode(given["val_metric"]))
+    if target is BestCheckpointer and "val_metric" in given and "mode" not in given:
+        given["mode"] = mode_for(given["val_metric"], "the BestCheckpointer")
     missing = [k for k in nodes.parameters_of(target) if k in offered and given.get(k) is None]
     return target(**given | {key: offered[key] for key in missing})

@@ -4,13 +4,13 @@ None of them takes the folder's lock or changes its record, so they can run besi
 """
 
 import argparse
+import contextlib
 import copy
 import itertools
 import json
 import logging
-import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
-from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 from detectron2.utils.logger import setup_logger
 from omegaconf import DictConfig
@@ -26,7 +25,7 @@ from torch import nn
 
 from d2dist import d2compat
 from d2dist.checkpoint.resume_point import newest_complete, require_visible
-from d2dist.checkpoint.trained import Trained
+from d2dist.checkpoint.trained import Trained, kept_open
 from d2dist.checkpoint.untrusted import reading_safely
 from d2dist.config import nodes, overrides
 from d2dist.config.loading import apply_overrides, load_config, typed_keys
@@ -37,17 +36,21 @@ from d2dist.distributed import world
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, first_few
 from d2dist.evaluation.classes import Classes
+from d2dist.evaluation.identity import digest_of
 from d2dist.evaluation.prediction import DRAWN, Picture, Predictor
+from d2dist.evaluation.scoring import Results
 from d2dist.output_dir import journals
 from d2dist.output_dir.filesystem import reading, write_atomically
 from d2dist.output_dir.record import NAME as RECORD
+from d2dist.output_dir.results import Destination, why_unwritable
 from d2dist.output_dir.run_folder import RunFolder
-from d2dist.output_dir.scores import add_scores, without_nan
+from d2dist.output_dir.scores import Scored, add_scores, without_nan
 from d2dist.preemption.stopper import Stopper
 from d2dist.run import as_trained
 from d2dist.run.build import Run, build_run
-from d2dist.run.test_sets import build_test_mapper
+from d2dist.run.test_sets import UNCHOSEN, build_test_mapper, use_a_coco_file
 from d2dist.run.train import check_run
+from d2dist.user_code import Code
 
 logger = logging.getLogger(__name__)
 
@@ -62,69 +65,69 @@ def preview_for(trained: Trained, config_file: str | None, typed: Sequence[str])
 
 def evaluate_only(args: argparse.Namespace, launched_with: Preview) -> Any:
     """The scores under `--eval-only`."""
-    stopper = Stopper(launched_with.settings.preemption)
-    with stopper, stopper.at_any_moment():
-        texts: dict[str, str] = {}
-        cfg = load_config(args.config_file, [], texts)
+    stopper, code = Stopper(launched_with.settings.preemption), Code()
+    with stopper, stopper.at_any_moment(), contextlib.ExitStack() as stack:
+        cfg = load_config(args.config_file, [], code.config_texts)
         as_typed = apply_overrides(copy.deepcopy(cfg), args.opts)
         nodes.require_keys(as_typed, "model", "dataloader", "train.device", "train.output_dir")
-        weights = _weights_to_evaluate(Run(as_typed), as_typed.train.output_dir, args)
-        trained = on_main_rank(lambda: Trained.read(weights))
-        as_trained.apply(cfg, texts, trained, args.opts)
-        folder = cfg.train.output_dir
-        is_local = "://" not in folder
-        is_in_a_run = is_local and Path(folder, RECORD).exists()
-        run = build_run(cfg, **_apart(trained, args.opts, is_in_a_run))
+        path = _weights_to_evaluate(Run(as_typed), as_typed.train.output_dir, args)
+        file = stack.enter_context(kept_open(path))
+        trained = replace(on_main_rank(lambda: Trained.read(path, file)), file=file)
+        as_trained.apply(cfg, code.config_texts, trained, args.opts)
+        folder = None if "://" in cfg.train.output_dir else Path(cfg.train.output_dir)
+        run = build_run(cfg, code=code, trained=trained)
         require_effects(cfg, typed_keys(args.opts))
         check_run(run, launched_with, stopper, training=False)
         if given_seed(cfg) is None:
             cfg.train.seed = -1  # detectron2 takes no None
-        d2compat.default_setup(cfg, args, texts)
-        if is_local and comm.is_main_process():
-            _save_the_config(Path(folder), d2compat.config_files(cfg))
-        results = _score(run, trained, _load(run, trained), Path(folder) if is_local else None)
-        run.evaluation.forget_predictions()
-        return results
+        if folder:
+            _require_writable(folder)
+            on_main_rank(lambda: _save_the_config(folder, d2compat.config_files(cfg)))
+        d2compat.default_setup(cfg, args, code.config_texts)
+        # Outside a run's folder, the evaluators' files go where stock's do.
+        is_in_a_run = folder and (folder / RECORD).exists()
+        where = Destination(folder, Path(path).stem) if folder and is_in_a_run else None
+        results = _score(run, trained, folder, where, fits_wholly=False)
+        journals.remove(*results.journals)
+        return dict(results)
 
 
 def evaluate_checkpoints(
-    checkpoints: list[Trained], config_file: str | None, typed: list[str], seen: Preview
-) -> list[dict[str, Any]]:
-    """`d2dist eval`'s rows, on the main rank."""
+    checkpoints: list[Trained],
+    args: argparse.Namespace,
+    seen: Preview,
+    hand_over: Callable[[Trained, Results], None],
+) -> None:
+    """Score each checkpoint for `d2dist eval`. The main rank hands each result over at once."""
     setup_logger(distributed_rank=comm.get_rank())
-    rows, evaluations, is_typed = [], [], any(k.endswith("output_dir") for k in typed_keys(typed))
+    keys = typed_keys(args.opts)
     stopper = Stopper(seen.settings.preemption)
     with stopper, stopper.at_any_moment(), tempfile.TemporaryDirectory() as scratch:
         for trained in checkpoints:
             logger.info(f"Evaluating {trained.path}.")
-            with as_trained.config_of(trained, config_file, typed) as cfg:
-                if not is_typed:
-                    _write_beside(cfg, Path(trained.path), scratch)
-                run = _run_of(cfg, typed, seen, **_apart(trained, typed, is_in_a_run=True))
+            with as_trained.config_of(trained, args.config_file, args.opts) as (cfg, code):
+                if args.data:
+                    use_a_coco_file(cfg, *args.data)
+                folder = _folder_for(
+                    trained, cfg.train.output_dir if "train.output_dir" in keys else None
+                )
+                _redirect(cfg, folder or Path(scratch), keys, trained if args.words[1:] else None)
+                facts = {"code": code, "trained": trained, "keeps_predictions": bool(folder)}
+                run = _run_of(cfg, args.opts, seen, **facts)
                 run.require_datasets("test")
-                if not run.evaluation.test_sets:
-                    raise ConfigError(
-                        "The config has no dataloader.evaluator, so it gives no score."
-                    )
-                folder = Path(cfg.train.output_dir).absolute()
-                model = _load(run, trained, strictly=True)
-                subfolder = Path(trained.path).stem * (is_typed and len(checkpoints) > 1)
-                scores = _flat(_score(run, trained, model, folder, subfolder))
-                row = {"checkpoint": trained.path, "iteration": trained.iteration}
-                rows.append({**row, "scores": without_nan(scores)})
-                evaluations.append(run.journals)
-        for each in filter(None, evaluations) if comm.is_main_process() else ():
-            journals.remove(each)  # only now, since a stop would have all checkpoints scored again
-    return rows
+                where = Destination(folder or Path(scratch), Path(trained.path).stem)
+                results = _score(run, trained, folder, where, fits_wholly=True)
+                on_main_rank(partial(hand_over, trained, results))
+            del cfg, run, results  # or two models would be in memory at once
 
 
 def predict(
     trained: Trained, args: argparse.Namespace, pictures: list[Picture], seen: Preview
 ) -> tuple[int, list[str]]:
     """Write predictions.json. Returns the number of detections, and what could not be read."""
-    with as_trained.config_of(trained, args.config_file, args.opts) as cfg:
+    with as_trained.config_of(trained, args.config_file, args.opts) as (cfg, _):
         run = _run_of(cfg, args.opts, seen)
-        model = _load(run, trained, strictly=True)
+        model = _load(run, trained, fits_wholly=True)
         drawn = args.output / DRAWN if args.draw else None
         mapper, workers = build_test_mapper(cfg)
         classes = run.trained_classes or {"things": [], "stuff": [], "ids": []}
@@ -146,38 +149,54 @@ def _run_of(cfg: DictConfig, typed: Sequence[str], seen: Preview, **facts: Any) 
     return run
 
 
-def _apart(trained: Trained, typed: Sequence[str], is_in_a_run: bool) -> dict[str, Any]:
-    """The facts of a `Run` whose files stay apart from the training's."""
-    folder = f"inference/{Path(trained.path).stem}" if is_in_a_run else "inference"
-    return {"inference_folder": folder, "journal_owner": journals.name_for(trained.path, *typed)}
+def _folder_for(trained: Trained, typed: str | None) -> Path | None:
+    """The typed folder, or else the checkpoint's. None if that one cannot keep the results."""
+    if typed:
+        _require_writable(Path(typed))
+        return Path(typed).absolute()
+    folder = Path(trained.path).parent
+    if why := on_main_rank(lambda: why_unwritable(folder)):
+        logger.warning(f"{folder} keeps no results: {why}. To keep them, give a train.output_dir.")
+    return None if why else folder
 
 
-def _write_beside(cfg: DictConfig, checkpoint: Path, scratch: str) -> None:
-    folder = str(checkpoint.parent)
-    if not os.access(folder, os.W_OK):
-        logger.warning(f"{folder} is read-only. To keep the predictions, give a train.output_dir.")
-        folder = scratch
-    overrides.redirect_output(cfg, folder, f"{folder}/inference/{checkpoint.stem}")
+def _redirect(
+    cfg: DictConfig, folder: Path, typed: list[str], among_others: Trained | None
+) -> None:
+    """Forget the evaluators' own folders, unless they are typed. Checkpoints do not share one."""
+    cfg.train.output_dir = str(folder)
+    for key, node in list(nodes.walk(cfg.dataloader.get("evaluator"), "dataloader.evaluator")):
+        if not (isinstance(node, DictConfig) and node.get("output_dir")):
+            continue
+        if f"{key}.output_dir" not in typed:
+            node.output_dir = UNCHOSEN
+        elif among_others:
+            name = f"{Path(among_others.path).stem}-{digest_of(among_others.path)[:8]}"
+            node.output_dir = f"{node.output_dir}/{name}"
 
 
-def _load(run: Run, trained: Trained, *, strictly: bool = False) -> nn.Module:
-    """The model with the weights to score, on its device."""
-    path, keys = trained.path, run.model_settings.average
+def _require_writable(folder: Path) -> None:
+    if why := on_main_rank(lambda: why_unwritable(folder)):
+        raise ConfigError(f"Cannot write to {folder}: {why}. Give another train.output_dir.")
+
+
+def _load(run: Run, trained: Trained, *, fits_wholly: bool) -> nn.Module:
+    """The model with the weights to score, on its device. At least some of them must fit."""
+    path, file, keys = trained.path, trained.file, run.model_settings.average
     run.trained_classes = trained.classes or _classes_that_fit(run)
-    if strictly:
-        with reading_safely(path):
-            fit = partial(d2compat.keys_that_do_not_fit, run.model, path)
-            missing, misshapen, _ = reading(path, fit)
-        if unfilled := [k for k, _ in run.model.named_parameters() if k in (*missing, *misshapen)]:
+    with reading_safely(path):
+        fit = partial(d2compat.keys_that_do_not_fit, run.model, file)
+        missing, misshapen, _ = reading(path, fit)
+        if average := run.average if keys and keys.use_for_eval_only else None:
+            reading(path, lambda: DetectionCheckpointer(run.model, ema_state=average).load(file))
+    names = [name for name, _ in run.model.named_parameters()]
+    if unfilled := [name for name in names if name in {*missing, *misshapen}]:
+        problem = f"{path} has no weights that fit {first_few(unfilled)}"
+        if fits_wholly or unfilled == names:
             raise ConfigError(
-                f"{path} has no weights that fit {first_few(unfilled)}. Give the config and the "
-                f"overrides that it was trained with."
+                f"{problem}. Give the config and the overrides that it was trained with."
             )
-    average = run.average if keys and keys.use_for_eval_only else None
-    if average or not strictly:
-        saved = {"ema_state": average} if average else {}
-        with reading_safely(path):
-            reading(path, lambda: DetectionCheckpointer(run.model, **saved).load(path))
+        logger.warning(f"{problem}, which stay as the model was built.")
     model = average.model if average and average.was_loaded else run.model
     return model.to(run.model_settings.device)
 
@@ -186,23 +205,28 @@ def _classes_that_fit(run: Run) -> Classes | None:
     """The config's training set may be a recipe's default, and not what the weights have learnt."""
     classes = run.trained_classes
     sizes = {getattr(module, "num_classes", None) for module in run.model.modules()}
-    sizes = {each for each in sizes if type(each) is int}
+    sizes = {size for size in sizes if type(size) is int}
     return classes if classes and (not sizes or len(classes["things"]) in sizes) else None
 
 
 def _score(
-    run: Run, trained: Trained, model: nn.Module, folder: Path | None, subfolder: str = ""
-) -> Any:
+    run: Run, trained: Trained, folder: Path | None, where: Destination | None, *, fits_wholly: bool
+) -> Results:
+    """Score the weights, and note that in `folder` and in their own run's."""
+    if not run.evaluation.test_sets:
+        raise ConfigError("The config has no dataloader.evaluator, so it gives no score.")
+    model = _load(run, trained, fits_wholly=fits_wholly)
     with world.evaluating():
-        results = run.evaluation.score(model, subfolder)
-    if folder and comm.is_main_process() and run.evaluation.test_sets:
-        folder.mkdir(parents=True, exist_ok=True)
-        add_scores(folder, _flat(results), trained.iteration, trained.path)
+        results = run.evaluation.score(model, where=where)
+    home = Path(trained.path).resolve().parent if trained.command else None
+    scored = Scored(
+        without_nan(results.flat), trained.iteration, results.tests, results.weights, trained.path
+    )
+    for place in {folder and folder.resolve(), home} - {None} if comm.is_main_process() else ():
+        if place and not why_unwritable(place):
+            is_its_own = place == (home or Path(trained.path).resolve().parent)
+            add_scores(place, replace(scored, is_of_this_run=is_its_own))
     return results
-
-
-def _flat(results: Any) -> dict[str, float]:
-    return {name: float(value) for name, value in flatten_results_dict(results or {}).items()}
 
 
 def _save_the_config(folder: Path, files: dict[str, bytes]) -> None:
@@ -217,7 +241,7 @@ def _save_the_config(folder: Path, files: dict[str, bytes]) -> None:
 
 def _weights_to_evaluate(run: Run, folder: str, args: argparse.Namespace) -> str:
     initial = run.model_settings.init_checkpoint
-    is_named = initial and any(each.startswith("train.init_checkpoint=") for each in args.opts)
+    is_named = initial and any(word.startswith("train.init_checkpoint=") for word in args.opts)
     if args.resume and not is_named:
         if point := on_main_rank(lambda: newest_complete(RunFolder(folder))):
             require_visible(point)
@@ -228,8 +252,8 @@ def _weights_to_evaluate(run: Run, folder: str, args: argparse.Namespace) -> str
             f"--resume to evaluate train.init_checkpoint."
         )
     if not initial:
-        logger.warning(
-            "No weights are loaded. Add --resume to evaluate the newest checkpoint, or give "
-            "train.init_checkpoint=FILE."
+        raise ConfigError(
+            "No weights are named, so the score would be that of random ones. Add --resume to "
+            "evaluate the newest checkpoint, or give train.init_checkpoint=FILE."
         )
     return run.initial_weights(may_have_moved=False)

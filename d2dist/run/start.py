@@ -34,10 +34,10 @@ def describe_config(
     cfg: DictConfig, config_file: str, typed: Sequence[str], variables: Mapping[str, str] = {}
 ) -> dict[str, Any]:
     """`decide`'s arguments for a LazyConfig, which has read those `variables` as it loaded."""
-    seed_keys, open_keys = keys_following(cfg, "train.seed"), []
+    open_keys = []
     max_iter = OmegaConf.select(cfg, "train.max_iter")
     if given_seed(cfg) is None:
-        open_keys += seed_keys
+        open_keys += keys_following(cfg, "train.seed")
     if OmegaConf.select(cfg, "train.max_epochs") is not None:
         max_iter, open_keys = None, open_keys + keys_following(cfg, "train.max_iter")
     return {
@@ -47,7 +47,7 @@ def describe_config(
             overrides=list(typed),
             environment=concealed("environment", sorted(variables.items()))["digest"],
             config=config_values(cfg),
-            seed_keys=seed_keys,
+            seed_keys=keys_following(cfg, "train.seed", exactly=True),
         ),
         "allow_changes": read_settings(cfg).resume.allow_changes,
         "max_iter": max_iter if type(max_iter) is int else None,

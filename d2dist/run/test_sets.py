@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -11,31 +11,40 @@ from pathlib import Path
 from typing import Any
 
 from detectron2 import evaluation as stock
+from detectron2.config import LazyCall as L
 from detectron2.config import instantiate
 from detectron2.data import (
+    DatasetCatalog,
     MetadataCatalog,
     build_detection_test_loader,
     build_detection_train_loader,
+    get_detection_dataset_dicts,
 )
+from detectron2.data.datasets import register_coco_instances
 from omegaconf import DictConfig, OmegaConf
 
 from d2dist import d2compat
 from d2dist.config import nodes
-from d2dist.config.values import config_values
+from d2dist.config.changes import Values
+from d2dist.config.roles import IGNORE, Role, role_of
 from d2dist.distributed.shared_errors import on_all_ranks, on_main_rank
 from d2dist.errors import ConfigError
 from d2dist.evaluation.classes import Classes, ClassMatch
 from d2dist.evaluation.evaluators import COCOEvaluator, LVISEvaluator
 from d2dist.evaluation.ground_truth import convert
+from d2dist.evaluation.identity import digest_of, held_by, identify
 from d2dist.evaluation.scoring import Evaluation, TestData, TestSet
 from d2dist.loader import coco_files
 from d2dist.loader.build import build_train_loader
 from d2dist.loader.catalog import dataset_errors_explained
 from d2dist.loader.unplanned import NamingMapper
+from d2dist.output_dir.scores import Test
 from d2dist.settings import EvalSettings
+from d2dist.user_code import Code, digest
 
 logger = logging.getLogger(__name__)
 
+UNCHOSEN = "${train.output_dir}/inference"  # an evaluator's folder that `eval` may replace
 _FASTER = {each.stocks: each for each in (COCOEvaluator, LVISEvaluator)}
 
 
@@ -43,7 +52,9 @@ _FASTER = {each.stocks: each for each in (COCOEvaluator, LVISEvaluator)}
 class Options:
     keys: EvalSettings
     device: str
-    inference_folder: str  # within the output folder, for an evaluator that names none
+    values: Values  # the config's, before any part is built
+    changed: Container[str]  # the keys of the model that differ from its training
+    code: Code
     journals: Path | None
     trained_classes: Callable[[], Classes | None]
 
@@ -60,25 +71,75 @@ def build_evaluation(cfg: DictConfig, options: Options) -> Evaluation:
         _log_the_faster(evaluator, ".".join(filter(None, ["dataloader.evaluator", name])), options)
         builders = partial(_load, node), partial(_build_evaluator, cfg, name, options)
         match = partial(_match_classes, [*datasets, *scored], options)
-        sets.append(TestSet(name, datasets, *builders, match, partial(_settings_of, cfg)))
+        test = partial(_identify, name, [*datasets, *scored], (node, evaluator), options)
+        sets.append(TestSet(name, datasets, *builders, match, test))
     node = OmegaConf.select(cfg, "dataloader.val_loss")
     val_loss = None if node is None else partial(_build_val_loss_loader, node, options)
-    return Evaluation(sets, val_loss, options.device, options.journals)
+    code = {name: digest(source.text) for name, source in options.code.sources().items()}
+    model_id = digest_of(_held_under("model.", options), code)
+    val_loss_id = digest_of(_held_under("dataloader.val_loss.", options))
+    return Evaluation(sets, val_loss, options.device, options.journals, model_id, val_loss_id)
+
+
+def use_a_coco_file(cfg: DictConfig, annotations: str, images: str) -> None:
+    """Make the file the config's only test set, with the first test loader's mapper and workers."""
+    name, loader = Path(annotations).name.replace("$", "_"), _first_test_loader(cfg)
+    if name not in DatasetCatalog:
+        register_coco_instances(name, {}, annotations, images)
+    with dataset_errors_explained():
+        objects = [one for record in DatasetCatalog.get(name) for one in record["annotations"]]
+    has_more = all("segmentation" in one or "keypoints" in one for one in objects)
+    calls = [call for _, call in nodes.walk(cfg.dataloader.get("evaluator"), "_")]
+    own: Any = next(
+        (call for call in calls if nodes.calls(call, stock.COCOEvaluator, COCOEvaluator)), {}
+    )
+    kept = {key: own[key] for key in ("max_dets_per_image", "kpt_oks_sigmas") if key in own}
+    cfg.dataloader.evaluator = L(stock.COCOEvaluator)(
+        dataset_name=name, tasks=None if has_more else ["bbox"], **kept
+    )
+    cfg.dataloader.test = L(build_detection_test_loader)(
+        dataset=L(get_detection_dataset_dicts)(names=name, filter_empty=False),
+        mapper=OmegaConf.to_container(loader.mapper, resolve=True),
+        num_workers=loader.get("num_workers", 0),
+    )
 
 
 def build_test_mapper(cfg: DictConfig) -> tuple[Any, int]:
     """The first test loader's mapper, and its number of workers."""
+    node = _first_test_loader(cfg)
+    return instantiate(node.mapper), node.get("num_workers", 0)
+
+
+def _first_test_loader(cfg: DictConfig) -> DictConfig:
     node = cfg.dataloader.get("test")
     node = next(iter(node.values()), None) if _is_named(node) else node
     if node is None or node.get("mapper") is None:
         raise ConfigError("The config has no dataloader.test.mapper to prepare the images with.")
-    return instantiate(node.mapper), node.get("num_workers", 0)
+    return node
 
 
-def _settings_of(cfg: DictConfig) -> dict[str, Any]:
-    starts = "model.", "dataloader.test.", "d2dist.eval."
-    values = config_values(cfg).items()
-    return {k: v for k, v in values if k.startswith(starts) and not k.endswith("workers")}
+def _identify(word: str, datasets: list[str], own: tuple, options: Options, records: Any) -> Test:
+    """The test of the set that `word` names, whose loader and evaluator are the `own` nodes."""
+    settings = {}
+    for key, value in options.values.items():
+        is_of_a_set = key.startswith("dataloader.")
+        start = ".".join(filter(None, [*key.split(".")[:2], word])) + "."
+        if is_of_a_set and (key.startswith("dataloader.val_loss.") or not key.startswith(start)):
+            continue
+        if key in options.changed or role_of(key, options.values.get(IGNORE) or ()) is Role.SCORING:
+            settings[key.replace(f".{word}.", ".", 1) if is_of_a_set and word else key] = value
+    targets = [nodes.target_of(call) for node in own for _, call in nodes.walk(node, "_")]
+    modules = {getattr(target, "__module__", None) for target in filter(None, targets)}
+    sources = options.code.sources().values()
+    settings["code"] = sorted(digest(s.text) for s in sources if s.module and s.module in modules)
+    name = "+".join(dict.fromkeys(map(str, datasets))) or word or "test"
+    return Test(name=name, id=identify(records, datasets, settings))
+
+
+def _held_under(start: str, options: Options) -> dict[str, Any]:
+    own = {key: value for key, value in options.values.items() if key.startswith(start)}
+    ignored = options.values.get(IGNORE) or ()
+    return {k: held_by(k, v) for k, v in own.items() if role_of(k, ignored).decides_a_result}
 
 
 def _match_classes(datasets: list[str], options: Options) -> ClassMatch | None:
@@ -153,8 +214,10 @@ def _log_the_faster(evaluator: Any, key: str, options: Options) -> None:
             logger.info(f"{path} would be several times faster after `pip install hotcoco`.")
 
 
-def _build_evaluator(cfg: DictConfig, name: str, options: Options, subfolder: str) -> Any:
-    """Each test set's evaluator gets a folder of its own, unless the config gives it one."""
+def _build_evaluator(
+    cfg: DictConfig, name: str, options: Options, subfolder: str, instead: str = ""
+) -> Any:
+    """An evaluator gets its test set's folder, or `instead`, unless the config gives it one."""
     sets = _nodes_by_name(cfg)
     others = [each for key in sets.keys() - {name} for each in _calls_with_a_folder(sets[key][1])]
     node = copy.deepcopy(sets[name][1])
@@ -162,12 +225,15 @@ def _build_evaluator(cfg: DictConfig, name: str, options: Options, subfolder: st
         folder = call.get("output_dir")
         module = getattr(nodes.target_of(call), "__module__", "")
         is_ours = options.keys.evaluator == "auto" and module.startswith(("detectron2.", "d2dist."))
+        is_chosen = folder and folder != f"{cfg.train.output_dir}/inference"
         if not folder and (name or is_ours):
-            folder = os.path.join(cfg.train.output_dir, options.inference_folder, name).rstrip("/")
+            folder = os.path.join(cfg.train.output_dir, "inference", name).rstrip("/")
         elif folder and any(each.get("output_dir") == folder for each in others):
             folder = os.path.join(folder, name)
+        if folder and (subfolder or not is_chosen):
+            folder = os.path.join(folder, subfolder or instead).rstrip("/")
         if folder:
-            call.output_dir = os.path.join(folder, subfolder) if subfolder else folder
+            call.output_dir = folder
         if faster := _faster_for(call, options):
             call._target_ = faster
         _renew_stocks_conversion(call)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from d2dist.cluster.job import Job, JobAttempt
-from d2dist.config.changes import Change, differences
+from d2dist.config.changes import Change, differences, has_new_source
 from d2dist.config.roles import IGNORE, role_of
 from d2dist.output_dir import job_notes, previous
 from d2dist.output_dir.record import Command, Record
@@ -31,12 +31,17 @@ class JobRun:
         changes = differences(then.config, now.config)
         return [c for c in changes if c.role.decides_a_result and c.key not in open_keys]
 
+    def has_the_inputs_of(self, now: Command) -> bool:
+        """Whether a value that differs for a command typed alike can only be from a clock."""
+        then = self.command
+        inputs = [(command.config_file, command.environment) for command in (then, now)]
+        return inputs[0] == inputs[1] and not now.edited_since(then)
+
     def is_the_experiment_of(self, now: Command, open_keys: Iterable[str]) -> bool:
-        """For a command that is typed alike. Its values may differ if they are from a clock."""
-        then, changes = self.command, self.changes_to(now, open_keys)
-        has_its_inputs = then.environment == now.environment and not now.edited_since(then)
-        has_drifted = then.environment and has_its_inputs and all(c.is_plain for c in changes)
-        return not changes or bool(has_drifted)
+        """For a command that is typed alike."""
+        changes = self.changes_to(now, open_keys)
+        can_drift = now.environment is not None and self.has_the_inputs_of(now)
+        return all(can_drift and (c.is_plain or has_new_source(c)) for c in changes)
 
     def is_typed_like(self, now: Command) -> bool:
         """Whether the command lines agree in all that can change a result."""

@@ -8,7 +8,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from d2dist.config.changes import Change, Values, differences, listed, with_role
+from d2dist.config.changes import (
+    UNSET,
+    Change,
+    Values,
+    differences,
+    has_new_source,
+    listed,
+    with_role,
+)
 from d2dist.config.roles import INITIAL_WEIGHTS, Role
 from d2dist.errors import CheckpointError, first_few
 from d2dist.output_dir.record import Command
@@ -21,6 +29,7 @@ _NAME_IT_BY_THE_JOB = (
 _IGNORE_IT = (
     "If a key changes no result, as a token or a port does, list it in d2dist.resume.ignore"
 )
+_NONE = "", None, UNSET
 
 
 class Mode(enum.Enum):
@@ -101,7 +110,7 @@ def plan_start(
 
     `newest_in` gives a folder's checkpoint for a start of that mode. It is called at most once.
     """
-    run = _own_run_here(history, experiment) or _own_run_elsewhere(history, experiment)
+    run = _own_run_here(history, experiment, resume) or _own_run_elsewhere(history, experiment)
     command, is_a_script = experiment.command, experiment.command.config_file is None
     if run is not None:
         _require_in_place(run, history, is_a_script)
@@ -113,6 +122,8 @@ def plan_start(
     undone = _changes_to_undo(run, experiment, point) if run else []
     config = command.config and command.config | {change.key: change.old for change in undone}
     changes = differences(point.config if point else None, config)
+    # A resume needs no initial weights, and a requeue does not look at them.
+    changes = [c for c in changes if c.key not in INITIAL_WEIGHTS or not (run or c.new in _NONE)]
     seeds = point and point.train_seed, run and (run.command.config or {}).get("train.seed")
     plan = StartPlan(
         folder,
@@ -121,7 +132,7 @@ def plan_start(
         checkpoint=point,
         seed=next((s for s in seeds if type(s) is int and s >= 0), experiment.spare_seed),
         changes=[change for change in changes if change.key not in experiment.open_keys],
-        undone=undone,
+        undone=[change for change in undone if change.is_plain],
         allow_changes=experiment.allow_changes,
         asked_to_resume=resume,
     )
@@ -130,7 +141,7 @@ def plan_start(
     return plan
 
 
-def _own_run_here(history: History, experiment: Experiment) -> JobRun | None:
+def _own_run_here(history: History, experiment: Experiment, resume: bool) -> JobRun | None:
     """The job's run in the command's own folder, if the command is starting it again."""
     now, open_keys = experiment.command, experiment.open_keys
     here = [run for run in history.runs if run.folder == experiment.folder]
@@ -141,8 +152,10 @@ def _own_run_here(history: History, experiment: Experiment) -> JobRun | None:
     if same := [run for run in alike if run.is_the_experiment_of(now, open_keys)]:
         exact = [run for run in same if not run.changes_to(now, open_keys)]
         return min(exact or same, key=lambda run: (run.is_displaced, run.command.is_finished))
-    for run in alike:
-        if run.command.is_finished:
+    for run in (run for run in here if run.command.is_finished and not run.is_reached):
+        # The script may have skipped that stage. But then this one would not be typed so like it.
+        is_lost_to_it = not (resume or run.is_displaced) and _keys_of(run.command) == _keys_of(now)
+        if run.command.config_file == now.config_file and (run in alike or is_lost_to_it):
             raise CheckpointError(
                 f"This job has finished this command in {run.folder}, but with another config: "
                 f"{listed(run.changes_to(now, open_keys))}. For a new experiment, give "
@@ -211,12 +224,15 @@ def _changes_to_undo(
         ]
     if point:
         changes = [change for change in changes if change.key not in INITIAL_WEIGHTS]
-    typed = {word.partition("=")[0] for word in now.overrides or ()}
     is_as_started = then is run.command and then.config_file and run.is_typed_like(now)
     can_undo = is_as_started and not edited and then.ranks == now.ranks
     undone = [
-        change for change in changes if can_undo and change.is_plain and change.key not in typed
+        change
+        for change in changes
+        if can_undo and change.is_plain and change.key not in _keys_of(now)
     ]
+    if run.has_the_inputs_of(now):  # a function may read a variable that holds the time
+        undone += filter(has_new_source, changes)
     found = [str(change) for change in with_role(changes, Role.TRAINING) if change not in undone]
     found += [f"{name} was edited" for name in edited]
     if found and not experiment.allow_changes:
@@ -226,3 +242,7 @@ def _changes_to_undo(
             f"--resume, as it was or as it is now. {_IGNORE_IT}."
         )
     return undone
+
+
+def _keys_of(command: Command) -> set[str]:
+    return {word.partition("=")[0] for word in command.overrides or ()}

@@ -37,7 +37,13 @@ def made(tmp_path):
         record = dict(record)
         own = {"sources": record.pop("sources", {}), "seed_keys": ["train.seed", "model.init_seed"]}
         Record(commands=[Command(config=values, **own)], **record).write(folder)
-        usual = {"max_iter": 10, "state": "finished", "ranks": 2, "micro_batch_size": 1}
+        usual = {
+            "max_iter": 10,
+            "state": "finished",
+            "ranks": 2,
+            "micro_batch_size": 1,
+            "metrics": ["bbox/AP"],
+        }
         AttemptLine(folder).write(Attempt(0, 10, 10, **usual | attempt))
         last = {} if score is None else {"bbox/AP": score}
         lines = [{"iteration": 4, "total_loss": 2, "bbox/AP": 50}, {"iteration": 10, **last}]
@@ -102,6 +108,7 @@ def test_real_runs_are_grouped_by_all_but_their_seed(scalar, status):
         ("model.words", [{"path": n, "contents": "file 1"} for n in "ab"], True),
         ("model.words", [{"path": "a", "contents": f"file {n}"} for n in "12"], False),
         ("model.share", [{"object": "<lambda>", "source": n} for n in "12"], False),
+        ("train.init_checkpoint", ("r50.pkl", ""), False),
         ("model.learn_seed", (True, False), False),
         ("model.test.threshold", (0.1, 0.5), False),
         ("DATALOADER.REPEAT_THRESHOLD", (0.0, 0.001), False),

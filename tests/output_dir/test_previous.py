@@ -76,7 +76,9 @@ def test_subfolders_move_if_the_run_filled_them_and_are_copied_if_they_may_be_in
     write("data/old.json")
     os.utime(tmp_path / "data/old.json", (0, 0))
     first = start_afresh(tmp_path)
-    write("eval/deep/found.json", "data/new.json", "pseudo/labels.json", "other/last_checkpoint")
+    write(
+        "teacher/deep/last_checkpoint", "data/new.json", "pseudo/labels.json", "other/config.yaml"
+    )
     first.save("model_0000001")
     checkpointer, *_ = build(tmp_path)
     keys = {"model": {"labels": f"{tmp_path}/pseudo/labels.json"}}
@@ -89,9 +91,9 @@ def test_subfolders_move_if_the_run_filled_them_and_are_copied_if_they_may_be_in
     def places(name):
         return [(tmp_path / place / name).exists() for place in (".", "previous-1")]
 
-    assert places("eval/deep/found.json") == [False, True]
+    assert places("teacher/deep/last_checkpoint") == [False, True]
     assert places("data/new.json") == places("pseudo/labels.json") == [True, True]
-    assert places("data/old.json") == places("other/last_checkpoint") == [True, False]
+    assert places("data/old.json") == places("other/config.yaml") == [True, False]
 
 
 def test_no_name_makes_anothers_file_d2dists(tmp_path):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from d2dist.output_dir.metrics import read_curves, usual_mode
+from d2dist.output_dir.metrics import known_mode, read_curves
 
 long = pytest.mark.long
 
@@ -57,11 +57,12 @@ def test_an_early_stop_is_not_the_result_of_another_config(scalar, is_cut_short)
     ("metric", "mode"),
     [
         *((name, "min") for name in ("val_loss", "val_loss/loss_cls", "day/Loss", "valLoss")),
-        *((name, "max") for name in ("bbox/AP", "bbox/AP-blossom", "bbox/AP-hair loss", "floss")),
+        *((name, "max") for name in ("bbox/AP", "bbox/AP-blossom", "bbox/AP-hair loss", "a/mIoU")),
+        *((name, None) for name in ("caltech/MR", "RMSE", "oLRP", "floss", "score/error")),
     ],
 )
 def test_which_way_a_metric_improves(metric, mode):
-    assert usual_mode(metric) == mode
+    assert known_mode(metric) == mode
 
 
 def test_a_loss_is_minimised_by_both_keepers(scalar):

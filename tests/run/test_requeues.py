@@ -101,6 +101,13 @@ def test_two_stages_that_are_each_stopped(scalar, second):
 
 
 @pytest.mark.long
+def test_a_script_that_writes_each_experiment_into_one_file_is_never_passed_over(scalar):
+    scalar.start(job=9).succeeds()
+    scalar.edit("train['output_dir'] = 'next'; model.label = 2")
+    scalar.start(job=9, restart=1).fails("a config file of its own")
+
+
+@pytest.mark.long
 def test_what_cannot_be_put_back_is_never_mixed_in(scalar):
     scalar.edit("model.label = '${oc.decode:${oc.env:LABEL}}'")
     stop(scalar, "dataloader.train.pin_memory=false", env={"LABEL": 1})

@@ -84,6 +84,24 @@ TABLE = {
         command(values=SEED_2, **CLOCK),
         (REQUEUE, "1230"),
     ),
+    "finished, with another typed token": (
+        [done("a", "model.token=1")],
+        "a",
+        command("model.token=2"),
+        "another config",
+    ),
+    "another file after a skipped stage": (
+        [done("a", **CLOCK)],
+        "a",
+        command(values=SEED_2, config_file="/other.py", **CLOCK),
+        (FRESH, "a"),
+    ),
+    "a function that reads the clock": (
+        [ran("a", values={"model.f": {"object": "f", "source": "1"}})],
+        "a",
+        command(values={"model.f": {"object": "f", "source": "2"}}),
+        (REQUEUE, "a"),
+    ),
     "a stage that another has displaced": ([ran("a", moved=True)], "a", command(), "Another exp"),
     "finished, and displaced by another job": ([done("a", moved=True)], "a", command(), "Another"),
     "the first of two stages in a folder": (
@@ -168,6 +186,8 @@ def test_the_seed_is_the_checkpoints_or_else_a_spare_one():
         ("optimizer.lr=9", {"max_iter": 6}, None),
         ("optimizer.lr=9", {"max_iter": 5}, "no step to train"),
         ("optimizer.lr=9", {"max_iter": 5, "allow_changes": True}, None),
+        ("train.init_checkpoint=", {"max_iter": 5}, None),
+        ("train.init_checkpoint=other.pth", {"max_iter": 5}, "no step to train"),
         ("train.seed=-1", {"max_iter": 5, "open_keys": ["train.seed"]}, None),
         ("dataloader.test.dataset.names=night", {"max_iter": 5}, None),
         ("train.log_period=1", {"max_iter": 4}, "already trained for 5"),
