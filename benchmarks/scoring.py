@@ -1,5 +1,6 @@
 """The time from an evaluation's last image to its score, beside stock's evaluator, on 2 ranks.
 
+It also times what identifies the test, and a report on one checkpoint and on two.
 The labels are those of ANNOTATIONS, repeated. Each image gets 100 detections near its objects.
 """
 
@@ -26,8 +27,14 @@ from pycocotools import mask as masks
 import d2dist
 from d2dist import d2compat
 from d2dist.compat import patched
+from d2dist.evaluation.identity import identify
+from d2dist.evaluation.scoring import Results
+from d2dist.output_dir.scores import Test
+from d2dist.reports import error_report
+from d2dist.reports.error_analysis import save_matches
 
 DETECTIONS = 100
+_MOST_IN_A_REPORT = 5000  # images a rank
 
 
 def write_labels(annotations: str, count: int, path: Path) -> None:
@@ -86,7 +93,24 @@ def measure(is_stock: bool, labels: Path, with_masks: bool) -> None:
         peak_kb = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
         figures["peak MB"] = int(peak_kb) / 1024
         figures["AP"] = results["segm" if with_masks else "bbox"]["AP"]
+        if not is_stock and len(records) <= _MOST_IN_A_REPORT:
+            figures |= seconds_beside_the_score(evaluator, labels.parent / f"report {with_masks}")
         labels.with_name("figures.json").write_text(json.dumps(figures))
+
+
+def seconds_beside_the_score(evaluator: Any, folder: Path) -> dict[str, float]:
+    records, results, times = DatasetCatalog.get("labels"), Results(), [time.perf_counter()]
+    results.tests[""] = Test(name="labels", id=identify(records, ["labels"], {}))
+    times.append(time.perf_counter())
+    results.matched[""] = evaluator, records
+    for names in ("a", "bc"):
+        for name in names:
+            (folder / name).mkdir(parents=True)
+            save_matches(results, folder / name)
+        error_report.write(folder, {name: folder / name for name in names})
+        times.append(time.perf_counter())
+    kinds = "s for the identity", "s for a report", "s for one on two"
+    return dict(zip(kinds, np.diff(times), strict=True))
 
 
 def in_new_processes(
@@ -107,6 +131,9 @@ def main(args: argparse.Namespace) -> None:
             own = ours[task] = in_new_processes(False, labels, task == "masks", f"{task}, d2dist")
             speed, memory = stock["seconds"] / own["seconds"], own["peak MB"] / stock["peak MB"]
             print(f"{task}: {speed:.1f}x as fast, in {memory:.2f}x the memory")
+            print(
+                f"{task}: a report takes {own['s for a report'] / stock['seconds']:.2f}x of stock's"
+            )
         write_labels(args.annotations, 10 * args.images, labels)
         large = in_new_processes(False, labels, False, "boxes, d2dist, ten times the images")
         print(", ".join(f"{k}: {large[k] / ours['boxes'][k]:.1f}x" for k in ("seconds", "peak MB")))

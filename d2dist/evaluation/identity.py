@@ -11,6 +11,7 @@ from d2dist.config.changes import A_FILE, IN_THE_OUTPUT_DIR, Values
 from d2dist.config.contents import contents_at
 from d2dist.config.roles import IGNORE, Role, role_of
 from d2dist.config.secrets import concealed
+from d2dist.loader.catalog import collector_paused
 from d2dist.loader.sizes import survey
 from d2dist.output_dir.scores import Test
 from d2dist.user_code import digest
@@ -24,6 +25,7 @@ def digest_of(*parts: Any) -> str:
     return digest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 
+@collector_paused()
 def identify(records: Sequence[dict] | None, datasets: Sequence[str], settings: Values) -> str:
     """A test's id. Without `records`, as for a loader of the user's own, the rest must do."""
     sample = records[:: len(records) // _IMAGES_READ + 1] if records else []

@@ -72,7 +72,10 @@ class Analysis:
         labels["categories"] = [{"id": n, "name": name} for n, name in enumerate(self.names, 1)]
         found = hotcoco.COCO(str(self.folder / "detections.json"))
         matches = hotcoco.COCOeval(hotcoco.COCO(labels), found, self.task, lvis_style=self.is_lvis)
-        matches.params.max_dets = self.most
+        settings = matches.params  # without the sizes, which would take most of the time
+        settings.max_dets = self.most
+        settings.area_rng, settings.area_rng_lbl = settings.area_rng[:1], ["all"]
+        matches.params = settings
         matches.evaluate()
         matches.accumulate()
         return matches

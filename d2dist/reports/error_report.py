@@ -10,7 +10,9 @@ from typing import Any
 
 from detectron2.data.detection_utils import read_image
 
+from d2dist import d2compat
 from d2dist.errors import ConfigError, printable
+from d2dist.loader.catalog import collector_paused
 from d2dist.output_dir.filesystem import write_atomically
 from d2dist.reports.error_analysis import IOU, Analysis
 from d2dist.reports.figures import figure_saved_to
@@ -45,6 +47,7 @@ th:first-child, td:first-child { text-align: left; }
 """
 
 
+@collector_paused()  # which would walk each detection's dict many times
 def write(folder: Path, places: Mapping[str, Path]) -> Path:
     """Write the page for the checkpoints whose matches `places` holds by their names."""
     found = [(printable(name), a) for name, place in places.items() for a in Analysis.all_in(place)]
@@ -53,6 +56,7 @@ def write(folder: Path, places: Mapping[str, Path]) -> Path:
             "--report needs detections on a labelled set, from d2dist's COCO or LVIS evaluator. "
             "For other labels, give a COCO file with --data."
         )
+    d2compat.silence_iopath()
     files = (folder / f"figure_{number}.png" for number in itertools.count(1))
     parts = [_HEAD, *_summary(found), *_differences(found)]
     for name, analysis in found:

@@ -63,4 +63,4 @@ def by_test(evaluations: Sequence[Scored], steps: int) -> list[dict[str, Any]]:
             is_led = word and word != "val_loss"
             row["scores"][name.replace(f"{word}/", "", 1) if is_led else name] = value
         rows |= found
-    return list(rows.values())
+    return sorted(rows.values(), key=lambda row: row["test_set"])

@@ -29,7 +29,7 @@ def test_eval_needs_only_the_folder(oracle):
         ["out/model_0000000.pth", "0", "100"],
     ]
     lines = json_lines(oracle.folder / "scores.jsonl")
-    assert [(each["version"], each["iteration"]) for each in lines] == [(1, 2), (1, 1), (1, 0)]
+    assert [(each["version"], each["iteration"]) for each in lines] == [(2, 2), (2, 1), (2, 0)]
     assert {name for name, data in before.items() if oracle.files()[name] != data} == {
         "scores.jsonl"
     }
