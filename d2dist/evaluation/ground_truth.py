@@ -4,7 +4,8 @@ import contextlib
 import copy
 import io
 import json
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +24,12 @@ _CONVERTED = "_coco_format.json"
 _OF_LVIS_IMAGES = "neg_category_ids", "not_exhaustive_category_ids"
 _KEY_OF_TASK = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
 _OF_ANNOTATIONS = "bbox", "area", "iscrowd", "segmentation", "keypoints", "num_keypoints"
+_BEYOND_ALL_SIZES = 1e11  # an object of this area is ignored, and can still be matched once
+_REFUSALS = ValueError, TypeError, KeyError, OverflowError, RuntimeError  # hotcoco's
+
+
+class OnlyStockCanScore(Exception):
+    """hotcoco refuses this input, or would give another score. The message names the input."""
 
 
 def convert(dataset: str, folder: str | None) -> bytes:
@@ -50,7 +57,7 @@ def forgetting_conversions() -> Iterator[None]:
                 del vars(MetadataCatalog.get(name))["json_file"]
 
 
-def _read(dataset: str, folder: str | None) -> dict[str, Any]:
+def read_labels(dataset: str, folder: str | None) -> dict[str, Any]:
     with dataset_errors_explained():
         if path := MetadataCatalog.get(dataset).get("json_file"):
             with PathManager.open(str(path), "rb") as file:
@@ -66,39 +73,50 @@ class GroundTruth:
     def __init__(self, dataset: str, folder: str | None, *, is_lvis: bool) -> None:
         import hotcoco
 
-        coco, self._dataset, self._is_lvis = _read(dataset, folder), dataset, is_lvis
+        coco, self._dataset, self._is_lvis = read_labels(dataset, folder), dataset, is_lvis
         self.is_labelled = bool(coco.get("annotations")) if is_lvis else "annotations" in coco
-        self.categories = sorted(coco.get("categories", ()), key=lambda each: each["id"])
-        self.images = _numbered(each["id"] for each in coco["images"])
-        self.classes = _numbered(each["id"] for each in self.categories)
+        images, categories = (_by_id(coco.get(key, ())) for key in ("images", "categories"))
+        self.categories = list(categories.values())
+        self.images, self.classes = _numbered(images), _numbered(categories)
         known = [
             each
             for each in coco.get("annotations", ())
-            if each.get("image_id") in self.images and each.get("category_id") in self.classes
+            if each.get("image_id") in self.images
+            and each.get("category_id") in self.classes
+            and (not is_lvis or 0 < each["area"] < math.inf)
         ]
-        # For each task, an annotation that cannot be scored in it.
+        self._keypoints = next((len(a["keypoints"]) // 3 for a in known if a.get("keypoints")), 0)
+        for each in known if self._keypoints else ():
+            if not each.get("keypoints") and each.get("num_keypoints") == 0:
+                each["keypoints"] = [0] * (3 * self._keypoints)
+        # For each task, the images with an annotation that cannot be scored in it, and its id.
         self._lacking = {
-            task: next((each for each in known if not _has(each, key)), None)
+            task: {each["image_id"]: each["id"] for each in known if not _has(each, key)}
             for task, key in _KEY_OF_TASK.items()
         }
-        self._keypoints = len(known[0].get("keypoints") or ()) // 3 if known else 0
         self.require(["bbox"])
-        self._coco = hotcoco.COCO(
-            {
-                "images": [self._image(each) for each in coco["images"]],
-                "categories": [{"id": n, "name": str(n)} for n in self.classes.values()],
-                "annotations": [self._annotation(n, each) for n, each in enumerate(known, 1)],
-            }
-        )
+        self._coco: Any = None
+        with contextlib.suppress(*_REFUSALS):
+            self._coco = hotcoco.COCO(
+                {
+                    "images": [self._image(each) for each in images.values()],
+                    "categories": [{"id": n, "name": str(n)} for n in self.classes.values()],
+                    "annotations": [self._annotation(n, each) for n, each in enumerate(known, 1)],
+                }
+            )
 
-    def require(self, tasks: Sequence[str], sigmas: Sequence[float] = ()) -> None:
+    def require(
+        self, tasks: Sequence[str], sigmas: Sequence[float] = (), only: Collection | None = None
+    ) -> None:
+        """Raises if the labels of all images, or of those in `only`, are unfit for `tasks`."""
         for task in tasks:
-            if each := self._lacking[task]:
-                raise DataError(
-                    f"Annotation {each['id']} of image {each['image_id']} in {self._dataset} has "
-                    f"nothing valid to score {task} against. Repair it, or leave {task} out of the "
-                    f"evaluator's tasks."
-                )
+            for image_id, annotation_id in self._lacking[task].items():
+                if only is None or image_id in only:
+                    raise DataError(
+                        f"Annotation {annotation_id} of image {image_id} in {self._dataset} has "
+                        f"nothing valid to score {task} against. Repair it, or leave {task} out "
+                        f"of the evaluator's tasks."
+                    )
         if "keypoints" in tasks and self._keypoints not in (0, len(sigmas) or 17):
             raise DataError(
                 f"{self._dataset} has {self._keypoints} keypoints an object. Give the evaluator as "
@@ -114,44 +132,68 @@ class GroundTruth:
                 )
 
     def matched(
-        self, images: Sequence[Detections], ids: dict, task: str, most: int, sigmas: Sequence[float]
+        self,
+        images: Sequence[Detections],
+        id_of: Callable,
+        task: str,
+        most: int,
+        sigmas: Sequence[float],
+        only: Collection | None,
     ) -> Any:
         """hotcoco's `COCOeval` of at most `most` detections an image, evaluated and accumulated."""
         import hotcoco
 
-        found = self._results(images, ids, task)
-        if self._is_lvis:  # its limit is on an image's detections of all classes
-            found = found.cap_detections_per_image(most)
-        scorer = hotcoco.COCOeval(self._coco, found, task, lvis_style=self._is_lvis)
-        settings = scorer.params
-        if task != "keypoints":
-            settings.max_dets = [most]
-        elif len(sigmas):
-            settings.kpt_oks_sigmas = list(sigmas)
-        scorer.params = settings
-        scorer.evaluate()
-        scorer.accumulate()
+        if self._coco is None:
+            raise OnlyStockCanScore("labels that hotcoco refuses")
+        try:
+            found = self._results(images, id_of, task, most)
+            scorer = hotcoco.COCOeval(self._coco, found, task, lvis_style=self._is_lvis)
+            settings = scorer.params
+            if task != "keypoints":
+                settings.max_dets = [most]
+            elif len(sigmas):
+                settings.kpt_oks_sigmas = list(sigmas)
+            if only is not None:
+                settings.img_ids = [n for image_id, n in self.images.items() if image_id in only]
+            scorer.params = settings
+            scorer.evaluate()
+            scorer.accumulate()
+        except _REFUSALS as error:
+            raise OnlyStockCanScore(f"what hotcoco refuses ({error})") from None
         return scorer
 
-    def _results(self, images: Sequence[Detections], ids: dict, task: str) -> Any:
+    def _results(self, images: Sequence[Detections], id_of: Callable, task: str, most: int) -> Any:
         import hotcoco
 
+        table = np.concatenate([each.table for each in images])
+        # Here the result depends on which of its two scorers stock uses.
+        if not self._is_lvis and (np.isnan(table).any() or np.isinf(table[:, :4]).any()):
+            raise OnlyStockCanScore("scores or boxes that are not finite")
         if task == "keypoints":
             results = [each for image in images for each in image.results()]
+            if not math.isfinite(sum(sum(each["keypoints"]) for each in results)):
+                raise OnlyStockCanScore("keypoints that are not finite")
             return self._coco.load_res(
                 [self._renumbered(r) for r in results if r["category_id"] in self.classes]
             )
-        table = np.concatenate([each.table for each in images])
         numbers = [self.images[each.image_id] for each in images]
-        classes = np.array([self.classes.get(ids.get(n), 0) for n in range(max(ids) + 1)])
         table = np.column_stack([np.repeat(numbers, [len(each.table) for each in images]), table])
-        table[:, -1] = classes[table[:, -1].astype(int)]
+        predicted, places = np.unique(table[:, -1].astype(int), return_inverse=True)
+        table[:, -1] = np.array([self.classes.get(id_of(n), 0) for n in predicted.tolist()])[places]
+        masks: list[Any] = [mask for each in images for mask in each.masks if task == "segm"]
+        # Whether a mask is small or large goes by its own area, and not by its box's.
+        with np.errstate(invalid="ignore"):
+            areas = np.asarray(
+                hotcoco.mask.area(masks) if masks else table[:, 3] * table[:, 4], "d"
+            )
+        if self._is_lvis:
+            rows = _rows_for_lvis(table, areas, most)
+            table, areas, masks = table[rows], areas[rows], masks and [masks[row] for row in rows]
+            table = np.nan_to_num(table, nan=-math.inf, posinf=math.inf)  # lvis ranks NaN last
+            table[:, 1:5] = np.nan_to_num(table[:, 1:5], posinf=0, neginf=0)  # beside a valid mask
         if task == "bbox":
             return self._coco.load_res(table)
-        masks: list[Any] = [mask for each in images for mask in each.masks]
         found = self._coco.load_res(table, segmentation=masks)
-        # Whether a mask is small or large goes by its own area, and not by its box's.
-        areas = np.asarray(hotcoco.mask.area(masks), np.float64)
         found.update_anns(ids=np.arange(1, len(masks) + 1), area=areas)
         return found
 
@@ -166,6 +208,9 @@ class GroundTruth:
     def _annotation(self, number: int, annotation: dict[str, Any]) -> dict[str, Any]:
         keys = [k for k in _OF_ANNOTATIONS if _has(annotation, k)]
         own = {key: annotation[key] for key in (*keys, "image_id", "category_id")}
+        own["iscrowd"] = int(bool(own["iscrowd"]) and not self._is_lvis)
+        if self._is_lvis and annotation.get("ignore"):  # pycocotools has no use for this key
+            own["area"] = _BEYOND_ALL_SIZES
         return {"id": number, **self._renumbered(own)}
 
     def _renumbered(self, each: dict[str, Any]) -> dict[str, Any]:
@@ -180,5 +225,23 @@ def _has(annotation: dict[str, Any], key: str) -> bool:
     return value not in (None, [], [[]])
 
 
-def _numbered(ids: Any) -> dict[Any, int]:
-    return {each: number for number, each in enumerate(sorted(set(ids)), 1)}
+def _by_id(entries: Sequence[dict[str, Any]]) -> dict[Any, dict[str, Any]]:
+    """In the order of the ids. Of two entries with one id, stock keeps the last."""
+    return {each["id"]: each for each in sorted(entries, key=lambda each: each["id"])}
+
+
+def _numbered(ids: Collection) -> dict[Any, int]:
+    return {each: number for number, each in enumerate(ids, 1)}
+
+
+def _rows_for_lvis(table: np.ndarray, areas: np.ndarray, most: int) -> np.ndarray:
+    """lvis keeps an image's `most` best detections of all classes, and then those with an area."""
+    order = np.argsort(table[:, 0], kind="stable")
+    images = np.split(order, np.flatnonzero(np.diff(table[order, 0])) + 1)
+    for number, rows in enumerate(images):
+        if len(rows) > most:  # by Python's sort, which places NaN as it does in lvis
+            scores = table[rows, 5].tolist()
+            best = sorted(range(len(rows)), key=scores.__getitem__, reverse=True)
+            images[number] = rows[best[:most]]
+    kept = np.concatenate(images)
+    return kept[(areas[kept] > 0) & (areas[kept] < math.inf)]

@@ -12,6 +12,7 @@ from xml.etree.ElementTree import ParseError
 
 from detectron2.data import DatasetCatalog
 
+from d2dist import d2compat
 from d2dist.errors import ConfigError, DataError, did_you_mean
 from d2dist.loader import coco_files
 
@@ -61,7 +62,8 @@ os.register_at_fork(after_in_child=_end_the_pause_in_a_fork)
 def dataset_errors_explained() -> Iterator[None]:
     """Datasets are loaded in this block, where a COCO file may be as a tool exported it."""
     try:
-        with collector_paused(), coco_files.tidied():
+        # 0.6 reads a VOC set's list of images with np.str.
+        with collector_paused(), coco_files.tidied(), d2compat.old_numpy_names(str):
             yield
     except FileNotFoundError as error:
         raise DataError(

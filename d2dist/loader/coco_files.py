@@ -86,8 +86,8 @@ def _align(annotations: Iterable[dict], key: str, ids: set) -> None:
 
 def _complete(annotation: dict[str, Any]) -> None:
     shape, box = annotation.get("segmentation"), annotation.get("bbox") or [0] * 4
-    if area := float(annotation.get("area") or 0):
-        annotation["area"] = area
+    if (area := annotation.get("area")) not in (None, ""):
+        annotation["area"] = float(area)
     else:
         annotation["area"] = float(masks.area(_encoded(shape)) if shape else box[2] * box[3])
     if (count := annotation.get("num_keypoints")) is not None:
