@@ -12,7 +12,8 @@ from d2dist.cli import arguments, launching
 from d2dist.config.preview import Preview
 from d2dist.distributed.identity import get_rank
 from d2dist.errors import ConfigError, DataError
-from d2dist.evaluation.prediction import DRAWN, Picture, find_images
+from d2dist.evaluation.image_files import Pictures, find_images
+from d2dist.evaluation.prediction import DETECTIONS, DRAWN, SUBFOLDERS, require_writable
 from d2dist.run.evaluate import predict, preview_for
 
 
@@ -41,23 +42,26 @@ def main(argv: Sequence[str]) -> None:
         raise ConfigError("--draw needs OpenCV. Run `pip install opencv-python-headless`.")
     args.output = Path(os.path.abspath(args.output))
     trained = Trained.read(str(checkpoint_at(args.path)))
-    pictures = find_images(args.words, args.output)
-    try:
-        args.output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"Cannot write to --output: {error}. Give another folder.") from None
+    pictures = find_images(args.words, [args.output / name for name in SUBFOLDERS])
+    require_writable(args.output)
     seen = preview_for(trained, args.config_file, args.opts)
     launching.launch_by_config(partial(_run_rank, trained, pictures), args, seen)
 
 
 def _run_rank(
-    trained: Trained, pictures: list[Picture], args: argparse.Namespace, seen: Preview
+    trained: Trained, pictures: Pictures, args: argparse.Namespace, seen: Preview
 ) -> None:
-    count, problems = predict(trained, args, pictures, seen)
+    counts, problems = predict(trained, args, pictures, seen)
     if get_rank() == 0:
         for each in problems:
             print(f"Cannot read {each}.")
         if not (read := len(pictures) - len(problems)):
             raise DataError("None of the images can be read.")
-        file = launching.shown(args.output / "predictions.json")
-        print(f"{count} detections in {read} of {len(pictures)} images are in {file}.")
+        images = f"{read} of {len(pictures)} images"
+        detections = counts.pop(DETECTIONS)
+        if detections or not counts:
+            file = launching.shown(args.output / f"{DETECTIONS}.json")
+            print(f"{detections} detections in {images} are in {file}.")
+        for kind in counts:
+            folder = launching.shown(args.output / kind)
+            print(f"The maps of {images} are in {folder}/, and {folder}.json lists their segments.")

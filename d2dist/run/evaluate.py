@@ -6,7 +6,6 @@ None of them takes the folder's lock or changes its record, so they can run besi
 import argparse
 import copy
 import itertools
-import json
 import logging
 import os
 import tempfile
@@ -37,7 +36,8 @@ from d2dist.distributed import world
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, first_few
 from d2dist.evaluation.classes import Classes
-from d2dist.evaluation.prediction import DRAWN, Picture, Predictor
+from d2dist.evaluation.image_files import Pictures
+from d2dist.evaluation.prediction import Predictor
 from d2dist.output_dir import journals
 from d2dist.output_dir.filesystem import reading, write_atomically
 from d2dist.output_dir.record import NAME as RECORD
@@ -119,22 +119,17 @@ def evaluate_checkpoints(
 
 
 def predict(
-    trained: Trained, args: argparse.Namespace, pictures: list[Picture], seen: Preview
-) -> tuple[int, list[str]]:
-    """Write predictions.json. Returns the number of detections, and what could not be read."""
+    trained: Trained, args: argparse.Namespace, pictures: Pictures, seen: Preview
+) -> tuple[dict[str, int], list[str]]:
+    """Write the outputs. Returns the length of each JSON list, and what could not be read."""
     with as_trained.config_of(trained, args.config_file, args.opts) as cfg:
         run = _run_of(cfg, args.opts, seen)
         model = _load(run, trained, strictly=True)
-        drawn = args.output / DRAWN if args.draw else None
         mapper, workers = build_test_mapper(cfg)
         classes = run.trained_classes or {"things": [], "stuff": [], "ids": []}
-        predictor = Predictor(model, mapper, workers, classes, args.threshold, drawn)
+        options = args.threshold, args.output, args.draw
         with world.evaluating():
-            results, problems = predictor.run(pictures)
-    on_main_rank(
-        lambda: write_atomically(args.output / "predictions.json", json.dumps(results).encode())
-    )
-    return len(results), problems
+            return Predictor(model, mapper, workers, classes, *options).run(pictures)
 
 
 def _run_of(cfg: DictConfig, typed: Sequence[str], seen: Preview, **facts: Any) -> Run:
