@@ -189,8 +189,9 @@ class GroundTruth:
         if self._is_lvis:
             rows = _rows_for_lvis(table, areas, most)
             table, areas, masks = table[rows], areas[rows], masks and [masks[row] for row in rows]
-            table = np.nan_to_num(table, nan=-math.inf, posinf=math.inf)  # lvis ranks NaN last
-            table[:, 1:5] = np.nan_to_num(table[:, 1:5], posinf=0, neginf=0)  # beside a valid mask
+            table[np.isnan(table[:, 5]), 5] = -math.inf  # lvis ranks these last
+            if masks:  # which count even if their boxes are not finite
+                table[:, 1:5] = np.nan_to_num(table[:, 1:5], posinf=0, neginf=0)
         if task == "bbox":
             return self._coco.load_res(table)
         found = self._coco.load_res(table, segmentation=masks)
