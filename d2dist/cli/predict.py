@@ -12,7 +12,9 @@ from d2dist.cli import arguments, launching
 from d2dist.config.preview import Preview
 from d2dist.distributed.identity import get_rank
 from d2dist.errors import ConfigError, DataError
-from d2dist.evaluation.prediction import DRAWN, Picture, find_images
+from d2dist.evaluation.image_files import Pictures, find_images
+from d2dist.evaluation.prediction import DETECTIONS, DRAWN, SUBFOLDERS
+from d2dist.output_dir.results import why_unwritable
 from d2dist.run.evaluate import predict, preview_for
 
 
@@ -41,11 +43,11 @@ def main(argv: Sequence[str]) -> None:
         raise ConfigError("--draw needs OpenCV. Run `pip install opencv-python-headless`.")
     args.output = Path(os.path.abspath(args.output))
     path = str(checkpoint_at(args.path))
-    pictures = find_images(args.words, args.output)
-    try:
-        args.output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"Cannot write to --output: {error}. Give another folder.") from None
+    subfolders = [args.output / name for name in SUBFOLDERS]
+    pictures = find_images(args.words, subfolders)
+    for folder in (args.output, *filter(Path.exists, subfolders)):
+        if why := why_unwritable(folder):
+            raise ConfigError(f"Cannot write to --output {folder}: {why}. Give another folder.")
     with kept_open(path) as source:
         trained = Trained.read(path, source)
         seen = preview_for(trained, args.config_file, args.opts)
@@ -53,13 +55,19 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _run_rank(
-    trained: Trained, pictures: list[Picture], args: argparse.Namespace, seen: Preview
+    trained: Trained, pictures: Pictures, args: argparse.Namespace, seen: Preview
 ) -> None:
-    count, problems = predict(trained, args, pictures, seen)
+    counts, problems = predict(trained, args, pictures, seen)
     if get_rank() == 0:
         for each in problems:
             print(f"Cannot read {each}.")
         if not (read := len(pictures) - len(problems)):
             raise DataError("None of the images can be read.")
-        file = launching.shown(args.output / "predictions.json")
-        print(f"{count} detections in {read} of {len(pictures)} images are in {file}.")
+        images = f"{read} of {len(pictures)} images"
+        detections = counts.pop(DETECTIONS)
+        if detections or not counts:
+            file = launching.shown(args.output / f"{DETECTIONS}.json")
+            print(f"{detections} detections in {images} are in {file}.")
+        for kind in counts:
+            folder = launching.shown(args.output / kind)
+            print(f"The maps of {images} are in {folder}/, and {folder}.json lists their segments.")

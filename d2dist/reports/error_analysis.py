@@ -2,6 +2,7 @@
 
 import filecmp
 import json
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,8 @@ from d2dist.evaluation.scoring import Results
 IOU = 0.5
 _TASKS = "bbox", "segm"
 _RESAMPLES = 200
+
+Judged = list[tuple[dict[str, Any], bool]]  # COCO annotations, and whether each has a match
 
 
 class OperatingPoint(NamedTuple):
@@ -93,11 +96,11 @@ class Analysis:
         return np.linspace(0, 1, len(precision)), precision[:, classes].mean(axis=1)
 
     def objects(self, number: int | None = None) -> int:
-        return len(self._objects) if number is None else int((self._objects == number).sum())
+        return len(self._objects) if number is None else int((self._objects[:, 0] == number).sum())
 
     def best_f1(self, number: int | None = None) -> OperatingPoint:
         """The highest F1 that a threshold on the score gives, of one class or of all together."""
-        scores, classes, is_right = self._detections.T
+        scores, classes, is_right, _ = self._detections.T
         own = slice(None) if number is None else classes == number
         scores, hits = scores[own], np.cumsum(is_right[own])
         if not (len(scores) and self.objects(number)):
@@ -111,15 +114,34 @@ class Analysis:
         """The one of the best F1, at which the confusion matrix and the images are judged."""
         return float(np.nan_to_num(self.best_f1().threshold))
 
-    @cached_property
-    def at_the_threshold(self) -> dict[str, Any]:
-        return self.matches.image_diagnostics(IOU, self.threshold)
+    def judged(self, image: int) -> tuple[Judged, Judged]:
+        """The labels and the detections of an image, at the threshold.
+
+        The surest detections are matched first, so those below the threshold change no match above.
+        """
+        statuses = self._statuses
+        labels, found = (
+            coco.load_anns([n for n in coco.get_ann_ids([image]) if n in statuses[key]])
+            for coco, key in [
+                (self.matches.coco_gt, "gt_status"),
+                (self.matches.coco_dt, "dt_status"),
+            ]
+        )
+        found = [one for one in found if one["score"] >= self.threshold]
+        hit = {statuses["dt_match"].get(one["id"]) for one in found}
+        return (
+            [(label, label["id"] in hit) for label in labels],
+            [(one, statuses["dt_status"][one["id"]] == "tp") for one in found],
+        )
 
     def worst_images(self, count: int) -> list[int]:
         """Those with the most false and missed objects."""
-        summaries = self.at_the_threshold["img_summary"].items()
-        mistakes = {image: own["fp"] + own["fn"] for image, own in summaries}
-        return sorted(filter(mistakes.get, mistakes), key=lambda n: (-mistakes[n], n))[:count]
+        scores, _, is_right, images = self._detections.T
+        mistakes = Counter(self._objects[:, 1].tolist())  # each is missed until a detection hits it
+        kept = scores >= self.threshold
+        mistakes.update(images[kept & (is_right == 0)].astype(int).tolist())
+        mistakes.subtract(images[kept & (is_right == 1)].astype(int).tolist())
+        return sorted(+mistakes, key=lambda n: (-mistakes[n], n))[:count]
 
     def confusion(self, most: int) -> tuple[list[str], np.ndarray]:
         """The classes that are most often confused, and their counts. The background is last."""
@@ -150,15 +172,18 @@ class Analysis:
 
     @cached_property
     def _objects(self) -> np.ndarray:
-        """The class of each object that counts."""
+        """The class and the image of each object that counts."""
         labels = self.matches.coco_gt.load_anns(list(self._statuses["gt_status"]))
-        return np.array([label["category_id"] for label in labels])
+        return np.array([(one["category_id"], one["image_id"]) for one in labels]).reshape(-1, 2)
 
     @cached_property
     def _detections(self) -> np.ndarray:
-        """The score and class of each that counts, and whether it is right. The surest is first."""
+        """Of each that counts, the surest first: score, class, whether it is right, and image."""
         statuses = self._statuses["dt_status"]
         found = self.matches.coco_dt.load_anns(list(statuses))
-        rows = [(one["score"], one["category_id"], statuses[one["id"]] == "tp") for one in found]
-        table = np.array(rows, float).reshape(-1, 3)
+        rows = [
+            (one["score"], one["category_id"], statuses[one["id"]] == "tp", one["image_id"])
+            for one in found
+        ]
+        table = np.array(rows, float).reshape(-1, 4)
         return table[np.argsort(-table[:, 0])]

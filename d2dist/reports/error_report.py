@@ -176,18 +176,19 @@ def _draw_confusion(panel: Any, analysis: Analysis) -> None:
 def _draw_image(figure: Any, analysis: Analysis, image: int) -> None:
     from matplotlib.patches import Rectangle
 
-    path, statuses, matches = analysis.paths[image - 1], analysis.at_the_threshold, analysis.matches
-    sides = ("labels", matches.coco_gt, "gt_status"), ("detections", matches.coco_dt, "dt_status")
+    path, (size,) = analysis.paths[image - 1], analysis.matches.coco_gt.load_imgs([image])
     figure.suptitle(printable(Path(path or "").name))
-    for panel, (title, coco, key) in zip(figure.subplots(1, 2), sides, strict=True):
-        (size,) = matches.coco_gt.load_imgs([image])
+    titles = "labels", "detections"
+    for panel, title, boxes in zip(
+        figure.subplots(1, 2), titles, analysis.judged(image), strict=True
+    ):
         with contextlib.suppress(OSError, TypeError):  # a mapper of the user's own may read it
             panel.imshow(read_image(path, "RGB"))
         panel.set(
             title=title, xticks=[], yticks=[], xlim=(0, size["width"]), ylim=(size["height"], 0)
         )
-        for one in coco.load_anns([n for n in coco.get_ann_ids([image]) if n in statuses[key]]):
-            colour = _RIGHT if statuses[key][one["id"]] in ("tp", "matched") else _WRONG
+        for one, has_a_match in boxes:
+            colour = _RIGHT if has_a_match else _WRONG
             x, y, width, height = one["bbox"]
             score = f" {one['score']:.2f}" if title == "detections" else ""
             label = analysis.names[one["category_id"] - 1] + score

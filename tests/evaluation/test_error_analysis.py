@@ -38,6 +38,14 @@ def test_the_best_f1_the_confusion_and_the_worst_images(tmp_path):
     assert found.worst_images(9) == [2, 4]
 
 
+def test_an_object_that_is_found_only_below_the_threshold_is_missed(tmp_path):
+    unsure = [(1, 1, 0.2)] * 9
+    found = analysis(tmp_path / "a", [(1, 1, 0.9), (2, 1, 0.9), (3, 1, 0.9), *unsure, (4, 1, 0.1)])
+    assert (found.threshold, found.worst_images(9)) == (0.9, [4])
+    verdicts = [[[right for _, right in side] for side in found.judged(n)] for n in (1, 4)]
+    assert verdicts == [[[True], [True]], [[False], []]]
+
+
 def test_the_difference_is_the_second_less_the_first(tmp_path):
     weak = analysis(tmp_path / "a", [(1, 2, 0.9)])
     perfect = analysis(tmp_path / "b", [(n, 1, 0.9) for n in range(1, 5)])
