@@ -27,7 +27,7 @@ def commands_on(page):
 
 INSTALL, SRUN, WITHOUT_DETECTRON2 = commands_on("README.md")
 (README_STATUS,) = re.findall(r"^\$ (.*)", (ROOT / "README.md").read_text(), re.M)
-BEGIN, DRAW, CHOOSE, DOCTOR, SUBMIT, TRAIN, STATUS, PREDICT, EVAL, EXPORT = commands_on(
+BEGIN, DRAW, CHOOSE, DOCTOR, SUBMIT, TRAIN, STATUS, PREDICT, EVAL, EXPORT, REPORT = commands_on(
     "docs/tutorial.md"
 )
 SWEEP, COMPARE = commands_on("docs/sweep.md")
@@ -105,6 +105,8 @@ def test_the_tutorial(user, cluster):
     job = user.types(SUBMIT, cluster.run).split()[-1]
     assert cluster.final_state(job) == "COMPLETED", Path(user.cwd, f"slurm-{job}.out").read_text()
     user.uses_the_result()
+    user.types(REPORT)
+    assert "95% interval" in Path(user.cwd, "report", "index.html").read_text()
 
 
 @pytest.mark.parametrize(

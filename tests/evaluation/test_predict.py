@@ -13,6 +13,7 @@ from detectron2.structures import Boxes, Instances, RotatedBoxes
 from PIL import Image
 from pycocotools import mask as masks
 
+from d2dist.cli import predict as command
 from d2dist.errors import ConfigError
 from d2dist.evaluation import prediction
 from d2dist.evaluation.image_files import find_images
@@ -152,5 +153,6 @@ def test_two_ranks_write_as_they_go_and_in_order(monkeypatch):
 
 def test_a_full_disk_is_found_before_the_inference(monkeypatch):
     monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
-    with pytest.raises(ConfigError, match=r"Cannot write to --output: .*No space left"):
-        predict(None)
+    Path("model.pth").touch()
+    with pytest.raises(ConfigError, match=r"Cannot write to --output .*No space left"):
+        command.main(["model.pth", "photos", "--output=out"])
