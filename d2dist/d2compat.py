@@ -371,17 +371,48 @@ def unpickling_with(load: Callable) -> AbstractContextManager:
     return patched(detection_checkpoint, pickle=SimpleNamespace(load=load))
 
 
-def keys_that_do_not_fit(model: Any, weights: str) -> tuple[list[str], list[str], list[str]]:
-    """Load `weights`. Returns the keys that they lack, hold in another shape, and hold in vain."""
-    from detectron2.checkpoint import DetectionCheckpointer
+@contextlib.contextmanager
+def loading_weights_through(checkpointer: Any, read: Callable) -> Iterator[SimpleNamespace]:
+    """Have `checkpointer` get a file's contents from `read(its own method, the path)`.
 
-    found: list[Any] = []
-    checkpointer = DetectionCheckpointer(model)
-    with patched(checkpointer, _log_incompatible_keys=found.append):
-        checkpointer.load(weights, checkpointables=[])
-    misshapen = [key for each in found for key, *_ in each.incorrect_shapes]
-    missing = [key for each in found for key in each.missing_keys if key not in misshapen]
-    return missing, misshapen, [key for each in found for key in each.unexpected_keys]
+    Yields the keys that the file lacks, holds in another shape, and holds in vain, once it loads.
+    """
+    keys = SimpleNamespace(missing=[], misshapen=[], unused=[])
+
+    def note(log: Callable, found: Any) -> None:
+        keys.missing, keys.unused = list(found.missing_keys), list(found.unexpected_keys)
+        keys.misshapen = [key for key, *_ in found.incorrect_shapes]
+        log(found)
+
+    with (
+        wrapping(checkpointer, "_load_file", read),
+        wrapping(checkpointer, "_log_incompatible_keys", note),
+    ):
+        yield keys
+
+
+def maps_as_stock_does(mapper: Any) -> bool:
+    """Whether `mapper` is a `DatasetMapper` that reads a record with detectron2's own code."""
+    from detectron2.data import DatasetMapper
+
+    return isinstance(mapper, DatasetMapper) and all(
+        getattr(type(mapper), name, None) is getattr(DatasetMapper, name, None)
+        for name in ("__call__", "_transform_annotations")
+    )
+
+
+def before_converting_images(check: Callable[[Any, str | None], None]) -> None:
+    """Have `read_image` call `check(Pillow's image, the format)` from now on."""
+    from detectron2.data import detection_utils
+
+    convert = inspect.unwrap(detection_utils.convert_PIL_to_numpy)
+
+    @functools.wraps(convert)
+    def checked(image: Any, format: str | None) -> Any:
+        check(image, format)
+        return convert(image, format)
+
+    detection_utils.convert_PIL_to_numpy = checked
 
 
 @contextlib.contextmanager

@@ -19,6 +19,11 @@ from d2dist.errors import (
 BACKENDS = ("auto", "nccl", "gloo")
 GROUPINGS = ("shape", "length", "stock")
 SPEEDUPS = ("fold_norms", "sparse_rpn", "channels_last", "merge_levels", "mask_targets", "prefetch")
+# The checks that a user may overrule. run/checks/declared.py lists them all.
+CHECKS = (
+    *("weights", "classes", "annotations", "images", "schedule", "layers"),
+    *("evaluation", "files", "memory"),
+)
 
 Node = TypeVar("Node")
 
@@ -64,6 +69,12 @@ def _patterns(name: str, value: Any) -> tuple[str, ...]:
     return tuple(value)
 
 
+def _names_of_checks(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        raise ConfigError(f"{name} must be a list such as [classes], but it is {value!r}.")
+    return tuple(require_choice(name, each, CHECKS) for each in value)
+
+
 def _key_or_function(name: str, value: Any) -> Any:
     if not (isinstance(value, str) or callable(value) or "_target_" in _as_mapping(value)):
         raise ConfigError(f"{name} must be a dataset-dict key or a callable, but it is {value!r}.")
@@ -96,6 +107,11 @@ class SamplerSettings:
 @dataclass(frozen=True)
 class DataSettings:
     max_bad_samples: int = _key(0, require_int, low=0)
+
+
+@dataclass(frozen=True)
+class CheckSettings:
+    skip: Sequence[str] = _key((), _names_of_checks)
 
 
 @dataclass(frozen=True)
@@ -144,6 +160,7 @@ class Settings:
     launch: LaunchSettings = LaunchSettings()
     sampler: SamplerSettings = SamplerSettings()
     data: DataSettings = DataSettings()
+    checks: CheckSettings = CheckSettings()
     step: StepSettings = StepSettings()
     eval: EvalSettings = EvalSettings()
     preemption: PreemptionSettings = PreemptionSettings()

@@ -1,8 +1,10 @@
 """Saves and restores all that makes a resumed run the same as an uninterrupted one."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,10 +14,12 @@ from detectron2.utils import comm
 
 from d2dist import d2compat
 from d2dist.checkpoint import optimizer_settings
-from d2dist.checkpoint.format import RunState, SavedRank, restore_types
+from d2dist.checkpoint.format import RunState, SavedRank, restore_types, trained_layers_in
 from d2dist.checkpoint.plain_types import plain, to_plain, unloadable_in
 from d2dist.checkpoint.progress import Progress
 from d2dist.checkpoint.rank_state import RankState
+from d2dist.checkpoint.trained_layers import layers_in, require_the_same
+from d2dist.checkpoint.weights import load_weights
 from d2dist.checkpoint.writer_thread import BackgroundWriter
 from d2dist.config.changes import Change, listed
 from d2dist.config.secrets import without_text
@@ -26,7 +30,7 @@ from d2dist.loader.lookahead import PlannedBatches
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.unplanned import batches_after
 from d2dist.output_dir.attempts import too_large_since
-from d2dist.output_dir.filesystem import reading, retrying
+from d2dist.output_dir.filesystem import retrying
 from d2dist.output_dir.previous import relocated
 from d2dist.start.plan import Mode, ResumePoint
 from d2dist.start.takeover import Takeover
@@ -42,6 +46,7 @@ class RunCheckpointer(DetectionCheckpointer):
     Attributes:
         start_iter: the iteration to start from, once the planned checkpoint is loaded.
         unseen_changes: those since that checkpoint that show only in the data or the optimizer.
+        checked: what the checks of the start have found, for the attempt's record.
     """
 
     def __init__(
@@ -53,11 +58,14 @@ class RunCheckpointer(DetectionCheckpointer):
         train_seed: int | None = None,
         apply_new_lr: bool = True,
         classes: Any = None,
+        checked: Mapping[str, Any] | None = None,
         **checkpointables: Any,
     ) -> None:
         super().__init__(model, str(takeover.folder.path), trainer=trainer, **checkpointables)
         self.takeover, self.folder = takeover, takeover.folder
         self.train_seed, self.apply_new_lr, self._classes = train_seed, apply_new_lr, classes
+        self.checked = {} if checked is None else checked
+        self._saved_layers: list[str] | None = None  # of the file that was loaded last
         self.start_iter = 0
         self.saved_steps = 0  # how many steps the newest checkpoint that it wrote holds
         self.progress = Progress()
@@ -69,23 +77,26 @@ class RunCheckpointer(DetectionCheckpointer):
         self._as_built = optimizer_settings.settings_of(trainer)
         self._never_finite = set(self._non_finite(self.model.state_dict()))
 
-    def load_as_planned(self, initial_weights: str) -> dict[str, Any]:
+    def load_as_planned(self, initial_weights: str | None) -> dict[str, Any]:
         """Load the plan's checkpoint, or else `initial_weights`. Returns the entries left over.
 
-        Every rank must call this, after the hooks are registered.
+        Every rank must call this, after the hooks are registered. None leaves the model as it is.
         """
         plan = self.takeover.plan
         self._as_built = optimizer_settings.settings_of(self._trainer)
         if point := plan.checkpoint:
             schedules = optimizer_settings.Schedules(self._trainer)
-            rest = retrying(point.path, partial(d2compat.load_anew, self, str(point.path)))
+            with self._requiring_the_same_layers(point.path):
+                rest = retrying(point.path, partial(d2compat.load_anew, self, str(point.path)))
             self.start_iter = max(self._trainer.iter, rest.get("iteration", 0)) + 1
             state = RunState.take_from(rest, point.path)
             self._restore(state, point)
             self._take_new_settings(state, schedules)
-        else:
+        elif initial_weights:
             weights = relocated(initial_weights, self.folder.path)
-            rest = reading(weights, partial(d2compat.load_anew, self, weights, checkpointables=[]))
+            rest = load_weights(self, weights, checkpointables=[]).rest
+        else:
+            rest = {} if initial_weights is None else self.load("")
         # It may have failed before its first save.
         if self._loader and (plan.mode is not Mode.FRESH or plan.asked_to_resume):
             since = partial(too_large_since, self.folder.path, self.start_iter)
@@ -164,9 +175,21 @@ class RunCheckpointer(DetectionCheckpointer):
         if problem := unloadable_in(contents):
             logger.warning(f"{name}.pth holds {problem}")
 
+    def _requiring_the_same_layers(self, path: Path) -> contextlib.AbstractContextManager:
+        """Compare as the optimizer loads, since a hook may add layers to it as it loads itself."""
+        if (optimizer := getattr(self._trainer, "optimizer", None)) is None:
+            return contextlib.nullcontext()
+
+        def load(usual: Callable, saved: dict[str, Any]) -> Any:
+            require_the_same(optimizer, self.model, saved, self._saved_layers, path)
+            return usual(saved)
+
+        return d2compat.wrapping(optimizer, "load_state_dict", load)
+
     def _load_file(self, filename: str) -> dict[str, Any]:
         loaded = super()._load_file(filename)
         restore_types(loaded, [*d2compat.hooks_of(self._trainer), *self.checkpointables.values()])
+        self._saved_layers = trained_layers_in(loaded)
         return loaded
 
     def _non_finite(self, weights: Mapping[str, Any]) -> list[str]:
@@ -199,6 +222,7 @@ class RunCheckpointer(DetectionCheckpointer):
             annotations=self._loader.annotations if self._loader else None,
             optimizer_settings=self._as_built,
             classes=self._classes,
+            trained_layers=layers_in(getattr(self._trainer, "optimizer", None), self.model),
             types={key: types for key, (_, types) in others.items()},
         )
         states = {key: values for key, (values, _) in others.items()}

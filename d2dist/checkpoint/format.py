@@ -41,6 +41,7 @@ class RunState:
     # The settings of the optimizer and of torch's schedulers, as they were built.
     optimizer_settings: list[dict[str, Any]] | None = None
     classes: dict[str, list] | None = None  # the training set's, in the model's order
+    trained_layers: list[str] | None = None  # the parameters that the optimizer holds
     # The types of the checkpoint's other entries, such as the trainer's, by key.
     types: dict[str, Types] = field(default_factory=dict)
 
@@ -87,6 +88,10 @@ def _upgrade(fields: dict[str, Any], version: int) -> None:
 def recipe_in(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
     """Version 3's `files`, `overrides` and `directory` of the command that wrote it."""
     return checkpoint.get(_KEY, {}).get("recipe")
+
+
+def trained_layers_in(checkpoint: dict[str, Any]) -> list[str] | None:
+    return checkpoint.get(_KEY, {}).get("trained_layers")
 
 
 def restore_types(checkpoint: dict[str, Any], owners: list) -> None:

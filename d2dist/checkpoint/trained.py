@@ -10,6 +10,7 @@ import torch
 from d2dist.checkpoint.format import RunState, recipe_in
 from d2dist.checkpoint.resume_point import read_checkpoint
 from d2dist.checkpoint.untrusted import reading_safely
+from d2dist.checkpoint.weights import is_safetensors
 from d2dist.config.changes import Values
 from d2dist.errors import CheckpointError, ConfigError
 from d2dist.output_dir import last_checkpoint
@@ -42,6 +43,8 @@ class Trained:
     def read(cls, path: str) -> "Trained":
         file = Path(path)
         if "://" in path or file.suffix in _OF_OTHER_FRAMEWORKS or not file.is_file():
+            return cls(path)
+        if is_safetensors(file):
             return cls(path)
         record = Record.read(file.resolve().parent)
         with reading_safely(path):

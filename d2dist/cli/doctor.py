@@ -17,7 +17,7 @@ from d2dist.config.preview import Preview, peek
 from d2dist.distributed.identity import get_rank
 from d2dist.errors import ConfigError, LaunchError
 from d2dist.reports.cluster_checks import check_cluster
-from d2dist.reports.config_checks import check_config
+from d2dist.reports.doctor import check_config
 
 _EXAMPLES = (
     "d2dist doctor --config-file their_config.py",

@@ -26,6 +26,7 @@ def report(run: dict[str, Any]) -> str:
         spent = (f"{_ACTIVITIES.get(k, k)} {v / total:.0%}" for k, v in run["seconds"].items())
         parts.append(f"time: {_duration(total)}, of which {', '.join(spent)}")
     parts.append("\n".join(_slowdowns(run)))
+    parts.append("\n".join(f"warning: {printable(text)}" for text in run["warnings"]))
     if names := headline_scores(run["scores"]):
         rows = [_score_row(name, run) for name in names]
         columns = ["score", "latest", "at iteration", "best", "at iteration"]

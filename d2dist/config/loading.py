@@ -18,6 +18,7 @@ from d2dist.config.overrides import change
 from d2dist.config.unread import LAZY_KEY_OF
 from d2dist.config.values import config_values
 from d2dist.errors import ConfigError
+from d2dist.loader.taken_names import taken_names_explained
 
 _UNTIL_THE_EPOCHS_ARE_COUNTED = 10**6  # for the keys that refer to train.max_iter
 # A quoted text, or a bare None that is a value of its own in a list or a dict.
@@ -58,7 +59,8 @@ def load_config(
     d2compat.silence_iopath()
     with warnings.catch_warnings(), d2compat.reading_configs_from({} if files is None else files):
         warnings.filterwarnings("ignore", "pkg_resources is deprecated")  # detectron2's own import
-        cfg = LazyConfig.load(path)
+        with taken_names_explained():
+            cfg = LazyConfig.load(path)
     if "MODEL" in cfg or "_BASE_" in cfg:
         raise ConfigError(
             f"{path} is a yacs config, and this program takes LazyConfigs. For yacs, start from "

@@ -52,10 +52,13 @@ def walk(node: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield from walk(node[key] if plain else None, f"{path}.{key}" if path else str(key))
 
 
+def reads_datasets(node: Any) -> bool:
+    return calls(node, get_detection_dataset_dicts, get_shared_dataset_dicts)
+
+
 def dataset_names(loader: Any) -> list[str]:
     """The registered datasets that a loader's node reads."""
-    readers = get_detection_dataset_dicts, get_shared_dataset_dicts
-    given = [node.names for _, node in walk(loader, "dataloader") if calls(node, *readers)]
+    given = [node.names for _, node in walk(loader, "dataloader") if reads_datasets(node)]
     if not all(given):
         raise ConfigError("The list of dataset names is empty. Name at least one dataset.")
     return [name for names in given for name in ([names] if isinstance(names, str) else names)]

@@ -35,7 +35,7 @@ _TABLE = [
     (Role.OPERATION, "train.eval_period TEST.EVAL_PERIOD train.best_checkpoint"),
     (Role.OPERATION, "train.checkpointer SOLVER.CHECKPOINT_PERIOD"),
     (Role.OPERATION, "train.ddp.find_unused_parameters train.model_ema.use_ema_weights_*"),
-    (Role.OPERATION, "d2dist.launch d2dist.preemption d2dist.resume d2dist.data"),
+    (Role.OPERATION, "d2dist.launch d2dist.preemption d2dist.resume d2dist.data d2dist.checks"),
     (Role.OPERATION, "d2dist.split_guard d2dist.sampler.load_once_per_node d2dist.eval.evaluator"),
     (Role.TRAINING, "TEST.PRECISE_BN"),
     (Role.SCORING, "dataloader.test dataloader.evaluator dataloader.val_loss d2dist.eval"),

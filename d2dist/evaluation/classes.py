@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.structures import Instances
 
 from d2dist.errors import DataError, first_few
 from d2dist.loader.catalog import dataset_errors_explained
@@ -64,7 +65,14 @@ class ClassMatch:
                     "stuff",
                 )
             output["sem_seg"] = output["sem_seg"][stuff]
-        if self._things and "instances" in output and output["instances"].has("pred_classes"):
+        elif "sem_seg" in output and 0 < len(self._tested["stuff"]) < len(output["sem_seg"]) - 1:
+            output["sem_seg"] = output["sem_seg"][: len(self._tested["stuff"])]
+        found: Any = output.get("instances")
+        has_classes = isinstance(found, Instances) and found.has("pred_classes")
+        if has_classes and not self._things and (known := len(self._tested["things"])):
+            if (is_spare := found.pred_classes >= known).any():  # the head has more than the sets
+                output["instances"] = found[torch.where(~is_spare)[0]]
+        elif has_classes and self._things:
             tested = {place: number for number, place in enumerate(self._things)}
             predicted = output["instances"].pred_classes
             numbers = predicted.new_tensor([tested.get(each, -1) for each in predicted.tolist()])

@@ -43,6 +43,7 @@ class AttemptLog:
         }
         if isinstance(loader := getattr(trainer, "data_loader", None), PlannedLoader):
             attempt.data = f"{loader.description['dataset']}, annotations {loader.annotations}"
+        attempt.checks = dict(saver.checkpointer.checked)
         attempt.best = next(({"metric": h.metric, "mode": h.mode} for h in hooks.best), None)
         if self._line and folder.job:
             attempt.job, attempt.restart = folder.job.listed_id(), folder.job.restarts

@@ -2,30 +2,10 @@
 
 import math
 import numbers
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from detectron2.data import DatasetMapper
 from detectron2.structures import BoxMode
-
-
-def odd_records(records: Sequence, mapper: Any) -> list[str]:
-    """Each record that detectron2's own mapper cannot use, with the reason. No image is read."""
-    if not isinstance(mapper, DatasetMapper):
-        return []
-    objects = (each for record in records for each in record.get("annotations") or ())
-    needs_masks = any("segmentation" in each for each in objects)
-    names = [str(each.get("file_name")) for each in records]
-    absent = {name for name in names if "://" not in name and not os.path.exists(name)}
-    absent = absent if len(absent) < len(set(names)) else set()  # then the names may be keys
-    problems = (
-        "it is missing"
-        if name in absent
-        else problem_with_annotations(each, mapper, needs_masks=needs_masks)
-        for name, each in zip(names, records, strict=True)
-    )
-    return [f"{name}: {problem}" for name, problem in zip(names, problems, strict=True) if problem]
 
 
 def problem_with_annotations(record: Any, mapper: Any, *, needs_masks: bool = False) -> str | None:
@@ -40,14 +20,14 @@ def problem_with_annotations(record: Any, mapper: Any, *, needs_masks: bool = Fa
     has_masks = needs_masks or any("segmentation" in each for _, each in numbered)
     uses_masks = has_masks and getattr(mapper, "use_instance_mask", False)
     for number, each in numbered:
-        problem = _problem_with_box(each) or (uses_masks and _problem_with_mask(each, mapper))
+        problem = problem_with_box(each) or (uses_masks and _problem_with_mask(each, mapper))
         if problem:
             image = f" of image {record['image_id']}" if "image_id" in record else ""
             return f"annotation {number} of {len(objects)}{image} {problem}"
     return None
 
 
-def _problem_with_box(annotation: Mapping) -> str | None:
+def problem_with_box(annotation: Mapping) -> str | None:
     if "bbox_mode" not in annotation:  # it is of another kind, such as a caption
         return None
     box, length = annotation.get("bbox"), 5 if annotation["bbox_mode"] == BoxMode.XYWHA_ABS else 4
@@ -65,11 +45,16 @@ def _problem_with_mask(annotation: Mapping, mapper: Any) -> str | None:
     if (shape := annotation.get("segmentation")) is None:
         return "has no mask, where others have one"
     if isinstance(shape, list):
-        is_sound = all(len(p) >= 6 and len(p) % 2 == 0 and None not in list(p) for p in shape)
+        is_sound = all(map(_is_a_polygon, shape))
         return None if is_sound else "has a polygon that is not three or more points"
     if getattr(mapper, "instance_mask_format", None) == "polygon":
         return "has a mask that is no polygon, which needs instance_mask_format=bitmask"
     return None
+
+
+def _is_a_polygon(points: Any) -> bool:
+    values = list(points) if isinstance(points, Iterable) else []
+    return len(values) >= 6 and len(values) % 2 == 0 and None not in values
 
 
 def _is_a_number(value: Any) -> bool:

@@ -14,6 +14,7 @@ from detectron2.data import DatasetCatalog
 
 from d2dist.errors import ConfigError, DataError, did_you_mean
 from d2dist.loader import coco_files
+from d2dist.loader.taken_names import taken_names_explained
 
 _is_paused = False
 
@@ -61,7 +62,7 @@ os.register_at_fork(after_in_child=_end_the_pause_in_a_fork)
 def dataset_errors_explained() -> Iterator[None]:
     """Datasets are loaded in this block, where a COCO file may be as a tool exported it."""
     try:
-        with collector_paused(), coco_files.tidied():
+        with collector_paused(), coco_files.tidied(), taken_names_explained():
             yield
     except FileNotFoundError as error:
         raise DataError(

@@ -37,16 +37,20 @@ class SeededMapper:
     """Maps the sample at an index, with all the mapper's randomness fixed by a seed."""
 
     def __init__(self, dataset: Any, mapper: Callable | None, sizes: np.ndarray) -> None:
-        self._dataset, self._sizes = dataset, sizes
+        self.dataset, self._sizes = dataset, sizes
         # Mapper and generators are pickled together, so a spawned worker seeds its mapper's copies.
         self._map = PicklableWrapper(_Seeding(mapper))
+
+    @property
+    def mapper(self) -> Callable | None:
+        return self._map.mapper
 
     def __call__(self, index: int, seed: int) -> Any:
         """The mapped sample. This reseeds the global generators: call it under `rng.preserved`."""
         rng.seed_all(seed)
         record = None
         try:
-            record = with_plain_size(self._dataset[index], self._sizes[index].tolist())
+            record = with_plain_size(self.dataset[index], self._sizes[index].tolist())
             name = name_of(record, index)  # read first, since a mapper may remove `file_name`
             return self._map(record, seed)
         except Exception as error:
@@ -58,7 +62,7 @@ class SeededMapper:
 
     def _problem_with_record(self, index: int) -> str | None:
         with contextlib.suppress(Exception):  # the first error is the one to report
-            return problem_with_annotations(self._dataset[index], self._map.mapper)
+            return problem_with_annotations(self.dataset[index], self.mapper)
         return None
 
 

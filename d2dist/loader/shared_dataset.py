@@ -19,6 +19,7 @@ from d2dist.compat import collectives_raising
 from d2dist.distributed import identity
 from d2dist.distributed.shared_errors import on_all_ranks
 from d2dist.loader.catalog import collector_paused, dataset_errors_explained, require_registered
+from d2dist.loader.census import Census
 from d2dist.loader.sizes import Survey, fill_in_sizes, survey
 
 logger = logging.getLogger(__name__)
@@ -29,8 +30,11 @@ _CLOSE_ON_EXEC = 1
 class Records(Sequence):
     """A read-only list of dicts, pickled into one buffer. Each access gives a fresh copy."""
 
-    def __init__(self, buffer: Any, count: int, digests: tuple[str, str]) -> None:
+    def __init__(
+        self, buffer: Any, count: int, digests: tuple[str, str], census: Census | None = None
+    ) -> None:
         self._buffer = buffer
+        self.census = census  # which only the process that has stored the records has
         self.is_mapped = isinstance(buffer, mmap.mmap)
         self._offsets = np.frombuffer(buffer, np.int64, count + 1)
         sizes = np.frombuffer(buffer, np.int32, 2 * count, self._offsets.nbytes)
@@ -143,27 +147,29 @@ def _store(file: IO[bytes], dicts: Sequence, read_headers: bool) -> Records:
     buffer: Any
     try:
         with open(file.fileno(), "wb", 2**20, closefd=False) as buffered:
-            found = _write(buffered, dicts, read_headers)
+            found, census = _write(buffered, dicts, read_headers)
         buffer = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
     except OSError:  # the file has no room, so the records stay in this process's own memory
-        found = _write(private := io.BytesIO(), dicts, read_headers)
+        found, census = _write(private := io.BytesIO(), dicts, read_headers)
         buffer = private.getvalue()
-    return Records(buffer, len(dicts), (found.digest, found.annotations))
+    return Records(buffer, len(dicts), (found.digest, found.annotations), census)
 
 
-def _write(file: IO[bytes], dicts: Sequence, read_headers: bool) -> Survey:
-    """Write the records' offsets, their image sizes and their pickles, and return their survey."""
+def _write(file: IO[bytes], dicts: Sequence, read_headers: bool) -> tuple[Survey, Census]:
+    """Write the records' offsets, their image sizes and their pickles, and count what they hold."""
     offsets = array("q", [file.seek(8 * (len(dicts) + 1) + 8 * len(dicts))])
+    census = Census()
 
     def write(record: Any) -> None:
         offsets.append(offsets[-1] + file.write(pickle.dumps(record, pickle.HIGHEST_PROTOCOL)))
+        census.add(record)
 
     found = survey(dicts, write)
     if read_headers:
         fill_in_sizes(dicts, found.sizes)
     file.seek(0)
     file.writelines([offsets.tobytes(), found.sizes.tobytes()])
-    return found
+    return found, census
 
 
 def _accept(offer: _Offer) -> Records | None:

@@ -45,6 +45,8 @@ class Attempt:
     slow_ranks: list[dict[str, Any]] | None = None  # as last judged. None if it never was
     data_wait: dict[str, Any] | None = None  # the `share` of the time, and `advice`, if it is long
     too_large: int | None = None  # the images in a pass that ran out of memory, and so ended it
+    # By a check's name: a digest of its `input`, and its `warnings`. A resume carries them over.
+    checks: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 class AttemptLine:

@@ -6,7 +6,8 @@ import math
 
 from detectron2.checkpoint import DetectionCheckpointer
 
-from d2dist.errors import ConfigError
+from d2dist.checkpoint.weights import load_weights
+from d2dist.errors import D2DistError
 from d2dist.reports.forecast import Forecast
 from d2dist.run.build import Run
 from d2dist.speedups.trial import Result
@@ -20,8 +21,9 @@ logger = logging.getLogger(__name__)
 def measure(run: Run, forecast: Forecast) -> Result:
     """Unlike a run's trial, this times every size, even those that only an override would give."""
     try:
-        DetectionCheckpointer(run.model).load(run.initial_weights())
-    except (OSError, ConfigError) as error:
+        if path := run.initial_weights():
+            load_weights(DetectionCheckpointer(run.model), path)
+    except (OSError, D2DistError) as error:
         logger.warning(f"train.init_checkpoint cannot be read, so the weights are random: {error}")
     loader = dataclasses.replace(forecast.loader, window_steps=1)
     speedups = run.settings.step.speedups

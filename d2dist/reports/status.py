@@ -86,6 +86,7 @@ def summarise(files: RunFiles, queue: Queue) -> dict[str, Any]:
         "scores": _scores(attempts, curves),
         "slow_ranks": judged.slow_ranks or [],
         "data_wait": judged.data_wait,
+        "warnings": [text for check in last.checks.values() for text in check["warnings"]],
         "commit": files.record.commit,
         "code_changes": files.record.code_changes,
     }
@@ -105,7 +106,7 @@ def iteration_scored(logged_at: int, run: dict[str, Any]) -> int:
 
 
 def _shown(attempt: Attempt, lost: int) -> dict[str, Any]:
-    fields = {k: v for k, v in asdict(attempt).items() if k not in ("metrics", "best")}
+    fields = {k: v for k, v in asdict(attempt).items() if k not in ("metrics", "best", "checks")}
     return {**fields, "steps_lost": lost}
 
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+import dataclasses
 import logging
-from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import instantiate
 from detectron2.engine import HookBase, IterationTimer, LRScheduler
 from detectron2.utils import comm
@@ -18,7 +19,9 @@ from torch import nn
 
 from d2dist import d2compat, rng
 from d2dist.checkpoint.checkpointer import RunCheckpointer
-from d2dist.config import nodes, overrides, train_settings, unread
+from d2dist.checkpoint.untrusted import reading_safely
+from d2dist.checkpoint.weights import Fit, load_weights
+from d2dist.config import nodes, overrides, train_settings
 from d2dist.config.values import config_values, keys_following
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, D2DistError
@@ -28,7 +31,7 @@ from d2dist.hooks.best import BestCheckpoint
 from d2dist.hooks.bundle import training_hooks
 from d2dist.hooks.evaluation import EvalHook
 from d2dist.hooks.periodic import PeriodicCheckpointer
-from d2dist.hooks.wandb_writer import WandbWriter, require_wandb
+from d2dist.hooks.wandb_writer import WandbWriter
 from d2dist.hooks.writers import Epochs, Writers
 from d2dist.launcher import devices
 from d2dist.loader.build import build_train_loader
@@ -40,6 +43,7 @@ from d2dist.output_dir.previous import relocated
 from d2dist.output_dir.run_folder import RunFolder
 from d2dist.preemption.stopper import Stopper
 from d2dist.run import config_hooks, start, test_sets, train_loader
+from d2dist.run.labelled_sets import LabelledSet
 from d2dist.settings import Settings, read_settings
 from d2dist.start.plan import StartPlan
 from d2dist.start.takeover import Takeover
@@ -58,6 +62,7 @@ def build_run(
     *,
     weightless: bool = False,
     scratch: str | None = None,
+    kind: "type[Run] | None" = None,
     **facts: Any,
 ) -> "Run":
     """The run that `cfg` describes, fitted to this machine's device. The run goes on to edit `cfg`.
@@ -66,6 +71,7 @@ def build_run(
         plan: how it starts. Only a training needs one.
         weightless: build the model without weights or a device, for a forecast.
         scratch: only try the run: write into this folder, and use the CPU if there is no GPU.
+        kind: a subclass of `Run` to build.
         facts: further fields of `Run`.
     """
     if plan:
@@ -82,18 +88,21 @@ def build_run(
             overrides.change(cfg, "train.device", "cuda", "each rank has a GPU of its own")
     if not weightless:
         overrides.adapt_to_cpu(cfg)
-    return Run(cfg, plan, folder, weightless, **facts)
+    return (kind or Run)(cfg, plan, folder, weightless, **facts)
 
 
 class Run:
-    """The parts of a run. Each is built when it is first asked for, and can be given a stand-in.
+    """The parts of a run. Each is built when it is first asked for.
 
     So every command gets the parts that `train` would, and builds only those that it needs.
 
     Args:
         code: the user's files, of which a training keeps a copy.
         inference_folder, journal_owner: keep an evaluation's files apart from the training's.
+        scored_weights: the file that an evaluation loads, in the place of the initial weights.
     """
+
+    is_only_tried = False  # by `doctor`
 
     def __init__(
         self,
@@ -104,47 +113,36 @@ class Run:
         code: Code | None = None,
         inference_folder: str = "inference",
         journal_owner: str = "training",
+        scored_weights: str | None = None,
     ) -> None:
-        self._cfg, self._plan, self._folder, self._weightless = cfg, plan, folder, weightless
+        self.cfg, self.plan, self._folder, self._weightless = cfg, plan, folder, weightless
         self._code, self._inference_folder = code or Code(), inference_folder
-        self._journal_owner = journal_owner
+        self._journal_owner, self._scored_weights = journal_owner, scored_weights
         # What the folder keeps, which stock can run: the config without d2dist's loader in it.
         self._given = copy.deepcopy(cfg)
-        self._values = config_values(cfg) if plan else {}  # before a part can change an object
+        self.values = config_values(cfg) if plan else {}  # before a part can change an object
         self.steps_per_epoch: int | None = None  # set by `count_epochs`
+        self.checked: dict[str, dict[str, Any]] = {}  # each check's `input` and `warnings`
 
-    # Settings, and the checks that need nothing to be built.
+    def require(self, part: str) -> None:
+        """Build the part of that name, or raise."""
+        getattr(self, part)
+
+    # Settings.
 
     @cached_property
     def settings(self) -> Settings:
-        return read_settings(self._cfg)
+        return read_settings(self.cfg)
 
     @cached_property
     def model_settings(self) -> train_settings.ModelSettings:
-        return train_settings.read_model_settings(self._cfg)
+        return train_settings.read_model_settings(self.cfg)
 
     @cached_property
     def loop(self) -> train_settings.LoopSettings:
-        return train_settings.read_loop_settings(self._cfg)
+        return train_settings.read_loop_settings(self.cfg)
 
-    def checks(self, *, training: bool) -> Iterator[Callable[[], object]]:
-        """Each refuses or warns of one kind of mistake. `doctor` goes on after a refusal."""
-        cfg = self._cfg
-        yield lambda: self.settings
-        yield lambda: self.evaluation
-        yield partial(unread.warn_of_unread_train_keys, cfg)
-        if training:
-            yield partial(nodes.require_keys, cfg, "train.device", "optimizer", "lr_multiplier")
-            yield self._check_wandb
-            yield lambda: [config_hooks.calls_in(cfg, name) for name in ("hooks", "writers")]
-            yield lambda: train_loader.check_batch_size(self._loader_node, self.settings.step.size)
-
-    def _check_wandb(self) -> None:
-        if self.loop.wandb and "kwargs" not in (known := nodes.parameters_of(require_wandb().init)):
-            given = OmegaConf.select(self._cfg, "train.wandb.params") or ()
-            train_settings.require_known("train.wandb.params", given, known)
-
-    def check_ddp_keys(self) -> None:
+    def require_known_ddp_keys(self) -> None:
         takers = create_ddp_model, nn.parallel.DistributedDataParallel
         known = [name for each in takers for name in nodes.parameters_of(each)[1:]]
         known = [name for name in known if name not in ("fixed_buckets", "kwargs")]
@@ -152,8 +150,8 @@ class Run:
 
     def datasets(self, loader: str) -> list[str]:
         """The registered names that `dataloader.LOADER` reads. "test" needs an evaluator."""
-        is_used = loader != "test" or self._cfg.dataloader.get("evaluator")
-        return nodes.dataset_names(self._cfg.dataloader.get(loader)) if is_used else []
+        is_used = loader != "test" or self.cfg.dataloader.get("evaluator")
+        return nodes.dataset_names(self.cfg.dataloader.get(loader)) if is_used else []
 
     def require_datasets(self, *loaders: str) -> None:
         """Refuse an unknown dataset now, and not at the first evaluation, hours from now."""
@@ -176,9 +174,23 @@ class Run:
     @cached_property
     def model(self) -> nn.Module:
         if self._weightless:
-            return _weightless_model(self._cfg)
-        nodes.require_keys(self._cfg, "model")
-        return instantiate(self._cfg.model).to(self.model_settings.device)
+            return _weightless_model(self.cfg)
+        nodes.require_keys(self.cfg, "model")
+        return instantiate(self.cfg.model).to(self.model_settings.device)
+
+    @cached_property
+    def loaded_weights(self) -> Fit | None:
+        """Load the initial or the scored weights. None if there are none, as in a resume."""
+        if path := self._scored_weights:
+            keys = self.model_settings.average
+            saved = {"ema_state": self.average} if keys and keys.use_for_eval_only else {}
+            with reading_safely(path):
+                fit = load_weights(DetectionCheckpointer(self.model, **saved), path)
+        elif self.plan and not self.plan.checkpoint and (path := self.initial_weights()):
+            fit = load_weights(DetectionCheckpointer(self.model), path)
+        else:
+            return None
+        return dataclasses.replace(fit, rest={})  # which may hold another run's optimizer
 
     @cached_property
     def average(self) -> MovingAverage | None:
@@ -189,11 +201,11 @@ class Run:
     def evaluation(self) -> Evaluation:
         places = self.model_settings.device, self._inference_folder, self.journals
         options = test_sets.Options(self.settings.eval, *places, lambda: self.trained_classes)
-        return test_sets.build_evaluation(self._cfg, options)
+        return test_sets.build_evaluation(self.cfg, options)
 
     @cached_property
     def journals(self) -> Path | None:
-        folder = OmegaConf.select(self._cfg, "train.output_dir")
+        folder = OmegaConf.select(self.cfg, "train.output_dir")
         is_local = folder and "://" not in folder
         return journals.folder_for(folder, self._journal_owner).absolute() if is_local else None
 
@@ -206,35 +218,47 @@ class Run:
                 return classes_of(name)
         return None
 
-    def train_mapper(self) -> Any:
-        with contextlib.suppress(Exception):  # the loader's check reports it
-            return instantiate(self._cfg.dataloader.train.mapper)
-        return None
-
     @cached_property
     def why_not_planned(self) -> str | None:
-        return overrides.reason_to_keep_the_loader(self._cfg, self.settings)
+        return overrides.reason_to_keep_the_loader(self.cfg, self.settings)
 
     @cached_property
-    def _loader_node(self) -> DictConfig:
+    def loader_node(self) -> DictConfig:
         if self.why_not_planned:
             logger.info(self.why_not_planned)
         else:
-            overrides.wire_loader(self._cfg, self.settings)
-        return self._cfg.dataloader.train
+            overrides.wire_loader(self.cfg, self.settings)
+        return self.cfg.dataloader.train
 
     @cached_property
-    def train_loader(self) -> Any:
-        node = self._loader_node
-        overrides.wire_padding(self._cfg, padding_of(self.model))
+    def _train_data(self) -> tuple[Any, LabelledSet]:
+        node = self.loader_node
+        overrides.wire_padding(self.cfg, padding_of(self.model))
         return train_loader.build_loader(node, self.settings)
+
+    @property
+    def train_loader(self) -> Any:
+        return self._train_data[0]
+
+    @property
+    def training_set(self) -> LabelledSet:
+        return self._train_data[1]
+
+    def validation_set(self) -> LabelledSet | None:
+        """That of `dataloader.val_loss`, which this loads anew."""
+        node = self.cfg.dataloader.get("val_loss")
+        if not (isinstance(node, DictConfig) and "dataset" in node and "mapper" in node):
+            return None
+        with rng.preserved(), dataset_errors_explained():
+            dataset, mapper = instantiate(node.dataset), instantiate(node.mapper)
+        return LabelledSet.of("dataloader.val_loss", node, dataset, mapper, {})
 
     def forecast_loaders(self, ranks: int) -> tuple[Any, Any]:
         """The first of `ranks` ranks' planned loader, and the same grouped by shape.
 
         They are planned even where the run's own would not be, to show what that would gain.
         """
-        cfg = self._cfg
+        cfg = self.cfg
         nodes.require_keys(cfg, "dataloader.train.dataset", "dataloader.train.total_batch_size")
         if train_settings.given_seed(cfg) is None:
             overrides.change(cfg, "train.seed", 0, "for the forecast")
@@ -251,7 +275,7 @@ class Run:
         """Turn `train.max_epochs` into `train.max_iter`, if the config has it."""
         if (epochs := self.loop.max_epochs) is None:
             return
-        cfg, generators, loader = self._cfg, rng.capture(), self.train_loader
+        cfg, generators, loader = self.cfg, rng.capture(), self.train_loader
         own = getattr(loader, "steps_per_epoch", None) or steps_per_epoch_of(loader)
         self.steps_per_epoch = steps = on_main_rank(lambda: own)  # ranks' samplers may differ
         if not steps:
@@ -261,19 +285,19 @@ class Run:
         changed, why = keys_following(cfg, "train.max_iter"), f"{epochs} epochs of {steps} steps"
         overrides.change(cfg, "train.max_iter", max(1, round(epochs * steps)), why)
         self._given.train.max_iter = cfg.train.max_iter
-        self._values |= {k: v for k, v in config_values(self._given).items() if k in changed}
+        self.values |= {k: v for k, v in config_values(self._given).items() if k in changed}
         self.loop = train_settings.read_loop_settings(cfg)
         if any(key.startswith(("model.", "dataloader.train.")) for key in changed):
-            del self.model, self.train_loader  # they were built from the old max_iter
+            del self.model, self._train_data  # they were built from the old max_iter
             rng.restore(generators)
 
     # The training.
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
-        nodes.require_keys(self._cfg, "optimizer")
-        self._cfg.optimizer.params.model = self.model
-        optimizer = instantiate(self._cfg.optimizer)
+        nodes.require_keys(self.cfg, "optimizer")
+        self.cfg.optimizer.params.model = self.model
+        optimizer = instantiate(self.cfg.optimizer)
         if self.model_settings.clip_grad is not None:
             clip_gradients(optimizer, **self.model_settings.clip_grad)
         return optimizer
@@ -281,8 +305,8 @@ class Run:
     @cached_property
     def scheduler(self) -> Any:
         """An fvcore schedule, as stock takes, or one of torch's own, which needs the optimizer."""
-        nodes.require_keys(self._cfg, "lr_multiplier")
-        node = self._cfg.lr_multiplier
+        nodes.require_keys(self.cfg, "lr_multiplier")
+        node = self.cfg.lr_multiplier
         if "optimizer" in nodes.parameters_of(nodes.target_of(node)):
             node.optimizer = self.optimizer
         return instantiate(node)
@@ -290,7 +314,7 @@ class Run:
     @cached_property
     def ddp_model(self) -> nn.Module:
         if comm.get_world_size() > 1:  # as in stock, a lone rank ignores train.ddp
-            self.check_ddp_keys()
+            self.require_known_ddp_keys()
         options = {"fixed_buckets": self.settings.resume.fixed_buckets, **self.model_settings.ddp}
         return create_ddp_model(self.model, **options)
 
@@ -300,7 +324,7 @@ class Run:
 
     def idle_trainer(self) -> Trainer:
         """A trainer for a trial outside a run. It has no loader and no DDP."""
-        has_one = "optimizer" in self._cfg
+        has_one = "optimizer" in self.cfg
         optimizer = self.optimizer if has_one else torch.optim.SGD(self.model.parameters(), 0)
         return self._trainer_of((), optimizer, self.model)
 
@@ -310,26 +334,24 @@ class Run:
 
     @cached_property
     def checkpointer(self) -> RunCheckpointer:
-        assert self._plan is not None
+        assert self.plan is not None
         files = d2compat.config_files(self._given) if comm.is_main_process() else {}
-        folder = RunFolder(self._cfg.train.output_dir)
+        folder = RunFolder(self.cfg.train.output_dir)
         return RunCheckpointer(
             self.model,
-            Takeover(self._plan, folder, self._code, self._values, files),
+            Takeover(self.plan, folder, self._code, self.values, files),
             trainer=self.trainer,
-            train_seed=self._cfg.train.seed,
+            train_seed=self.cfg.train.seed,
             apply_new_lr=self.settings.resume.apply_new_lr,
             classes=self.trained_classes,
+            checked=self.checked,
             **({"ema_state": self.average} if self.average else {}),
         )
 
     def users_hooks(self) -> list[HookBase]:
-        return config_hooks.build(self._cfg, "hooks", HookBase, self._offered())
+        return config_hooks.build(self.cfg, "hooks", HookBase, self.offered_to_hooks())
 
-    def check_writers(self) -> None:
-        config_hooks.check_writers(self._cfg, self._offered())
-
-    def _offered(self) -> dict[str, Any]:
+    def offered_to_hooks(self) -> dict[str, Any]:
         return {"model": self.model, "optimizer": self.optimizer, "checkpointer": self.checkpointer}
 
     def hooks(self, stopper: Stopper) -> list[HookBase | None]:
@@ -353,9 +375,9 @@ class Run:
             own.append(BestCheckpoint(saver, loop.best, bool(self.evaluation.test_sets)))
         if comm.is_main_process():
             writers = d2compat.writers_of(own.find(Writers))
-            writers += config_hooks.build(self._cfg, "writers", EventWriter, self._offered())
+            writers += config_hooks.build(self.cfg, "writers", EventWriter, self.offered_to_hooks())
             if loop.wandb:  # its params are read only now, since they may refer to the seed
-                params = train_settings.params_if_enabled(self._cfg, "train.wandb")
+                params = train_settings.params_if_enabled(self.cfg, "train.wandb")
                 writers += [WandbWriter(self.checkpointer, own.find(EvalHook), params)]
         scheduler = LRScheduler(scheduler=self.scheduler)
         return [IterationTimer(), average and average.hook, scheduler, *own]

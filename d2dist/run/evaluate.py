@@ -12,12 +12,10 @@ import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 from detectron2.utils.logger import setup_logger
@@ -27,7 +25,6 @@ from torch import nn
 from d2dist import d2compat
 from d2dist.checkpoint.resume_point import newest_complete, require_visible
 from d2dist.checkpoint.trained import Trained
-from d2dist.checkpoint.untrusted import reading_safely
 from d2dist.config import nodes, overrides
 from d2dist.config.loading import apply_overrides, load_config, typed_keys
 from d2dist.config.preview import Preview, peek
@@ -39,13 +36,15 @@ from d2dist.errors import ConfigError, first_few
 from d2dist.evaluation.classes import Classes
 from d2dist.evaluation.prediction import DRAWN, Picture, Predictor
 from d2dist.output_dir import journals
-from d2dist.output_dir.filesystem import reading, write_atomically
+from d2dist.output_dir.filesystem import write_atomically
 from d2dist.output_dir.record import NAME as RECORD
 from d2dist.output_dir.run_folder import RunFolder
 from d2dist.output_dir.scores import add_scores, without_nan
 from d2dist.preemption.stopper import Stopper
 from d2dist.run import as_trained
 from d2dist.run.build import Run, build_run
+from d2dist.run.checks.checker import guard_images, run_checks
+from d2dist.run.checks.declared import Stage
 from d2dist.run.test_sets import build_test_mapper
 from d2dist.run.train import check_run
 
@@ -82,6 +81,7 @@ def evaluate_only(args: argparse.Namespace, launched_with: Preview) -> Any:
         d2compat.default_setup(cfg, args, texts)
         if is_local and comm.is_main_process():
             _save_the_config(Path(folder), d2compat.config_files(cfg))
+        run_checks(run, Stage.READY, training=False)
         results = _score(run, trained, _load(run, trained), Path(folder) if is_local else None)
         run.evaluation.forget_predictions()
         return results
@@ -101,7 +101,7 @@ def evaluate_checkpoints(
                 if not is_typed:
                     _write_beside(cfg, Path(trained.path), scratch)
                 run = _run_of(cfg, typed, seen, **_apart(trained, typed, is_in_a_run=True))
-                run.require_datasets("test")
+                run_checks(run, Stage.CONFIG, Stage.READY, training=False)
                 if not run.evaluation.test_sets:
                     raise ConfigError(
                         "The config has no dataloader.evaluator, so it gives no score."
@@ -123,7 +123,8 @@ def predict(
 ) -> tuple[int, list[str]]:
     """Write predictions.json. Returns the number of detections, and what could not be read."""
     with as_trained.config_of(trained, args.config_file, args.opts) as cfg:
-        run = _run_of(cfg, args.opts, seen)
+        run = _run_of(cfg, args.opts, seen, scored_weights=trained.path)
+        guard_images(run)
         model = _load(run, trained, strictly=True)
         drawn = args.output / DRAWN if args.draw else None
         mapper, workers = build_test_mapper(cfg)
@@ -149,7 +150,8 @@ def _run_of(cfg: DictConfig, typed: Sequence[str], seen: Preview, **facts: Any) 
 def _apart(trained: Trained, typed: Sequence[str], is_in_a_run: bool) -> dict[str, Any]:
     """The facts of a `Run` whose files stay apart from the training's."""
     folder = f"inference/{Path(trained.path).stem}" if is_in_a_run else "inference"
-    return {"inference_folder": folder, "journal_owner": journals.name_for(trained.path, *typed)}
+    owner = journals.name_for(trained.path, *typed)
+    return {"inference_folder": folder, "journal_owner": owner, "scored_weights": trained.path}
 
 
 def _write_beside(cfg: DictConfig, checkpoint: Path, scratch: str) -> None:
@@ -164,20 +166,13 @@ def _load(run: Run, trained: Trained, *, strictly: bool = False) -> nn.Module:
     """The model with the weights to score, on its device."""
     path, keys = trained.path, run.model_settings.average
     run.trained_classes = trained.classes or _classes_that_fit(run)
-    if strictly:
-        with reading_safely(path):
-            fit = partial(d2compat.keys_that_do_not_fit, run.model, path)
-            missing, misshapen, _ = reading(path, fit)
-        if unfilled := [k for k, _ in run.model.named_parameters() if k in (*missing, *misshapen)]:
-            raise ConfigError(
-                f"{path} has no weights that fit {first_few(unfilled)}. Give the config and the "
-                f"overrides that it was trained with."
-            )
+    if strictly and (fit := run.loaded_weights) and fit.unfilled:
+        raise ConfigError(
+            f"{path} has no weights that fit {first_few(fit.unfilled)}. Give the config and the "
+            f"overrides that it was trained with."
+        )
+    run_checks(run, Stage.WEIGHTS, training=False)
     average = run.average if keys and keys.use_for_eval_only else None
-    if average or not strictly:
-        saved = {"ema_state": average} if average else {}
-        with reading_safely(path):
-            reading(path, lambda: DetectionCheckpointer(run.model, **saved).load(path))
     model = average.model if average and average.was_loaded else run.model
     return model.to(run.model_settings.device)
 

@@ -32,6 +32,7 @@ from d2dist.loader import coco_files
 from d2dist.loader.build import build_train_loader
 from d2dist.loader.catalog import dataset_errors_explained
 from d2dist.loader.unplanned import NamingMapper
+from d2dist.run.listed_sets import one_set_for_each
 from d2dist.settings import EvalSettings
 
 logger = logging.getLogger(__name__)
@@ -95,14 +96,15 @@ def _nodes_by_name(cfg: DictConfig) -> dict[str, tuple[Any, Any]]:
     loaders, evaluators = both = cfg.dataloader.test, cfg.dataloader.evaluator
     names = [[*map(str, each)] if _is_named(each) else None for each in both]
     if names == [None, None]:
-        return {"": both}
+        return one_set_for_each("", *both)
     if None in names or set(names[0] or ()) != set(names[1] or ()):
         raise ConfigError(
             f"dataloader.test and dataloader.evaluator need the same keys, but they have "
             f"{names[0] or 'none'} and {names[1] or 'none'}."
         )
     named = {str(name): (loaders[name], evaluators[name]) for name in loaders}
-    return {name: both for name, both in named.items() if not any(map(_is_absent, both))}
+    present = [(name, *both) for name, both in named.items() if not any(map(_is_absent, both))]
+    return {name: both for each in present for name, both in one_set_for_each(*each).items()}
 
 
 def _is_absent(node: Any) -> bool:

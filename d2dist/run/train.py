@@ -8,20 +8,20 @@ from pathlib import Path
 from detectron2.utils import comm
 from omegaconf import DictConfig
 
-from d2dist import d2compat, rng
+from d2dist import d2compat
 from d2dist.compat import noting_the_environment
 from d2dist.config import nodes, overrides, train_settings
 from d2dist.config.loading import load_config, typed_keys
 from d2dist.config.preview import Preview
 from d2dist.config.unread import require_effects
-from d2dist.distributed import world
 from d2dist.errors import StoppedEarly
-from d2dist.evaluation.rehearsal import rehearse
 from d2dist.output_dir import job_notes
 from d2dist.output_dir.run_folder import RunFolder
 from d2dist.preemption.stopper import Stopper
 from d2dist.run import start
 from d2dist.run.build import Run, build_run
+from d2dist.run.checks.checker import run_checks
+from d2dist.run.checks.declared import Stage
 from d2dist.start.plan import Mode, StartPlan
 from d2dist.user_code import Code
 
@@ -42,7 +42,7 @@ def train(args: argparse.Namespace, launched_with: Preview, code: Code) -> None:
             check_run(run, launched_with, stopper, training=True)
             train_settings.warn_of_a_projects_own_rates(cfg, args.config_file)
             d2compat.default_setup(cfg, args, code.config_texts)
-            _prepare(run, plan, stopper)
+            _prepare(run, stopper)
             comm.synchronize()
         with contextlib.suppress(StoppedEarly):
             run.trainer.train(run.checkpointer.start_iter, run.loop.max_iter)
@@ -81,22 +81,14 @@ def check_run(run: Run, launched_with: Preview, stopper: Stopper, *, training: b
             "The d2dist.launch keys in this config could not be read before the ranks started, so "
             "they have no effect. Give them as overrides."
         )
-    run.require_datasets(*["train", "val_loss"] * training, "test")
-    for check in run.checks(training=training):
-        check()
+    run_checks(run, Stage.CONFIG, training=training)
 
 
-def _prepare(run: Run, plan: StartPlan, stopper: Stopper) -> None:
-    """Build the trainer and its hooks, load the weights, and try an evaluation that is new."""
-    run.count_epochs()
+def _prepare(run: Run, stopper: Stopper) -> None:
+    """Build the trainer and its hooks, and load the weights, with the checks of each stage."""
+    run_checks(run, Stage.PARTS, training=True)
     logging.getLogger("detectron2").info(f"Model:\n{run.model}")
-    trainer, checkpointer = run.trainer, run.checkpointer
-    if build_loader := run.evaluation.build_val_loss_loader:
-        with rng.preserved():
-            build_loader()  # or a mistake in it would show only hours from now
-    trainer.register_hooks(run.hooks(stopper))
-    checkpointer.load_as_planned("" if plan.checkpoint else run.initial_weights())
-    if not (plan.checkpoint and plan.checkpoint.config) or plan.has_other_test_settings:
-        with world.evaluating():
-            for test_set in run.evaluation.test_sets:
-                rehearse(run.model, test_set)
+    run.trainer.register_hooks(run.hooks(stopper))
+    run_checks(run, Stage.WEIGHTS, training=True)
+    run.checkpointer.load_as_planned(None)
+    run_checks(run, Stage.READY, training=True)

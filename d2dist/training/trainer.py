@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -78,6 +78,7 @@ class Trainer(SimpleTrainer):
         self._taken_early: list[Any] = []  # an unplanned loader's first batch, after a trial
         if isinstance(data_loader, PlannedLoader):
             require_runnable(self._step.size, model, data_loader)
+        self._update_checks: list[Callable[[Trainer], None]] = []
         self._padding = padding_of(model)
         self._device = "cuda" if any(each.is_cuda for each in model.parameters()) else "cpu"
         self.grad_scaler = compat.grad_scaler(self._device, amp and self.precision == torch.float16)
@@ -94,7 +95,12 @@ class Trainer(SimpleTrainer):
             self.read_losses(losses := {name: loss.detach().cpu() for name, loss in losses.items()})
         self.step_losses = losses
         d2compat.end_backward(self, losses, data_time)
+        for check in self._update_checks:
+            check(self)
         self.update()
+
+    def check_before_each_update(self, check: Callable[["Trainer"], None]) -> None:
+        self._update_checks.append(check)
 
     def prepare_model(self) -> None:
         """Decide how the model runs its passes: once for a loader, after any resume has loaded."""

@@ -6,8 +6,8 @@ from detectron2.config import LazyCall as L
 from detectron2.data import build_detection_train_loader
 from omegaconf import DictConfig
 
-from d2dist.reports.peak_memory import bytes_of_absent_buckets, run_largest_pass
 from d2dist.run.build import build_run
+from d2dist.run.checks.peak_memory import bytes_of_absent_buckets, run_largest_pass
 from tests.commands import Command, Forked
 from tests.support import PYTHON, ROOT
 from tests.training.micro_models import RECORDS, Mapper, segmentor
@@ -70,7 +70,7 @@ def test_every_problem_is_listed_at_once(run):
     run.use("thin_config.py")
     mistakes = [
         "train.init_checkpoint=absent.pth",
-        "model.detector.roi_heads.num_classes=80",
+        "model.detector.roi_heads.num_classes=2",
         "dataloader.test.dataset.names=tinny",
         "dataloader.train.mapper.image_format=BRG",
         "optimizer.momentun=1",

@@ -6,37 +6,66 @@ import logging
 import tempfile
 import time
 import traceback
+import zlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2 import evaluation as stock
-from detectron2.data import DatasetMapper
+from detectron2.data import DatasetMapper, MetadataCatalog
 from detectron2.data.detection_utils import check_image_size, read_image
 from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
 from torch import nn
 
-from d2dist import d2compat
+from d2dist import d2compat, rng
+from d2dist.distributed import world
 from d2dist.distributed.shared_errors import on_all_ranks
 from d2dist.errors import ConfigError, D2DistError, DataError, first_few
+from d2dist.evaluation.classes import classes_of
 from d2dist.evaluation.evaluators import COCOEvaluator, LVISEvaluator
 from d2dist.evaluation.ground_truth import forgetting_conversions
 from d2dist.evaluation.scoring import Scorer, TestData, TestSet
 from d2dist.loader.bad_samples import problem_behind
 from d2dist.model_state import scratch_pass
+from d2dist.run.build import Run
+from d2dist.run.checks.annotations import crowds_in
+from d2dist.run.checks.classes import heads_of
+from d2dist.run.checks.findings import Findings, Note
+from d2dist.run.labelled_sets import sample_of
 
 _IMAGES_A_RANK = 2
 _DECODING_S = 15
+_KNOW_EACH_CLASS = COCOEvaluator, LVISEvaluator, stock.COCOEvaluator, stock.LVISEvaluator
 _TAKE_A_FEW_IMAGES = (
     *(COCOEvaluator, LVISEvaluator, stock.COCOEvaluator),
     *(stock.SemSegEvaluator, stock.PascalVOCDetectionEvaluator),
 )
 
 
-def rehearse(model: nn.Module, test_set: TestSet, *, in_full: bool = False) -> Any:
-    """Every rank must call this. It leaves the model and the random state as they were.
+def labels(run: Run) -> list[int]:
+    """A checksum of each test set's COCO file, if it has a local one."""
+    names = [*run.datasets("test"), *run.datasets("val_loss")]
+    paths = [Path(MetadataCatalog.get(name).get("json_file") or "") for name in names]
+    return [zlib.crc32(path.read_bytes()) for path in paths if path.is_file()]
+
+
+def check(run: Run) -> Findings:
+    if build_loader := run.evaluation.build_val_loss_loader:
+        with rng.preserved():
+            build_loader()
+    for test_set in run.evaluation.test_sets:
+        with world.evaluating():
+            evaluator, records = _rehearse(run.model, test_set, in_full=run.is_only_tried)
+        yield from crowds_in(", ".join(test_set.datasets) or "the test set", sample_of(records))
+        if run.is_only_tried:
+            yield Note(f"{type(evaluator).__name__} scores {test_set.name or 'the test set'}")
+
+
+def _rehearse(model: nn.Module, test_set: TestSet, *, in_full: bool) -> tuple[Any, Any]:
+    """Returns the evaluator and the records. The model and the random state stay as they were.
 
     Args:
         in_full: call every `evaluate`. A user's may upload its result, or need all the images.
@@ -50,7 +79,8 @@ def rehearse(model: nn.Module, test_set: TestSet, *, in_full: bool = False) -> A
         data = test_set.load()
         on_all_ranks(lambda: _require_images(data, test_set))
         evaluator = test_set.build_evaluator(folder)
-        scorer = Scorer(evaluator, test_set.match_classes())
+        scorer = Scorer(evaluator, match := test_set.match_classes())
+        _require_known_classes(model, test_set, scorer.evaluators, is_matched=match is not None)
         few = data.records and data.records[: _IMAGES_A_RANK * comm.get_world_size()]
 
         def predict() -> None:
@@ -64,7 +94,23 @@ def rehearse(model: nn.Module, test_set: TestSet, *, in_full: bool = False) -> A
                     _together(each.evaluate)
                 elif type(each) is stock.COCOPanopticEvaluator:
                     _require_files(d2compat.panoptic_labels_of(each))
-        return evaluator
+        return evaluator, data.records
+
+
+def _require_known_classes(
+    model: nn.Module, test_set: TestSet, evaluators: list, is_matched: bool
+) -> None:
+    """Refuse a head whose spare classes an evaluator would get, and fail on when one shows."""
+    strict = (stock.COCOPanopticEvaluator, *(() if is_matched else _KNOW_EACH_CLASS))
+    if not (test_set.datasets and any(type(each) in strict for each in evaluators)):
+        return
+    known = len(classes_of(name := test_set.datasets[0])["things"])
+    for key, size in heads_of(model, only_stocks=True).items():
+        if 0 < known < size:
+            raise ConfigError(
+                f"The model has {size} classes, and {name} has {known}. Its evaluator would fail "
+                f"on a detection of one of the others. Set {key}={known}."
+            )
 
 
 def _together(work: Callable[[], object]) -> None:

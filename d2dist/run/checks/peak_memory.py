@@ -8,17 +8,20 @@ from d2dist.errors import ConfigError
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.typical import TypicalSteps
 from d2dist.run.build import Run
+from d2dist.run.checks.findings import Findings, Note
 from d2dist.training import tuning
 from d2dist.training.micro_batch_size import choose_for, sizes_of
 from d2dist.training.stand_in import StandIn
 
 
-def peak_memory(run: Run) -> str:
+def check(run: Run) -> Findings:
+    if not any(each.is_cuda for each in run.model.parameters()):
+        return
     torch.cuda.reset_peak_memory_stats()
     what = run_largest_pass(run)
     used, total = torch.cuda.max_memory_reserved(), torch.cuda.mem_get_info()[1]
     used += bytes_of_absent_buckets(run)
-    return f"memory: {used / 2**30:.1f} of {total / 2**30:.1f} GiB at the peak, for {what}"
+    yield Note(f"{used / 2**30:.1f} of {total / 2**30:.1f} GiB at the peak, for {what}")
 
 
 def bytes_of_absent_buckets(run: Run) -> int:

@@ -1,0 +1,1 @@
+"""The checks that `train`, `eval` and `doctor` run. `declared.py` lists them."""
