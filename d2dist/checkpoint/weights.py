@@ -118,7 +118,7 @@ def _prefixes(saved: Weights, own: Weights, path: str) -> tuple[str, str]:
     def fits(key: str, name: str) -> bool:
         if key not in saved or name not in own:
             return False
-        is_lazy = isinstance(own[name], nn.parameter.UninitializedTensorMixin)
+        is_lazy = isinstance(own[name], nn.UninitializedParameter | nn.UninitializedBuffer)
         return is_lazy or tuple(saved[key].shape) == getattr(own[name], "shape", None)
 
     votes = Counter((p, "") for key in saved for p, rest in _splits(key) if fits(key, rest))

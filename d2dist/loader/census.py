@@ -70,7 +70,7 @@ def _marks_and_highest_label(objects: Iterable) -> tuple[int, int]:
             continue
         if annotation.get("iscrowd"):
             continue
-        label, mask = annotation.get("category_id"), annotation.get("segmentation")
+        label, mask = annotation.get("category_id", -1), annotation.get("segmentation")
         if (type(label) is int or is_int(label)) and label > highest:
             highest = label
         try:

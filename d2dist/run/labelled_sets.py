@@ -1,9 +1,10 @@
 """What the checks need to know of a loader's data, noted while it is loaded for the run."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import random
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from detectron2.data import DatasetCatalog
 from omegaconf import DictConfig
@@ -14,9 +15,20 @@ from d2dist.config import nodes
 from d2dist.loader.census import Census
 from d2dist.loader.shared_dataset import Records
 
-_SAMPLED_RECORDS = 500
+_SAMPLED_RECORDS = 1000
+_SAMPLED_FILES = 16
 
-Samples = dict[str, list[Mapping]]
+
+class Sample(NamedTuple):
+    """Of a dataset's records. It keeps none, since each would pin some of the freed memory."""
+
+    file_names: list[str]
+    objects: int
+    crowds: int
+    highest_label: int
+
+
+Samples = dict[str, Sample]
 
 
 @dataclass(frozen=True)
@@ -25,7 +37,7 @@ class LabelledSet:
 
     Attributes:
         census: of the records that the mapper gets.
-        samples: a few records of each dataset, from before any filter.
+        samples: of each dataset, from before any filter.
     """
 
     key: str
@@ -53,12 +65,18 @@ class LabelledSet:
         return d2compat.maps_as_stock_does(self.mapper)
 
 
-def sample_of(records: Any) -> list[Mapping]:
-    if not isinstance(records, list | Records):
-        return []
-    count = min(len(records), _SAMPLED_RECORDS)
-    some: Sequence = [records[number * len(records) // count] for number in range(count)]
-    return [record for record in some if isinstance(record, Mapping)]
+def sample_of(dataset: Any) -> Sample:
+    size = len(dataset) if isinstance(dataset, list | Records) else 0
+    drawn = (dataset[n] for n in random.Random(0).sample(range(size), min(size, _SAMPLED_RECORDS)))
+    records = [record for record in drawn if isinstance(record, dict)]
+    lists = [record.get("annotations") for record in records]
+    objects = [each for own in lists if isinstance(own, list | tuple) for each in own]
+    return Sample(
+        file_names=[str(record.get("file_name")) for record in records[:_SAMPLED_FILES]],
+        objects=len(objects),
+        crowds=sum(isinstance(each, Mapping) and bool(each.get("iscrowd")) for each in objects),
+        highest_label=Census.of(records).highest_label,
+    )
 
 
 @contextlib.contextmanager

@@ -49,6 +49,7 @@ def test_the_stored_keys_are_those_of_version_1_and_those_added_since(tmp_path):
         "annotations",
         "optimizer_settings",
         "classes",
+        "trained_layers",
         "types",
     }
     assert new["d2dist"].keys() == old["d2dist"].keys() - {"evaluated_at"} | added

@@ -1,6 +1,6 @@
 """Checks that a set's annotations have what the mapper and the model need."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from detectron2.modeling.meta_arch.semantic_seg import SemSegFPNHead
@@ -16,7 +16,7 @@ from d2dist.loader.bad_samples import name_of
 from d2dist.run.build import Run
 from d2dist.run.checks.classes import heads_of
 from d2dist.run.checks.findings import Findings, Oddity, Refusal
-from d2dist.run.labelled_sets import LabelledSet, sample_of
+from d2dist.run.labelled_sets import LabelledSet, Sample, sample_of
 
 _ROI_HEADS = StandardROIHeads, CascadeROIHeads, Res5ROIHeads
 
@@ -26,8 +26,8 @@ def data(run: Run) -> Any:
 
 
 def check(run: Run) -> Findings:
-    for name, records in run.training_set.samples.items():
-        yield from crowds_in(name, records)
+    for name, sample in run.training_set.samples.items():
+        yield from crowds_in(name, sample)
     for found in filter(None, [run.training_set, run.validation_set()]):
         yield from _odd_records(found, run.settings.data.max_bad_samples, run.model)
         if found.has_stocks_mapper and found.census:
@@ -42,12 +42,11 @@ def test_crowds(run: Run) -> Findings:
             yield from crowds_in(", ".join(test_set.datasets), sample_of(records))
 
 
-def crowds_in(name: str, records: Sequence[Mapping]) -> Findings:
-    objects = [each for record in records for each in record.get("annotations") or ()]
-    crowds = sum(isinstance(each, Mapping) and bool(each.get("iscrowd")) for each in objects)
-    if 2 * crowds > len(objects):
+def crowds_in(name: str, sample: Sample) -> Findings:
+    if 2 * sample.crowds > sample.objects:
+        share = sample.crowds / sample.objects
         yield Oddity(
-            f"About {crowds / len(objects):.0%} of the objects in {name} have iscrowd=1. A crowd "
+            f"About {share:.0%} of the objects in {name} have iscrowd=1. A crowd "
             f"is neither trained on nor scored, and some tools mark each painted mask as one. If "
             f"they are single objects, set their iscrowd to 0."
         )

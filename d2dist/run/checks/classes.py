@@ -5,6 +5,7 @@ from typing import Any
 
 from detectron2.modeling import ROIHeads
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+from detectron2.utils import comm
 from torch import nn
 
 from d2dist import d2compat
@@ -17,16 +18,24 @@ from d2dist.run.checks.findings import Findings, Oddity, Refusal
 
 def data(run: Run) -> Any:
     census = run.training_set.census
-    return run.trained_classes, census and census.highest_label
+    return run.trained_classes, census and census.highest_label, run.training_set.samples
 
 
 def heads_of(model: nn.Module, *, only_stocks: bool = False) -> dict[str, int]:
-    """The `num_classes` of each module that has one, by its likely key in the config."""
+    """The `num_classes` of each module that has one, by its likely key in the config.
+
+    Args:
+        only_stocks: only where detectron2's own code takes that number for the background.
+    """
+    own = [each for each in model.modules() if isinstance(each, ROIHeads)]
+    has_own_heads = any(not type(each).__module__.startswith("detectron2.") for each in own)
+    kinds = ROIHeads if has_own_heads else (ROIHeads, FastRCNNOutputLayers)
     return {
         ".".join(filter(None, ["model", name, "num_classes"])): size
         for name, module in model.named_modules()
-        if type(size := getattr(module, "num_classes", None)) is int
-        if _is_stocks_head(module) or not (only_stocks or "backbone" in name.split("."))
+        if type(size := getattr(module, "num_classes", None)) is int and size > 0
+        if "backbone" not in name
+        if not only_stocks or isinstance(module, kinds) or d2compat.is_meta_architecture(module)
     }
 
 
@@ -54,18 +63,17 @@ def check(run: Run) -> Findings:
             yield Oddity(f"{text} If the mapper renumbers the classes, ignore this.")
         elif mapped >= size:
             yield Refusal(text)
-    elif names and stocks and size != len(names):
+    elif not found.census and any(each.highest_label >= size for each in found.samples.values()):
+        yield Oddity(
+            f"The model has {size} classes, and {found.name} has labels beyond those. Unless the "
+            f"loader renumbers them, they train as background. Raise {key}."
+        )
+    elif names and stocks and size != len(names) and comm.is_main_process():
         fate = "are left out of the scores" if size > len(names) else "cannot be detected"
         yield Oddity(
             f"The model has {size} classes, and {found.name} lists {len(names)}. The last "
             f"{abs(size - len(names))} {fate}. For a head that fits, set {key}={len(names)}."
         )
-
-
-def _is_stocks_head(module: nn.Module) -> bool:
-    is_a_head = isinstance(module, ROIHeads | FastRCNNOutputLayers)
-    is_stocks = type(module).__module__.startswith("detectron2.")
-    return (is_a_head and is_stocks) or d2compat.is_meta_architecture(module)
 
 
 def _highest_mapped(mapper: Any, records: list) -> int | None:

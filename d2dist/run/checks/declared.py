@@ -66,7 +66,7 @@ CHECKS = [
     Check("config", Stage.CONFIG, config.training_keys),
     Check("config", Stage.CONFIG, config.wandb),
     Check("config", Stage.CONFIG, config.batch_size),
-    Check("config", Stage.PARTS, parts.epochs, ("training set",)),
+    Check("epochs", Stage.PARTS, parts.epochs, ("training set",)),
     Check("train loader", Stage.PARTS, parts.train_loader, ("training set",)),
     Check("model", Stage.PARTS, parts.model),
     Check(
@@ -80,7 +80,7 @@ CHECKS = [
     Check("trainer", Stage.PARTS, parts.trainer, ("optimizer", *_DATA)),
     Check("layers", Stage.PARTS, layers.watch, ("trainer",)),
     Check("lr_multiplier", Stage.PARTS, parts.scheduler, ("optimizer",)),
-    Check("schedule", Stage.PARTS, schedule.check, ("lr_multiplier", "config"), keys=_SCHEDULE),
+    Check("schedule", Stage.PARTS, schedule.check, ("lr_multiplier", "epochs"), keys=_SCHEDULE),
     Check("train.init_checkpoint", Stage.WEIGHTS, weights.load, in_eval=True),
     Check("weights", Stage.WEIGHTS, weights.check, ("model", *_WEIGHTS), in_eval=True),
     # A training has the test sets' crowds from the next check, which loads them anyway.

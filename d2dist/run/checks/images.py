@@ -6,19 +6,17 @@ from PIL import Image
 
 from d2dist.errors import first_few
 from d2dist.loader.depth import problem_with_depth
-from d2dist.loader.paths import spread
 from d2dist.run.build import Run
 from d2dist.run.checks.findings import Findings, Oddity, Refusal
 
 
 def check(run: Run) -> Findings:
     found, problems = run.training_set, {}
-    for records in filter(None, found.samples.values()) if found.has_stocks_mapper else ():
-        for name in (records[index].get("file_name") for index in spread(len(records))):
-            # The loader reports a file that cannot be read.
-            with contextlib.suppress(Exception), Image.open(name) as image:
-                if problem := problem_with_depth(image, found.mapper.image_format):
-                    problems[name] = problem
+    names = [name for sample in found.samples.values() for name in sample.file_names]
+    for name in names if found.has_stocks_mapper else ():
+        with contextlib.suppress(Exception), Image.open(name) as image:  # or the loader reports it
+            if problem := problem_with_depth(image, found.mapper.image_format):
+                problems[name] = problem
     if problems:
         kind = Refusal if len(problems) > run.settings.data.max_bad_samples else Oddity
         name, problem = problems.popitem()

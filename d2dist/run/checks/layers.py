@@ -29,7 +29,8 @@ class _FrozenLayers:
         self._frozen = {name: weight for name, weight in named if not weight.requires_grad}
 
     def __call__(self, trainer: Trainer) -> None:
-        thawed = [name for name, weight in self._frozen.items() if weight.grad is not None]
+        frozen = self._frozen.items()
+        thawed = [name for name, each in frozen if each.requires_grad and each.grad is not None]
         if not thawed:
             return
         held = layers_in(trainer.optimizer, self._bare)

@@ -15,12 +15,21 @@ from d2dist.run.checks.findings import Findings, Oddity, Refusal
 _SAMPLED_STEPS = 200
 _STEPPING_S = 0.2  # after which it jumps to the last step
 _TIMEOUT_S = 60
+_FIX_FVCORES = (
+    "Choose one that is defined from 0 up to 1 itself. For a constant rate, that is "
+    "LinearParamScheduler(1, 1)."
+)
+_FIX_TORCHS = (
+    "Give it the run's length, as in total_steps='${train.max_iter}', or choose one that needs no "
+    "metric."
+)
 
 
 def check(run: Run) -> Findings:
     scheduler, steps = run.scheduler, run.loop.max_iter
+    is_fvcores = isinstance(scheduler, ParamScheduler)
     try:
-        if isinstance(scheduler, ParamScheduler):
+        if is_fvcores:
             problem = _problem_with_multiplier(scheduler, steps)
         else:
             problem = in_a_fork(lambda: _problem_with_stepping(scheduler, steps), _TIMEOUT_S)
@@ -31,8 +40,7 @@ def check(run: Run) -> Findings:
         yield Refusal(
             f"lr_multiplier ({type(scheduler).__name__}) cannot run for the {steps} steps: "
             f"{problem.rstrip('.')}. It is stepped after each of them, the last too, with no "
-            f"argument. Give it the run's length, as in total_steps='${{train.max_iter}}', or "
-            f"choose a schedule that needs no metric."
+            f"argument. {_FIX_FVCORES if is_fvcores else _FIX_TORCHS}"
         )
 
 
