@@ -17,7 +17,7 @@ NO_MASK = 8  # on its first object, by which detectron2 goes
 LATER_MASK_MISSING = 16
 NO_POLYGON = 32  # a mask is run-length encoded, or an array
 BAD_POLYGON = 64
-NO_KEYPOINTS = 128
+NO_KEYPOINTS = 128  # on any object
 NO_STUFF = 256
 
 _EXAMPLES = 5
@@ -81,8 +81,9 @@ def _marks_and_highest_label(objects: Iterable) -> tuple[int, int]:
         if not is_plain and problem_with_box(annotation):
             marks |= BAD_BOX
         if is_first:
-            is_first = False
-            marks |= NO_MASK * (mask is None) | NO_KEYPOINTS * ("keypoints" not in annotation)
+            is_first, marks = False, marks | NO_MASK * (mask is None)
+        if "keypoints" not in annotation:
+            marks |= NO_KEYPOINTS
         if marks & NO_MASK:
             continue
         if type(mask) is not list:

@@ -103,7 +103,7 @@ class _Report:
 
     def check_all(self, run: Run) -> None:
         guard_images(run)
-        failed = set(self.problems.values())
+        failed = {*self.problems.values(), *["plan"] * (run.plan is None)}
         for check in (check for check in CHECKS if check.in_training):
             is_due = not failed.intersection(check.needs)
             own = self.attempt(check.name, findings_of, check, run) if is_due else None

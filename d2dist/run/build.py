@@ -178,6 +178,10 @@ class Run:
         nodes.require_keys(self.cfg, "model")
         return instantiate(self.cfg.model).to(self.model_settings.device)
 
+    @property
+    def starts_from_initial_weights(self) -> bool:
+        return self._scored_weights is None and not (self.plan and self.plan.checkpoint)
+
     @cached_property
     def loaded_weights(self) -> Fit | None:
         """Load the initial or the scored weights. None if there are none, as in a resume."""
@@ -186,7 +190,7 @@ class Run:
             saved = {"ema_state": self.average} if keys and keys.use_for_eval_only else {}
             with reading_safely(path):
                 fit = load_weights(DetectionCheckpointer(self.model, **saved), path)
-        elif self.plan and not self.plan.checkpoint and (path := self.initial_weights()):
+        elif self.starts_from_initial_weights and (path := self.initial_weights()):
             fit = load_weights(DetectionCheckpointer(self.model), path)
         else:
             return None
@@ -200,7 +204,11 @@ class Run:
     @cached_property
     def evaluation(self) -> Evaluation:
         places = self.model_settings.device, self._inference_folder, self.journals
-        options = test_sets.Options(self.settings.eval, *places, lambda: self.trained_classes)
+        # Even with no names to match, a training's spare classes are kept from the evaluators.
+        unnamed = Classes(things=[], stuff=[], ids=[]) if self.plan else None
+        options = test_sets.Options(
+            self.settings.eval, *places, lambda: self.trained_classes or unnamed
+        )
         return test_sets.build_evaluation(self.cfg, options)
 
     @cached_property

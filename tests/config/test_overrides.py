@@ -26,7 +26,7 @@ def checked(path, overrides):
 
 
 def wired(cfg):
-    return build_run(cfg, weightless=True)._loader_node
+    return build_run(cfg, weightless=True).loader_node
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if "R_50" in name])

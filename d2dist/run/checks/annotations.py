@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from detectron2.data import DatasetMapper
 from detectron2.modeling.meta_arch.semantic_seg import SemSegFPNHead
 from detectron2.modeling.roi_heads import Res5ROIHeads, StandardROIHeads
 from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
@@ -30,8 +31,9 @@ def check(run: Run) -> Findings:
         yield from crowds_in(name, sample)
     for found in filter(None, [run.training_set, run.validation_set()]):
         yield from _odd_records(found, run.settings.data.max_bad_samples, run.model)
-        if found.has_stocks_mapper and found.census:
-            yield from map(Refusal, _unmet_needs(found, run.model))
+        if isinstance(found.mapper, DatasetMapper) and found.census:
+            kind = Refusal if found.has_stocks_mapper else Oddity  # a subclass may see to them
+            yield from map(kind, _unmet_needs(found, run.model))
 
 
 def test_crowds(run: Run) -> Findings:
@@ -109,8 +111,9 @@ def _unmet_needs(found: LabelledSet, model: nn.Module) -> Iterator[str]:
         yield f"The mapper drops the model's masks. Set {key}.mapper.use_instance_mask=true."
     if _has(model, "keypoint") and census.count(marks.NO_KEYPOINTS):
         yield (
-            f"The model has a keypoint head, but there are no keypoints in "
-            f"{images(marks.NO_KEYPOINTS)}. Add them, or set {key}.dataset.min_keypoints=1."
+            f"The model has a keypoint head, but an object has no keypoints in "
+            f"{images(marks.NO_KEYPOINTS)}. Give each object its list, with zeros for those that "
+            f"are not labelled."
         )
     elif _has(model, "keypoint") and not mapper.use_keypoint:
         yield f"The mapper drops the model's keypoints. Set {key}.mapper.use_keypoint=true."

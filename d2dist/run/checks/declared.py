@@ -35,7 +35,7 @@ class Check:
     """Several may share a name. Only those in `settings.CHECKS` can be overruled.
 
     Attributes:
-        needs: the names of the checks that must have passed, which matters to `doctor`.
+        needs: the names of the checks that must have passed, or "plan", for `doctor` to run it.
         in_eval, in_training: which commands run it. `doctor` runs those of a training.
         keys, data: its input, as prefixes of config keys and as what the run has read. A resume
             repeats a check that has `keys` only if that input has changed.
@@ -66,7 +66,7 @@ CHECKS = [
     Check("config", Stage.CONFIG, config.training_keys),
     Check("config", Stage.CONFIG, config.wandb),
     Check("config", Stage.CONFIG, config.batch_size),
-    Check("epochs", Stage.PARTS, parts.epochs, ("training set",)),
+    Check("data", Stage.PARTS, parts.epochs, ("training set",)),
     Check("train loader", Stage.PARTS, parts.train_loader, ("training set",)),
     Check("model", Stage.PARTS, parts.model),
     Check(
@@ -80,7 +80,7 @@ CHECKS = [
     Check("trainer", Stage.PARTS, parts.trainer, ("optimizer", *_DATA)),
     Check("layers", Stage.PARTS, layers.watch, ("trainer",)),
     Check("lr_multiplier", Stage.PARTS, parts.scheduler, ("optimizer",)),
-    Check("schedule", Stage.PARTS, schedule.check, ("lr_multiplier", "epochs"), keys=_SCHEDULE),
+    Check("schedule", Stage.PARTS, schedule.check, ("lr_multiplier", "data"), keys=_SCHEDULE),
     Check("train.init_checkpoint", Stage.WEIGHTS, weights.load, in_eval=True),
     Check("weights", Stage.WEIGHTS, weights.check, ("model", *_WEIGHTS), in_eval=True),
     # A training has the test sets' crowds from the next check, which loads them anyway.
@@ -94,12 +94,12 @@ CHECKS = [
         data=evaluation.labels,
     ),
     Check("train.ddp", Stage.SLOW, slow.ddp_keys),
-    Check("files", Stage.SLOW, slow.datasets, ("training set", *_TESTS)),
+    Check("files", Stage.SLOW, slow.datasets, _DATA),
     Check("trainer", Stage.SLOW, slow.prepared_model, ("trainer",)),
     Check("train loader", Stage.SLOW, slow.train_batches, (*_DATA, "annotations", "images")),
     Check("test loader", Stage.SLOW, slow.test_batches, ("evaluation", *_TESTS)),
-    Check("train.hooks", Stage.SLOW, slow.hooks, ("trainer",)),
-    Check("train.writers", Stage.SLOW, slow.writers, ("trainer",)),
+    Check("train.hooks", Stage.SLOW, slow.hooks, ("plan", "trainer")),
+    Check("train.writers", Stage.SLOW, slow.writers, ("plan", "trainer")),
     Check("memory", Stage.SLOW, peak_memory.check, ("trainer", *_DATA)),
 ]
 # A step would only fail again after any other problem, and in a less clear way.

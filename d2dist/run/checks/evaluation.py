@@ -59,9 +59,10 @@ def check(run: Run) -> Findings:
     for test_set in run.evaluation.test_sets:
         with world.evaluating():
             evaluator, records = _rehearse(run.model, test_set, in_full=run.is_only_tried)
-        yield from crowds_in(", ".join(test_set.datasets) or "the test set", sample_of(records))
+        name = ", ".join(test_set.datasets) or test_set.name or "the test set"
+        yield from crowds_in(name, sample_of(records))
         if run.is_only_tried:
-            yield Note(f"{type(evaluator).__name__} scores {test_set.name or 'the test set'}")
+            yield Note(f"{type(evaluator).__name__} scores {name}")
 
 
 def _rehearse(model: nn.Module, test_set: TestSet, *, in_full: bool) -> tuple[Any, Any]:

@@ -28,8 +28,7 @@ def ddp_keys(run: Run) -> None:
 
 
 def datasets(run: Run) -> Findings:
-    trained = [*run.datasets("train"), *run.datasets("val_loss")]
-    for name in dict.fromkeys([*trained, *run.datasets("test")]):
+    for name in run.datasets("train"):
         with dataset_errors_explained():
             records = DatasetCatalog.get(name)
         if not (isinstance(records, list) and records):
@@ -39,7 +38,7 @@ def datasets(run: Run) -> Findings:
         yield Note(f"{name} has {len(records)} images{classes}")
         if problem := problem_with_paths(records):
             yield Oddity(f"{name}: {problem}")
-        elif name in trained and run.training_set.has_stocks_mapper:
+        elif run.training_set.has_stocks_mapper:
             yield from _missing_files(name, records, run.settings.data.max_bad_samples)
 
 

@@ -11,7 +11,7 @@ def load(run: Run) -> None:
 
 def check(run: Run) -> Findings:
     if (fit := run.loaded_weights) is None:
-        if run.plan and not run.plan.checkpoint:
+        if run.starts_from_initial_weights:
             yield Note("none are named, so training starts from random ones")
         return
     if fit.unfilled and not fit.filled:
