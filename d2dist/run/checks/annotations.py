@@ -20,6 +20,7 @@ from d2dist.run.checks.findings import Findings, Oddity, Refusal
 from d2dist.run.labelled_sets import LabelledSet, Sample, sample_of
 
 _ROI_HEADS = StandardROIHeads, CascadeROIHeads, Res5ROIHeads
+_MAPPERS_OPTIONS = "use_instance_mask", "use_keypoint", "recompute_boxes"
 
 
 def data(run: Run) -> Any:
@@ -31,7 +32,9 @@ def check(run: Run) -> Findings:
         yield from crowds_in(name, sample)
     for found in filter(None, [run.training_set, run.validation_set()]):
         yield from _odd_records(found, run.settings.data.max_bad_samples, run.model)
-        if isinstance(found.mapper, DatasetMapper) and found.census:
+        # A subclass need not have called detectron2's constructor.
+        has_options = all(hasattr(found.mapper, option) for option in _MAPPERS_OPTIONS)
+        if isinstance(found.mapper, DatasetMapper) and has_options and found.census:
             kind = Refusal if found.has_stocks_mapper else Oddity  # a subclass may see to them
             yield from map(kind, _unmet_needs(found, run.model))
 
