@@ -13,6 +13,7 @@ import torch
 from d2dist.checkpoint.format import RunState, recipe_in
 from d2dist.checkpoint.resume_point import read_checkpoint
 from d2dist.checkpoint.untrusted import reading_safely
+from d2dist.checkpoint.weights import is_safetensors
 from d2dist.config.changes import Values
 from d2dist.errors import CheckpointError, ConfigError
 from d2dist.output_dir import last_checkpoint
@@ -48,6 +49,8 @@ class Trained:
         file = Path(path)
         if "://" in path or file.suffix in _OF_OTHER_FRAMEWORKS or not Path(source).is_file():
             return cls(path, source)
+        if is_safetensors(source):
+            return cls(path, source)
         record = Record.read(file.resolve().parent)
         with reading_safely(path):
             contents = read_checkpoint(Path(source), shown_as=file)
@@ -80,9 +83,7 @@ def is_a_value(override: str) -> bool:
 @contextlib.contextmanager
 def kept_open(path: str) -> Iterator[str]:
     """A path to the file as it is now, which a live training may prune or replace meanwhile."""
-    if "://" in path or not os.path.exists(
-        path
-    ):  # it may have a query, as in "?matching_heuristics"
+    if "://" in path or not os.path.exists(path):  # it may end in "?matching_heuristics"
         yield path
         return
     with contextlib.ExitStack() as stack:

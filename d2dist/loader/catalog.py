@@ -15,6 +15,7 @@ from detectron2.data import DatasetCatalog
 from d2dist import d2compat
 from d2dist.errors import ConfigError, DataError, did_you_mean
 from d2dist.loader import coco_files
+from d2dist.loader.taken_names import taken_names_explained
 
 _is_paused = False
 
@@ -63,7 +64,8 @@ def dataset_errors_explained() -> Iterator[None]:
     """Datasets are loaded in this block, where a COCO file may be as a tool exported it."""
     try:
         # 0.6 reads a VOC set's list of images with np.str.
-        with collector_paused(), coco_files.tidied(), d2compat.old_numpy_names(str):
+        old_numpy = d2compat.old_numpy_names(str)
+        with collector_paused(), coco_files.tidied(), taken_names_explained(), old_numpy:
             yield
     except FileNotFoundError as error:
         raise DataError(

@@ -43,8 +43,9 @@ class Scored:
 
 def test_of(metric: str, tests: Tests) -> tuple[str, Test | None]:
     """The word that leads `metric` in `tests`, and the test that gave it."""
-    word = metric.removeprefix("no_ema/").partition("/")[0]
-    return (word, tests[word]) if word in tests else ("", tests.get(""))
+    name = metric.removeprefix("no_ema/")
+    word = max((w for w in tests if f"{name}/".startswith(f"{w}/")), key=len, default="")
+    return word, tests.get(word)
 
 
 def without_nan(scores: Mapping[str, float]) -> dict[str, float | None]:

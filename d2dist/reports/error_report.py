@@ -36,7 +36,8 @@ _HEAD = """<!doctype html>
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em; }
 h2 { margin-top: 2em; border-bottom: 1px solid #bbb; overflow-wrap: anywhere; }
-img { max-width: 100%; display: block; }
+img { max-width: 100%; display: block; margin-bottom: 1em; }
+td + td { white-space: nowrap; }
 div { max-height: 32em; overflow: auto; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th { position: sticky; top: 0; background: white; }

@@ -91,6 +91,7 @@ def summarise(files: RunFiles, queue: Queue) -> dict[str, Any]:
         "tests": by_test(files.evaluations, last.end_step),
         "slow_ranks": judged.slow_ranks or [],
         "data_wait": judged.data_wait,
+        "warnings": [text for check in last.checks.values() for text in check["warnings"]],
         "commit": files.record.commit,
         "code_changes": files.record.code_changes,
     }
@@ -110,7 +111,7 @@ def iteration_scored(logged_at: int | None, run: dict[str, Any]) -> int | None:
 
 
 def _shown(attempt: Attempt, lost: int) -> dict[str, Any]:
-    fields = {k: v for k, v in asdict(attempt).items() if k not in ("metrics", "best")}
+    fields = {k: v for k, v in asdict(attempt).items() if k not in ("metrics", "best", "checks")}
     return {**fields, "steps_lost": lost}
 
 

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.utils import comm
 from detectron2.utils.logger import setup_logger
 from omegaconf import DictConfig
@@ -25,7 +24,6 @@ from torch import nn
 from d2dist import d2compat
 from d2dist.checkpoint.resume_point import newest_complete, require_visible
 from d2dist.checkpoint.trained import Trained, kept_open
-from d2dist.checkpoint.untrusted import reading_safely
 from d2dist.config import nodes, overrides
 from d2dist.config.loading import apply_overrides, load_config, typed_keys
 from d2dist.config.preview import Preview, peek
@@ -40,7 +38,7 @@ from d2dist.evaluation.image_files import Pictures
 from d2dist.evaluation.prediction import Predictor
 from d2dist.evaluation.scoring import Results
 from d2dist.output_dir import journals
-from d2dist.output_dir.filesystem import reading, write_atomically
+from d2dist.output_dir.filesystem import write_atomically
 from d2dist.output_dir.record import NAME as RECORD
 from d2dist.output_dir.results import Destination, why_unwritable
 from d2dist.output_dir.run_folder import RunFolder
@@ -48,6 +46,8 @@ from d2dist.output_dir.scores import Scored, add_scores, without_nan
 from d2dist.preemption.stopper import Stopper
 from d2dist.run import as_trained
 from d2dist.run.build import Run, build_run
+from d2dist.run.checks.checker import guard_images, run_checks
+from d2dist.run.checks.declared import Stage
 from d2dist.run.test_sets import UNCHOSEN, build_test_mapper, use_a_coco_file
 from d2dist.run.train import check_run
 from d2dist.user_code import Code
@@ -84,6 +84,7 @@ def evaluate_only(args: argparse.Namespace, launched_with: Preview) -> Any:
             _require_writable(folder)
             on_main_rank(lambda: _save_the_config(folder, d2compat.config_files(cfg)))
         d2compat.default_setup(cfg, args, code.config_texts)
+        run_checks(run, Stage.READY, training=False)
         # Outside a run's folder, the evaluators' files go where stock's do.
         is_in_a_run = folder and (folder / RECORD).exists()
         where = Destination(folder, Path(path).stem) if folder and is_in_a_run else None
@@ -114,7 +115,7 @@ def evaluate_checkpoints(
                 _redirect(cfg, folder or Path(scratch), keys, trained if args.words[1:] else None)
                 facts = {"code": code, "trained": trained, "keeps_predictions": bool(folder)}
                 run = _run_of(cfg, args.opts, seen, **facts)
-                run.require_datasets("test")
+                run_checks(run, Stage.CONFIG, Stage.READY, training=False)
                 where = Destination(folder or Path(scratch), Path(trained.path).stem)
                 results = _score(run, trained, folder, where, fits_wholly=True)
                 on_main_rank(partial(hand_over, trained, results))
@@ -126,7 +127,8 @@ def predict(
 ) -> tuple[dict[str, int], list[str]]:
     """Write the outputs. Returns the length of each JSON list, and what could not be read."""
     with as_trained.config_of(trained, args.config_file, args.opts) as (cfg, _):
-        run = _run_of(cfg, args.opts, seen)
+        run = _run_of(cfg, args.opts, seen, trained=trained)
+        guard_images(run)
         model = _load(run, trained, fits_wholly=True)
         mapper, workers = build_test_mapper(cfg)
         classes = run.trained_classes or {"things": [], "stuff": [], "ids": []}
@@ -177,21 +179,17 @@ def _require_writable(folder: Path) -> None:
 
 def _load(run: Run, trained: Trained, *, fits_wholly: bool) -> nn.Module:
     """The model with the weights to score, on its device. At least some of them must fit."""
-    path, file, keys = trained.path, trained.file, run.model_settings.average
+    keys = run.model_settings.average
     run.trained_classes = trained.classes or _classes_that_fit(run)
-    with reading_safely(path):
-        fit = partial(d2compat.keys_that_do_not_fit, run.model, file)
-        missing, misshapen, _ = reading(path, fit)
-        if average := run.average if keys and keys.use_for_eval_only else None:
-            reading(path, lambda: DetectionCheckpointer(run.model, ema_state=average).load(file))
-    names = [name for name, _ in run.model.named_parameters()]
-    if unfilled := [name for name in names if name in {*missing, *misshapen}]:
-        problem = f"{path} has no weights that fit {first_few(unfilled)}"
-        if fits_wholly or unfilled == names:
+    if (fit := run.loaded_weights) and fit.unfilled:
+        problem = f"{trained.path} has no weights that fit {first_few(fit.unfilled)}"
+        if fits_wholly or not fit.filled:
             raise ConfigError(
                 f"{problem}. Give the config and the overrides that it was trained with."
             )
         logger.warning(f"{problem}, which stay as the model was built.")
+    run_checks(run, Stage.WEIGHTS, training=False)
+    average = run.average if keys and keys.use_for_eval_only else None
     model = average.model if average and average.was_loaded else run.model
     return model.to(run.model_settings.device)
 

@@ -39,6 +39,7 @@ from d2dist.loader.build import build_train_loader
 from d2dist.loader.catalog import dataset_errors_explained
 from d2dist.loader.unplanned import NamingMapper
 from d2dist.output_dir.scores import Test
+from d2dist.run.listed_sets import one_set_for_each
 from d2dist.settings import EvalSettings
 from d2dist.user_code import Code, digest
 
@@ -71,7 +72,8 @@ def build_evaluation(cfg: DictConfig, options: Options) -> Evaluation:
         _log_the_faster(evaluator, ".".join(filter(None, ["dataloader.evaluator", name])), options)
         builders = partial(_load, node), partial(_build_evaluator, cfg, name, options)
         match = partial(_match_classes, [*datasets, *scored], options)
-        test = partial(_identify, name, [*datasets, *scored], (node, evaluator), options)
+        word = _key_of(name, cfg.dataloader.test)
+        test = partial(_identify, word, [*datasets, *scored], (node, evaluator), options)
         sets.append(TestSet(name, datasets, *builders, match, test))
     node = OmegaConf.select(cfg, "dataloader.val_loss")
     val_loss = None if node is None else partial(_build_val_loss_loader, node, options)
@@ -118,14 +120,22 @@ def _first_test_loader(cfg: DictConfig) -> DictConfig:
     return node
 
 
+def _key_of(name: str, loaders: Any) -> str:
+    """The key below `dataloader.test` that has the set, which may be one of a list there."""
+    keys = map(str, loaders) if _is_named(loaders) else ()
+    return max((key for key in keys if f"{name}/".startswith(f"{key}/")), key=len, default="")
+
+
 def _identify(word: str, datasets: list[str], own: tuple, options: Options, records: Any) -> Test:
-    """The test of the set that `word` names, whose loader and evaluator are the `own` nodes."""
+    """The test of a set under the config's key `word`, whose loader and evaluator are the `own` nodes."""
     settings = {}
     for key, value in options.values.items():
         is_of_a_set = key.startswith("dataloader.")
         start = ".".join(filter(None, [*key.split(".")[:2], word])) + "."
         if is_of_a_set and (key.startswith("dataloader.val_loss.") or not key.startswith(start)):
             continue
+        if isinstance(value, list) and len(set(datasets)) == 1 and datasets[0] in value:
+            value = datasets[0]  # a set is the same test in any list
         if key in options.changed or role_of(key, options.values.get(IGNORE) or ()) is Role.SCORING:
             settings[key.replace(f".{word}.", ".", 1) if is_of_a_set and word else key] = value
     targets = [nodes.target_of(call) for node in own for _, call in nodes.walk(node, "_")]
@@ -156,14 +166,15 @@ def _nodes_by_name(cfg: DictConfig) -> dict[str, tuple[Any, Any]]:
     loaders, evaluators = both = cfg.dataloader.test, cfg.dataloader.evaluator
     names = [[*map(str, each)] if _is_named(each) else None for each in both]
     if names == [None, None]:
-        return {"": both}
+        return one_set_for_each("", *both)
     if None in names or set(names[0] or ()) != set(names[1] or ()):
         raise ConfigError(
             f"dataloader.test and dataloader.evaluator need the same keys, but they have "
             f"{names[0] or 'none'} and {names[1] or 'none'}."
         )
     named = {str(name): (loaders[name], evaluators[name]) for name in loaders}
-    return {name: both for name, both in named.items() if not any(map(_is_absent, both))}
+    present = [(name, *both) for name, both in named.items() if not any(map(_is_absent, both))]
+    return {name: both for each in present for name, both in one_set_for_each(*each).items()}
 
 
 def _is_absent(node: Any) -> bool:
