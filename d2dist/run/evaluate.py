@@ -199,7 +199,15 @@ def _classes_that_fit(run: Run) -> Classes | None:
     classes = run.trained_classes
     sizes = {getattr(module, "num_classes", None) for module in run.model.modules()}
     sizes = {size for size in sizes if type(size) is int}
-    return classes if classes and (not sizes or len(classes["things"]) in sizes) else None
+    if not classes or not sizes or (count := len(classes["things"])) in sizes:
+        return classes
+    if 0 < count < min(sizes):  # as after a fine-tuning that kept COCO's head
+        logger.warning(
+            f"The weights name no classes, and the model has more than the config's {count}. They "
+            f"count by their numbers, and those that a test set lacks are left out of its score."
+        )
+        return Classes(things=[], stuff=[], ids=[])
+    return None
 
 
 def _score(

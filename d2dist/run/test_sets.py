@@ -127,7 +127,7 @@ def _key_of(name: str, loaders: Any) -> str:
 
 
 def _identify(word: str, datasets: list[str], own: tuple, options: Options, records: Any) -> Test:
-    """The test of a set under the config's key `word`, whose loader and evaluator are the `own` nodes."""
+    """A set's test. `word` is its key in the config, and `own` its loader and evaluator."""
     settings = {}
     for key, value in options.values.items():
         is_of_a_set = key.startswith("dataloader.")

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from detectron2 import model_zoo
 from detectron2.config import LazyCall as L
 from detectron2.config import LazyConfig
 from detectron2.data import DatasetCatalog, DatasetMapper, MetadataCatalog
@@ -30,6 +31,7 @@ from d2dist.run.build import build_run
 from d2dist.run.checks.checker import findings_of
 from d2dist.run.checks.declared import CHECKS
 from d2dist.run.checks.findings import Note, Oddity, Refusal
+from d2dist.run.evaluate import _classes_that_fit
 from d2dist.start.plan import Mode, StartPlan
 from tests.support import PROGRAMS, ROOT
 
@@ -136,6 +138,25 @@ def test_cocos_head_is_kept_and_its_spare_classes_are_not_scored(subject):
     assert kept["instances"].pred_classes.tolist() == [2]
 
 
+@pytest.mark.parametrize(
+    ("size", "names"), [(3, ["triangle", "square", "disc"]), (80, []), (2, None)]
+)
+def test_exported_weights_with_spare_classes_are_scored_too(subject, size, names):
+    classes = _classes_that_fit(subject.build(model__roi_heads__num_classes=size))
+    assert (classes and classes["things"]) == names
+
+
+def test_a_set_is_the_same_test_in_a_list_and_its_settings_count_there_too(subject, request):
+    DatasetCatalog.register("other", lambda: subject.records)
+    request.addfinalizer(lambda: DatasetCatalog.remove("other"))
+
+    def id_of(**overrides):
+        return subject.build(**overrides).evaluation.test_sets[0].identify(subject.records)["id"]
+
+    assert (alone := id_of()) == id_of(dataloader__test__dataset__names=["checked", "other"])
+    assert id_of(dataloader__test__mapper__image_format="YUV-BT.601") != alone
+
+
 def test_spare_classes_that_would_reach_the_evaluator_are_refused(subject):
     overrides = {"model__roi_heads__num_classes": 80, "d2dist__eval__match_classes": False}
     assert "num_classes=3" in subject.one("evaluation", Refusal, **overrides)
@@ -168,6 +189,23 @@ def test_only_a_mask_head_needs_masks(subject, features, count):
         del each["segmentation"]
     found = subject.findings("annotations", model__roi_heads__mask_in_features=features)
     assert ["checked has no masks" in each.text for each in found] == [True] * count
+
+
+@pytest.mark.parametrize(
+    ("name", "phrase"),
+    [
+        ("mask_rcnn_fpn", None),
+        ("keypoint_rcnn_fpn", "keypoints"),
+        ("panoptic_fpn", "sem_seg_file_name"),
+    ],
+)
+def test_each_head_needs_its_labels(subject, name, phrase):
+    model = model_zoo.get_config(f"common/models/{name}.py").model
+    model.backbone = subject.cfg.model.backbone
+    found = subject.findings("annotations", model=model)
+    assert [type(each) is Refusal and phrase in each.text for each in found] == [True] * bool(
+        phrase
+    )
 
 
 def test_a_mapper_that_drops_the_masks_is_refused(subject):
