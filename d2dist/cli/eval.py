@@ -104,15 +104,19 @@ def _evaluate(checkpoints: list[Trained], args: argparse.Namespace, scratch: Pat
     if len(checkpoints) == 1:
         launch(checkpoints, 0)
         return []
-    runs = itertools.groupby(
-        checkpoints, lambda t: (Path(t.path).parent, t.command and t.command.id)
-    )
+    runs = itertools.groupby(checkpoints, _run_of)
     groups = [list(own) for _, own in runs]
     return [
-        launching.shown(Path(own[0].path).parent)
+        launching.shown(_run_of(own[0])[0])
         for number, own in enumerate(groups)
         if not _succeeds_in_a_fork(partial(launch, own, number))
     ]
+
+
+def _run_of(trained: Trained) -> tuple[Path, str | None]:
+    """Its folder and command. Weights that lie in no run's folder stand alone."""
+    path, command = Path(trained.path), trained.command
+    return (path.parent, command.id) if command else (path, None)
 
 
 def _succeeds_in_a_fork(work: Callable[[], None]) -> bool:

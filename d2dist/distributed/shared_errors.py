@@ -29,3 +29,10 @@ def on_all_ranks(work: Callable[[], T]) -> list[T]:
 def on_main_rank(work: Callable[[], T]) -> T:
     """The main rank's result of `work`, or its `D2DistError`, on every rank."""
     return on_all_ranks(work if identity.get_rank() == 0 else lambda: None)[0]  # type: ignore
+
+
+def on_each_rank(work: Callable[[], T]) -> T:
+    """This rank's result of `work`, which is not sent. Errors are shared as in `on_all_ranks`."""
+    own: list[T] = []
+    on_all_ranks(lambda: own.append(work()))
+    return own[0]

@@ -47,6 +47,11 @@ class ClassMatch:
         if self._things is not None and None in self._things:
             self._refuse_unknown_objects(self._things)
 
+    @property
+    def places(self) -> list[list[int | None]] | None:
+        """All that the renumbering depends on, or None if it changes no number."""
+        return [places for places in (self._things, self._stuff) if places] or None
+
     def outputs(self, output: Any) -> Any:
         """Detections of a class that the test set lacks are left out, since it can't judge them."""
         if not isinstance(output, Mapping):

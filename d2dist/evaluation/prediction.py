@@ -169,7 +169,10 @@ class Predictor(NamedTuple):
             if isinstance(instances.pred_boxes, RotatedBoxes):
                 result["bbox"] = box
             label = result["category_id"]
-            own = {"category_id": ids.get(label, label), "category": self._name("things", label)}
+            own = {
+                "category_id": ids.get(label, -1 if ids else label),
+                "category": self._name("things", label),
+            }
             if "instances" not in output:
                 own = {"category": "proposal"}
             yield {**result, **own, "file_name": picture.name}

@@ -74,11 +74,10 @@ class Results(dict):
 
 class Evaluation(NamedTuple):
     test_sets: list[TestSet]
-    build_val_loss_loader: Callable[[], Iterable] | None
+    load_for_the_loss: Callable[[], tuple[Iterable, Test]] | None  # `dataloader.val_loss`
     device: str
     journals: Path | None  # where predictions are kept, until their scores are stored
     model_id: str  # a digest of the model's config and the user's code
-    val_loss_id: str  # and one of `dataloader.val_loss`
 
     def score(
         self, model: nn.Module, subfolder: str = "", where: Destination | None = None
@@ -104,15 +103,14 @@ class Evaluation(NamedTuple):
         first = {} if average is None else {_WITHOUT_AVERAGE: self.score(model, _WITHOUT_AVERAGE)}
         results = self.score(model if average is None else average)
         results.update(first)
-        if self.build_val_loss_loader:
+        if self.load_for_the_loss:
             with rng.preserved():
                 rng.seed_all(0)
-                loader = self.build_val_loss_loader()
+                loader, results.tests["val_loss"] = self.load_for_the_loss()
             with as_on_the_main_rank(model):
                 losses = mean_losses(model, loader, get_event_storage().iter)
             logger.info("  ".join(f"{name}: {value:.4g}" for name, value in losses.items()))
             results |= losses
-            results.tests["val_loss"] = Test(name="val_loss", id=self.val_loss_id)
         if self.journals and comm.is_main_process():
             journals.remove(self.journals)
         return results
@@ -128,7 +126,8 @@ class Evaluation(NamedTuple):
         data = test_set.load()
         match, records = test_set.match_classes(), data.records
         test = results.tests[test_set.name] = on_main_rank(lambda: test_set.identify(data.records))
-        evaluation_id = on_main_rank(lambda: digest_of(results.weights, self.model_id, test["id"]))
+        parts = results.weights, self.model_id, match and match.places, test["id"]
+        evaluation_id = on_main_rank(lambda: digest_of(*parts))
         folder = where and where.folder_for(test["name"], evaluation_id)
         scorer = Scorer(test_set.build_evaluator(subfolder, str(folder or "")), match)
         with contextlib.ExitStack() as stack:

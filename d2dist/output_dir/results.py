@@ -27,9 +27,9 @@ class Destination(NamedTuple):
         """Have inference/CHECKPOINT, or `test_set` in there, lead to the latest evaluation."""
         link, spare = folder.parent / self.checkpoint / test_set, secrets.token_hex(4)
         with contextlib.suppress(OSError):  # the filesystem may have no links
-            if test_set and link.parent.is_symlink():
-                link.parent.unlink()
-            link.parent.mkdir(exist_ok=True)
+            if test_set and (top := folder.parent / self.checkpoint).is_symlink():
+                top.unlink()
+            link.parent.mkdir(parents=True, exist_ok=True)
             if link.is_dir() and not link.is_symlink():  # release 0.3 wrote there
                 link.rename(folder.parent / f"{self.checkpoint}-earlier-{spare}")
             (draft := link.with_name(f".{spare}")).symlink_to(os.path.relpath(folder, link.parent))

@@ -208,8 +208,8 @@ class Run:
     @cached_property
     def evaluation(self) -> Evaluation:
         changes = differences(self._trained.config if self._trained else None, self.values)
-        # Even with no names to match, a training's spare classes are kept from the evaluators.
-        unnamed = Classes(things=[], stuff=[], ids=[]) if self.plan else None
+        # Even with no names to match, a head's spare classes are kept from the evaluators.
+        unnamed = Classes(things=[], stuff=[], ids=[])
         options = test_sets.Options(
             self.settings.eval,
             self.model_settings.device,

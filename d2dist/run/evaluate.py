@@ -32,7 +32,7 @@ from d2dist.config.unread import require_effects
 from d2dist.distributed import world
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, first_few
-from d2dist.evaluation.classes import Classes
+from d2dist.evaluation.classes import Classes, classes_of
 from d2dist.evaluation.identity import digest_of
 from d2dist.evaluation.image_files import Pictures
 from d2dist.evaluation.prediction import Predictor
@@ -47,6 +47,7 @@ from d2dist.preemption.stopper import Stopper
 from d2dist.run import as_trained
 from d2dist.run.build import Run, build_run
 from d2dist.run.checks.checker import guard_images, run_checks
+from d2dist.run.checks.classes import heads_of
 from d2dist.run.checks.declared import Stage
 from d2dist.run.test_sets import UNCHOSEN, build_test_mapper, use_a_coco_file
 from d2dist.run.train import check_run
@@ -131,7 +132,8 @@ def predict(
         guard_images(run)
         model = _load(run, trained, fits_wholly=True)
         mapper, workers = build_test_mapper(cfg)
-        classes = run.trained_classes or {"things": [], "stuff": [], "ids": []}
+        classes = trained.classes or _classes_that_fit(run, may_be_spare=False)
+        classes = classes or Classes(things=[], stuff=[], ids=[])
         options = args.threshold, args.output, args.draw
         with world.evaluating():
             return Predictor(model, mapper, workers, classes, *options).run(pictures)
@@ -180,7 +182,6 @@ def _require_writable(folder: Path) -> None:
 def _load(run: Run, trained: Trained, *, fits_wholly: bool) -> nn.Module:
     """The model with the weights to score, on its device. At least some of them must fit."""
     keys = run.model_settings.average
-    run.trained_classes = trained.classes or _classes_that_fit(run)
     if (fit := run.loaded_weights) and fit.unfilled:
         problem = f"{trained.path} has no weights that fit {first_few(fit.unfilled)}"
         if fits_wholly or not fit.filled:
@@ -194,20 +195,25 @@ def _load(run: Run, trained: Trained, *, fits_wholly: bool) -> nn.Module:
     return model.to(run.model_settings.device)
 
 
-def _classes_that_fit(run: Run) -> Classes | None:
-    """The config's training set may be a recipe's default, and not what the weights have learnt."""
-    classes = run.trained_classes
-    sizes = {getattr(module, "num_classes", None) for module in run.model.modules()}
-    sizes = {size for size in sizes if type(size) is int}
+def _classes_that_fit(run: Run, *, may_be_spare: bool) -> Classes | None:
+    """The config's training set may be a recipe's default, and not what the weights have learnt.
+
+    Args:
+        may_be_spare: take them for a larger head too, as after a fine-tuning that kept COCO's,
+            unless a test set has as many classes as that head.
+    """
+    classes, sizes = run.trained_classes, set(heads_of(run.model).values())
     if not classes or not sizes or (count := len(classes["things"])) in sizes:
         return classes
-    if 0 < count < min(sizes):  # as after a fine-tuning that kept COCO's head
-        logger.warning(
-            f"The weights name no classes, and the model has more than the config's {count}. They "
-            f"count by their numbers, and those that a test set lacks are left out of its score."
-        )
-        return Classes(things=[], stuff=[], ids=[])
-    return None
+    if not (may_be_spare and 0 < count < min(sizes)):
+        return None
+    if any(len(classes_of(name)["things"]) in sizes for name in run.datasets("test")):
+        return None
+    logger.warning(
+        f"The weights name no classes. Their first {count} are taken for those of the config's "
+        f"training set, and the others are left out of the scores."
+    )
+    return classes
 
 
 def _score(
@@ -216,6 +222,9 @@ def _score(
     """Score the weights, and note that in `folder` and in their own run's."""
     if not run.evaluation.test_sets:
         raise ConfigError("The config has no dataloader.evaluator, so it gives no score.")
+    run.trained_classes = trained.classes or _classes_that_fit(run, may_be_spare=True)
+    if not run.trained_classes and heads_of(run.model) and run.settings.eval.match_classes:
+        logger.warning("The weights name no classes, so those count by their numbers in each set.")
     model = _load(run, trained, fits_wholly=fits_wholly)
     with world.evaluating():
         results = run.evaluation.score(model, where=where)

@@ -27,7 +27,7 @@ from d2dist import d2compat
 from d2dist.config import nodes
 from d2dist.config.changes import Values
 from d2dist.config.roles import IGNORE, Role, role_of
-from d2dist.distributed.shared_errors import on_all_ranks, on_main_rank
+from d2dist.distributed.shared_errors import on_each_rank, on_main_rank
 from d2dist.errors import ConfigError
 from d2dist.evaluation.classes import Classes, ClassMatch
 from d2dist.evaluation.evaluators import COCOEvaluator, LVISEvaluator
@@ -70,17 +70,20 @@ def build_evaluation(cfg: DictConfig, options: Options) -> Evaluation:
             if nodes.target_of(c) and "dataset_name" in c
         ]
         _log_the_faster(evaluator, ".".join(filter(None, ["dataloader.evaluator", name])), options)
-        builders = partial(_load, node), partial(_build_evaluator, cfg, name, options)
+        builders = (
+            partial(on_each_rank, partial(_load, node)),
+            partial(_build_evaluator, cfg, name, options),
+        )
         match = partial(_match_classes, [*datasets, *scored], options)
         word = _key_of(name, cfg.dataloader.test)
         test = partial(_identify, word, [*datasets, *scored], (node, evaluator), options)
         sets.append(TestSet(name, datasets, *builders, match, test))
     node = OmegaConf.select(cfg, "dataloader.val_loss")
-    val_loss = None if node is None else partial(_build_val_loss_loader, node, options)
+    val_loss = None if node is None else partial(_load_for_the_loss, node, options)
     code = {name: digest(source.text) for name, source in options.code.sources().items()}
-    model_id = digest_of(_held_under("model.", options), code)
-    val_loss_id = digest_of(_held_under("dataloader.val_loss.", options))
-    return Evaluation(sets, val_loss, options.device, options.journals, model_id, val_loss_id)
+    model = {key: held_by(key, value) for key, value in _values_under("model.", options).items()}
+    model_id = digest_of(model, code)
+    return Evaluation(sets, val_loss, options.device, options.journals, model_id)
 
 
 def use_a_coco_file(cfg: DictConfig, annotations: str, images: str) -> None:
@@ -146,16 +149,22 @@ def _identify(word: str, datasets: list[str], own: tuple, options: Options, reco
     return Test(name=name, id=identify(records, datasets, settings))
 
 
-def _held_under(start: str, options: Options) -> dict[str, Any]:
-    own = {key: value for key, value in options.values.items() if key.startswith(start)}
+def _values_under(start: str, options: Options) -> Values:
     ignored = options.values.get(IGNORE) or ()
-    return {k: held_by(k, v) for k, v in own.items() if role_of(k, ignored).decides_a_result}
+    return {
+        key: value
+        for key, value in options.values.items()
+        if key.startswith(start) and role_of(key, ignored).decides_a_result
+    }
 
 
 def _match_classes(datasets: list[str], options: Options) -> ClassMatch | None:
-    if datasets and options.keys.match_classes and (trained := options.trained_classes()):
-        return ClassMatch(trained, datasets[0])
-    return None
+    def match() -> ClassMatch | None:
+        if datasets and options.keys.match_classes and (trained := options.trained_classes()):
+            return ClassMatch(trained, datasets[0])
+        return None
+
+    return on_each_rank(match)
 
 
 def _nodes_by_name(cfg: DictConfig) -> dict[str, tuple[Any, Any]]:
@@ -248,14 +257,12 @@ def _build_evaluator(
         if faster := _faster_for(call, options):
             call._target_ = faster
         _renew_stocks_conversion(call)
-    built = []
     with (
         dataset_errors_explained(),
         coco_files.tidied(for_scoring=True),
         d2compat.what_evaluators_need(),
     ):
-        on_all_ranks(lambda: built.append(instantiate(node)))  # only the main rank reads the labels
-    return built[0]
+        return on_each_rank(lambda: instantiate(node))  # only the main rank reads the labels
 
 
 def _renew_stocks_conversion(call: DictConfig) -> None:
@@ -276,13 +283,14 @@ def _calls_with_a_folder(node: Any) -> list[DictConfig]:
     ]
 
 
-def _build_val_loss_loader(node: Any, options: Options) -> Any:
+def _load_for_the_loss(node: Any, options: Options) -> tuple[Any, Test]:
     if isinstance(node, DictConfig) and OmegaConf.select(node, "mapper.is_train") is False:
         raise ConfigError(
             "dataloader.val_loss.mapper drops the annotations, which a loss needs. Set its "
             "is_train=True."
         )
-    data, match = _load(node), _match_classes(nodes.dataset_names(node), options)
+    datasets = nodes.dataset_names(node)
+    data, match = on_each_rank(partial(_load, node)), _match_classes(datasets, options)
     loader: Any = data.loader_of(match.labels(data.records) if match else data.records)
     try:
         len(loader)
@@ -291,4 +299,7 @@ def _build_val_loss_loader(node: Any, options: Options) -> Any:
             "dataloader.val_loss must have an end. Build it with build_detection_test_loader, "
             "and a mapper that keeps the annotations."
         ) from None
-    return loader
+    settings = _values_under("dataloader.val_loss.", options)
+    return loader, Test(
+        name="val_loss", id=on_main_rank(lambda: identify(data.records, datasets, settings))
+    )

@@ -139,11 +139,31 @@ def test_cocos_head_is_kept_and_its_spare_classes_are_not_scored(subject):
 
 
 @pytest.mark.parametrize(
-    ("size", "names"), [(3, ["triangle", "square", "disc"]), (80, []), (2, None)]
+    ("size", "fit"), [(3, [True, True]), (80, [True, False]), (2, [False, False])]
 )
-def test_exported_weights_with_spare_classes_are_scored_too(subject, size, names):
-    classes = _classes_that_fit(subject.build(model__roi_heads__num_classes=size))
-    assert (classes and classes["things"]) == names
+def test_exported_weights_with_spare_classes_are_scored_by_name_too(subject, size, fit):
+    run = subject.build(model__roi_heads__num_classes=size)
+    found = [_classes_that_fit(run, may_be_spare=scoring) for scoring in (True, False)]
+    assert [classes == classes_of("checked") for classes in found] == fit
+
+
+def test_a_validation_loss_on_other_labels_is_another_test(subject):
+    def id_of():
+        run = subject.build(dataloader__val_loss=copy.deepcopy(subject.cfg.dataloader.train))
+        return run.evaluation.load_for_the_loss()[1]["id"]
+
+    assert (before := id_of()) == id_of()
+    subject.objects[0]["bbox"][0] += 1
+    assert id_of() != before
+
+
+def test_a_semantic_head_of_the_users_own_need_not_have_the_objects_classes(subject):
+    for record in subject.records:
+        record["sem_seg_file_name"] = record["file_name"]
+    run = subject.build(d2dist__sampler__group_by="stock")
+    run.model = torch.nn.Linear(1, 1)
+    run.model.num_classes = 1
+    assert findings_of(next(check for check in CHECKS if check.name == "classes"), run) == []
 
 
 def test_a_set_is_the_same_test_in_a_list_and_its_settings_count_there_too(subject, request):

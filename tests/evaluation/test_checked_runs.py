@@ -63,6 +63,16 @@ def test_a_fault_that_one_rank_finds_stops_all(oracle):
 
 
 @pytest.mark.long
+def test_a_test_set_that_one_rank_lacks_stops_all(oracle):
+    oracle.edit(
+        "from detectron2.data import DatasetCatalog\nfrom detectron2.utils import comm\n"
+        "_load = DatasetCatalog.pop('val')\n"
+        "DatasetCatalog.register('val', lambda: open('gone.json') if comm.get_rank() else _load())"
+    )
+    oracle.start("--num-gpus=2").fails("gone.json")
+
+
+@pytest.mark.long
 def test_a_resume_with_a_thawed_layer_names_it(oracle):
     oracle.edit(THAWING)
     oracle.edit("train['hooks'], optimizer.params = [], L(get_default_optimizer_params)()")

@@ -151,6 +151,14 @@ def test_two_ranks_write_as_they_go_and_in_order(monkeypatch):
     assert os.listdir("out") == ["predictions.json"]
 
 
+def test_a_spare_class_takes_no_real_ones_id():
+    (found := dog(pred_boxes=box())).pred_classes = torch.tensor([4])
+    predict(lambda _: {"instances": found})
+    assert [(each["category_id"], each["category"]) for each in written("predictions")] == [
+        (-1, "4")
+    ]
+
+
 def test_a_full_disk_is_found_before_the_inference(monkeypatch):
     monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
     Path("model.pth").touch()

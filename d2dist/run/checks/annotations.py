@@ -1,5 +1,6 @@
 """Checks that a set's annotations have what the mapper and the model need."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
 from torch import nn
 
 from d2dist import d2compat, rng
-from d2dist.errors import first_few
+from d2dist.errors import D2DistError, first_few
 from d2dist.loader import census as marks
 from d2dist.loader.annotations import problem_with_annotations
 from d2dist.loader.bad_samples import name_of
@@ -42,7 +43,8 @@ def check(run: Run) -> Findings:
 def test_crowds(run: Run) -> Findings:
     for test_set in run.evaluation.test_sets:
         if test_set.datasets:
-            with rng.preserved():
+            records = None
+            with rng.preserved(), contextlib.suppress(D2DistError):  # the scoring reports that
                 records = test_set.load().records
             yield from crowds_in(", ".join(test_set.datasets), sample_of(records))
 

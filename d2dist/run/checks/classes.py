@@ -10,6 +10,7 @@ from torch import nn
 
 from d2dist import d2compat
 from d2dist.forking import ForkFailed, in_a_fork
+from d2dist.loader import census as marks
 from d2dist.loader.bad_samples import name_of
 from d2dist.loader.dry_run import PROBE_TIMEOUT_S
 from d2dist.run.build import Run
@@ -48,6 +49,8 @@ def check(run: Run) -> Findings:
     else:
         return
     found, classes = run.training_set, run.trained_classes
+    if not stocks and found.census and not found.census.count(marks.NO_STUFF):
+        return  # a head of the user's own may be for the semantic maps, and not for the objects
     names = classes["things"] if classes else []
     label = found.census.highest_label if found.census else -1
     if found.census and label >= size:

@@ -8,6 +8,7 @@ import time
 import traceback
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +54,9 @@ def labels(run: Run) -> list[int]:
 
 
 def check(run: Run) -> Findings:
-    if build_loader := run.evaluation.build_val_loss_loader:
+    if load := run.evaluation.load_for_the_loss:
         with rng.preserved():
-            build_loader()
+            load()
     for test_set in run.evaluation.test_sets:
         with world.evaluating():
             evaluator, records = _rehearse(run.model, test_set, in_full=run.is_only_tried)
@@ -81,7 +82,9 @@ def _rehearse(model: nn.Module, test_set: TestSet, *, in_full: bool) -> tuple[An
         on_all_ranks(lambda: _require_images(data, test_set))
         evaluator = test_set.build_evaluator(folder)
         scorer = Scorer(evaluator, match := test_set.match_classes())
-        _require_known_classes(model, test_set, scorer.evaluators, is_matched=match is not None)
+        on_all_ranks(
+            lambda: _require_known_classes(model, test_set, scorer.evaluators, bool(match))
+        )
         few = data.records and data.records[: _IMAGES_A_RANK * comm.get_world_size()]
 
         def predict() -> None:
@@ -94,7 +97,7 @@ def _rehearse(model: nn.Module, test_set: TestSet, *, in_full: bool) -> tuple[An
                 if type(each) in _TAKE_A_FEW_IMAGES or (in_full and not _is_detectron2s(each)):
                     _together(each.evaluate)
                 elif type(each) is stock.COCOPanopticEvaluator:
-                    _require_files(d2compat.panoptic_labels_of(each))
+                    on_all_ranks(partial(_require_files, d2compat.panoptic_labels_of(each)))
         return evaluator, data.records
 
 

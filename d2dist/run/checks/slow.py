@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
@@ -11,6 +12,7 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
 from d2dist import d2compat
+from d2dist.distributed.shared_errors import on_all_ranks
 from d2dist.errors import DataError, first_few
 from d2dist.loader.catalog import dataset_errors_explained
 from d2dist.loader.paths import problem_with_paths
@@ -58,9 +60,9 @@ def train_batches(run: Run) -> Findings:
 
 def test_batches(run: Run) -> None:
     for test_set in run.evaluation.test_sets:
-        _count_first(test_set.load().loader())
-    if build_loader := run.evaluation.build_val_loss_loader:
-        _count_first(build_loader())
+        on_all_ranks(partial(_count_first, test_set.load().loader()))
+    if load := run.evaluation.load_for_the_loss:
+        on_all_ranks(partial(_count_first, load()[0]))
 
 
 def hooks(run: Run) -> None:
