@@ -8,7 +8,7 @@ import torch
 from d2dist.hooks.wandb_files import records_in
 from tests.conftest import needs_module
 
-BEST = "train.best_checkpoint.metric=toy/scripted"
+BEST = "train.best_checkpoint={metric: toy/scripted, mode: max}"
 VAL_LOSS = "dataloader.val_loss=${optional.val_loss}"
 
 
@@ -64,7 +64,7 @@ def test_all_of_it_ends_the_same_however_it_is_stopped(run):
 @pytest.mark.long
 def test_an_early_stop_is_a_finish_and_a_wrong_metric_loses_nothing(run):
     words = "train.best_checkpoint.patience=1", "train.checkpointer.period=4"
-    wrong = start(run, "train.best_checkpoint.metric=toy/scriptd", "train.checkpointer.period=99")
+    wrong = start(run, BEST.replace("scripted", "scriptd"), "train.checkpointer.period=99")
     wrong.fails("toy/score, toy/scripted. Did you mean 'toy/scripted'?")
     assert run.checkpoints() == ["model_0000003"]
     for _ in range(2):

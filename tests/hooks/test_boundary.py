@@ -248,7 +248,11 @@ def test_a_hook_that_fails_to_begin_still_lets_every_hook_end_once(tmp_path):
 
 @pytest.mark.long
 def test_an_early_stop_in_the_first_step_after_a_resume_is_a_finish(run):
-    words = "--resume", "train.best_checkpoint={metric: lr, patience: 1}", "train.eval_period=4"
+    words = (
+        "--resume",
+        "train.best_checkpoint={metric: lr, mode: max, patience: 1}",
+        "train.eval_period=4",
+    )
     run.start(*words, faults={"step 6": (0, "SIGUSR1")}).fails("Stopping after iteration 6")
     assert "Stopping early, after iteration 7" in run.start(*words).succeeds().output
 

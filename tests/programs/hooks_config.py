@@ -81,7 +81,7 @@ optional = dict(
     ),
     hooks=[
         L(hooks.BestCheckpointer)(
-            eval_period=4, val_metric="toy/scripted", file_prefix="stock_best"
+            eval_period=4, val_metric="toy/scripted", mode="max", file_prefix="stock_best"
         ),
         L(Decay)(),
         L(TwoHalves)(),
@@ -93,6 +93,7 @@ optional = dict(
         L(hooks.BestCheckpointer)(
             eval_period=4,
             val_metric="toy/scripted",
+            mode="max",
             checkpointer=L(DetectionCheckpointer)(model="${model}", save_dir="${train.output_dir}"),
         )
         if comm.is_main_process()
