@@ -33,7 +33,8 @@ def kill_step(env: Environment) -> None:
     job, step = env.get("SLURM_JOB_ID", ""), env.get("SLURM_STEP_ID", "")
     if job.isdecimal() and step.isdecimal():
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            command = ["scancel", "--signal=KILL", f"{job}.{step}"]
+            # Without --ctld, scancel calls each node itself, and may die with the step halfway.
+            command = ["scancel", "--ctld", "--signal=KILL", f"{job}.{step}"]
             subprocess.run(command, timeout=5, capture_output=True)
 
 

@@ -124,7 +124,7 @@ def test_only_this_step_is_killed(scontrol, tmp_path):
     (tmp_path / "scontrol").rename(tmp_path / "scancel")
     for step in ("3", "batch", ""):
         allocation.kill_step({"SLURM_JOB_ID": "7", "SLURM_STEP_ID": step})
-    assert (tmp_path / "killed").read_text() == "--signal=KILL 7.3\n"
+    assert (tmp_path / "killed").read_text() == "--ctld --signal=KILL 7.3\n"
 
 
 def test_a_node_whose_name_does_not_resolve_is_looked_up(scontrol, monkeypatch):
