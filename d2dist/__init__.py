@@ -51,10 +51,10 @@ if TYPE_CHECKING:
     from d2dist.loader.build import build_train_loader
     from d2dist.loader.dry_run import DryRun
     from d2dist.loader.shared_dataset import get_shared_dataset_dicts
-    from d2dist.run.default_trainer import DefaultTrainer
-    from d2dist.run.script_checkpointer import Checkpointer
     from d2dist.samplers.endless import LengthGroupedTrainingSampler
     from d2dist.samplers.epoch import DistributedLengthGroupedSampler, LengthGroupedSampler
+    from d2dist.script.checkpointer import Checkpointer
+    from d2dist.script.default_trainer import DefaultTrainer
     from d2dist.streams.splitting import require_split, split_by_rank, split_by_worker
     from d2dist.training.ddp import create_ddp_model
     from d2dist.training.trainer import Trainer

@@ -261,6 +261,35 @@ def broadcast_buffers_allowed() -> Iterator[None]:
         yield
 
 
+def ddp_on_the_models_device() -> contextlib.AbstractContextManager:
+    """Correct `device_ids=[local rank]`, which is wrong on the CPU and if a task sees one GPU."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    init = ddp.__init__
+
+    @functools.wraps(init)
+    def corrected(
+        self: Any,
+        module: Any,
+        device_ids: Any = None,
+        output_device: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        devices = [*{parameter.device for parameter in module.parameters()}]
+        if len(device_ids or ()) == len(devices) == 1:
+            device_ids, output_device = None if devices[0].type == "cpu" else devices, None
+        with broadcast_buffers_allowed():
+            init(self, module, device_ids, output_device, *args, **kwargs)
+
+    return patched(ddp, __init__=corrected)
+
+
+def before_optimizer_steps(call: Callable[[], None]) -> contextlib.AbstractContextManager:
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    return register_optimizer_step_pre_hook(lambda *_: call())
+
+
 def can_skip_reduction(model: Any) -> bool:
     """Whether DDP's `no_sync` gives the right gradients for this model.
 

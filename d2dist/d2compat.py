@@ -34,6 +34,7 @@ hooks_of = attrgetter("_hooks")  # of any trainer
 batches_of = attrgetter("_data_loader_iter")  # of a SimpleTrainer
 writers_of = attrgetter("_writers")  # of a PeriodicWriter
 evaluation_of = attrgetter("_func")  # of an EvalHook
+period_of = attrgetter("_period")  # of either
 
 _drawn_seeds: set[int] = set()
 
@@ -71,6 +72,14 @@ def acts_in(hook: Any, method: str) -> bool:
     if type(hook) is CallbackHook:
         return getattr(hook, f"_{method}", None) is not None
     return getattr(getattr(hook, method), "__func__", None) is not getattr(HookBase, method)
+
+
+def evaluates_at_the_end(eval_hook: Any) -> bool:
+    return getattr(eval_hook, "_eval_after_train", True)  # 0.6 has no such option
+
+
+def file_of(json_writer: Any) -> Path:
+    return Path(str(getattr(json_writer._file_handle, "name", "")))
 
 
 def metric_of(hook: Any) -> str | None:
@@ -167,15 +176,20 @@ def default_setup(cfg: Any, args: Any, config_texts: dict[str, str]) -> None:
 
     logger, not_saving = logging.getLogger("detectron2"), SimpleNamespace(save=lambda *_: None)
     with (
-        patched(defaults, LazyConfig=not_saving, PathManager=_KeptTexts(config_texts)),
+        patched(
+            defaults, LazyConfig=not_saving, PathManager=_KeptTexts(config_texts, writes=False)
+        ),
         patched(logger, filters=[*logger.filters, is_true]),
     ):
-        defaults.default_setup(cfg, args)
+        inspect.unwrap(defaults.default_setup)(cfg, args)  # past a script's replacement
 
 
 def config_files(cfg: Any) -> dict[str, bytes]:
     """config.yaml, and the pickle that goes beside it if YAML cannot hold the config."""
-    from detectron2.config import LazyConfig
+    from detectron2.config import CfgNode, LazyConfig
+
+    if isinstance(cfg, CfgNode):
+        return {"config.yaml": cfg.dump().encode()}
 
     def without_the_folder(record: logging.LogRecord) -> bool:
         record.msg = str(record.msg).replace(f"{folder}/", "")
@@ -187,20 +201,25 @@ def config_files(cfg: Any) -> dict[str, bytes]:
         return {each.name: each.read_bytes() for each in Path(folder).iterdir()}
 
 
-def reading_configs_from(texts: dict[str, str]) -> AbstractContextManager:
-    """Have `LazyConfig` read its files from `texts`, by absolute path, and add those it lacks."""
-    from detectron2.config import lazy
+@contextlib.contextmanager
+def reading_configs_from(texts: dict[str, str]) -> Iterator[None]:
+    """Have configs read their files from `texts`, by absolute path, and add those it lacks."""
+    from detectron2.config import config, lazy
 
-    return patched(lazy, PathManager=_KeptTexts(texts))
+    with (
+        patched(lazy, PathManager=_KeptTexts(texts)),
+        patched(config, PathManager=lazy.PathManager),
+    ):
+        yield
 
 
 class _KeptTexts:
     """detectron2's `PathManager`, which reads each text file only once."""
 
-    def __init__(self, texts: dict[str, str]) -> None:
+    def __init__(self, texts: dict[str, str], writes: bool = True) -> None:
         from detectron2.utils.file_io import PathManager
 
-        self._texts, self._real = texts, PathManager
+        self._texts, self._real, self._writes = texts, PathManager, writes
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
@@ -210,7 +229,7 @@ class _KeptTexts:
 
     def open(self, path: str, mode: str = "r") -> Any:
         if mode != "r":
-            return self._real.open(path, mode)
+            return self._real.open(path, mode) if self._writes else io.StringIO()
         if self._key(path) not in self._texts:
             with self._real.open(path) as file:
                 self._texts[self._key(path)] = file.read()
@@ -373,12 +392,21 @@ def unpickling_with(load: Callable) -> AbstractContextManager:
     return patched(detection_checkpoint, pickle=SimpleNamespace(load=load))
 
 
+def reading_files_through(checkpointer: Any, read: Callable) -> AbstractContextManager:
+    """Have `checkpointer` get a file's contents from `read(its own method, the path)`."""
+    return wrapping(checkpointer, "_load_file", read)
+
+
+def loads_as_stock_does(checkpointer: Any) -> bool:
+    from detectron2.checkpoint import DetectionCheckpointer
+
+    names = "load", "_load_file", "_load_model"
+    return all(getattr(type(checkpointer), n) is getattr(DetectionCheckpointer, n) for n in names)
+
+
 @contextlib.contextmanager
 def loading_weights_through(checkpointer: Any, read: Callable) -> Iterator[SimpleNamespace]:
-    """Have `checkpointer` get a file's contents from `read(its own method, the path)`.
-
-    Yields the keys that the file lacks, holds in another shape, and holds in vain, once it loads.
-    """
+    """As `reading_files_through`. Yields the keys that do not fit, once the file is loaded."""
     keys = SimpleNamespace(missing=[], misshapen=[], unused=[])
 
     def note(log: Callable, found: Any) -> None:
@@ -387,7 +415,7 @@ def loading_weights_through(checkpointer: Any, read: Callable) -> Iterator[Simpl
         log(found)
 
     with (
-        wrapping(checkpointer, "_load_file", read),
+        reading_files_through(checkpointer, read),
         wrapping(checkpointer, "_log_incompatible_keys", note),
     ):
         yield keys
@@ -551,15 +579,6 @@ def end_backward(trainer: Any, losses: dict[str, Any], data_time: float) -> None
     if hasattr(trainer, "after_backward"):
         trainer.after_backward()
     trainer._write_metrics(losses, data_time)
-
-
-def default_trainer_using(wrap: Callable, trainer: Callable) -> AbstractContextManager:
-    """Have `DefaultTrainer` use this DDP and this train step, for which it has no method."""
-    from detectron2.engine import defaults, train_loop
-
-    names = "SimpleTrainer", "AMPTrainer"  # a script may have put its own class there
-    stock = [name for name in names if getattr(defaults, name) is getattr(train_loop, name)]
-    return patched(defaults, create_ddp_model=wrap, **dict.fromkeys(stock, trainer))
 
 
 def silence_iopath() -> None:

@@ -7,15 +7,20 @@ import numbers
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 _COMES_WITH_DETECTRON2 = {"detectron2", "torch", "torchvision", "fvcore", "omegaconf", "numpy"}
 _CLOSE = 0.66
 
+respelt: Callable[[str], str] = str  # a script's run has its own names for the keys in a message
+
 
 class D2DistError(Exception):
     """A problem that its message explains in full. The command line shows it with no traceback."""
+
+    def __str__(self) -> str:
+        return respelt(super().__str__())
 
 
 class ConfigError(D2DistError, ValueError):
@@ -75,7 +80,7 @@ def explain_missing_detectron2() -> Iterator[None]:
 
 
 def show_error(text: str) -> None:
-    sys.stderr.write(f"d2dist: error: {text}\n")
+    sys.stderr.write(f"d2dist: error: {respelt(text)}\n")
     sys.stderr.flush()
 
 

@@ -21,7 +21,7 @@ GROUPINGS = ("shape", "length", "stock")
 SPEEDUPS = ("fold_norms", "sparse_rpn", "channels_last", "merge_levels", "mask_targets", "prefetch")
 # The checks that a user may overrule. run/checks/declared.py lists them all.
 CHECKS = (
-    *("weights", "classes", "annotations", "images", "schedule", "layers"),
+    *("weights", "classes", "annotations", "images", "schedule", "layers", "rates"),
     *("evaluation", "files", "memory"),
 )
 

@@ -12,6 +12,8 @@ from typing import Any
 Handler = Callable[[int, Any], Any] | signal.Handlers
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 
+_UNTIL_A_LAUNCH_S = 60
+
 _received: int | None = None
 
 
@@ -27,7 +29,26 @@ def handle(handler: Handler, numbers: Iterable[int] = STOP_SIGNALS) -> contextli
 
 def listen() -> contextlib.ExitStack:
     """Note the stop signals instead of dying of them, until the result is closed."""
+    if signal.getsignal(signal.SIGTERM) is _note_for_a_while:
+        signal.alarm(0)
     return contextlib.ExitStack() if is_listening() else handle(note)
+
+
+def listen_until_a_launch() -> None:
+    """Note the stop signals for `listen`. A program that does not call it in time dies of them."""
+    handle(_note_for_a_while)
+
+
+def _note_for_a_while(number: int, _frame: Any) -> None:
+    note(number)
+    signal.alarm(_UNTIL_A_LAUNCH_S)
+
+
+def stop_listening() -> None:
+    """Die of the stop signals from now on, and of one that has come."""
+    handle(signal.SIG_DFL)
+    if _received:
+        signal.raise_signal(_received)
 
 
 def is_listening() -> bool:

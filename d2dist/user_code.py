@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 _PACKAGE = Path(__file__).parent
@@ -65,6 +66,16 @@ class Code(importlib.abc.MetaPathFinder):
             yield
         finally:
             sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+
+    def run(self, path: str, name: str) -> None:
+        """Run the script at `path` as the main module, with `name` as its `__name__`."""
+        if not (found := [source for source in self.modules.values() if source.path == path]):
+            found = [Source(path, Path(path).read_bytes(), "__main__")]
+            self.modules[Path(path).name] = found[0]
+        loader, module = _Loader(path, found[0].text), ModuleType(name)
+        vars(module).update(__file__=path, __loader__=loader)
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = module
+        exec(loader.source_to_code(found[0].text, path), vars(module))
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         kept = {str(source.module): source for source in self.modules.values()}

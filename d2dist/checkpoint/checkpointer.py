@@ -77,6 +77,11 @@ class RunCheckpointer(DetectionCheckpointer):
         self._as_built = optimizer_settings.settings_of(trainer)
         self._never_finite = set(self._non_finite(self.model.state_dict()))
 
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether `write` does, and so must not run in the background."""
+        return False
+
     def load_as_planned(self, initial_weights: str | None) -> dict[str, Any]:
         """Load the plan's checkpoint, or else `initial_weights`. Returns the entries left over.
 

@@ -90,6 +90,10 @@ def recipe_in(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
     return checkpoint.get(_KEY, {}).get("recipe")
 
 
+def classes_in(checkpoint: dict[str, Any]) -> Any:
+    return checkpoint.get(_KEY, {}).get("classes")
+
+
 def trained_layers_in(checkpoint: dict[str, Any]) -> list[str] | None:
     return checkpoint.get(_KEY, {}).get("trained_layers")
 

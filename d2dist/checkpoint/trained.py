@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from d2dist.output_dir.record import Command, Record
 from d2dist.output_dir.run_folder import RunFolder
 
 _OF_OTHER_FRAMEWORKS = ".pkl", ".pyth"  # stock's checkpointer goes by these suffixes
+_MAX_ITERS = "train.max_iter", "SOLVER.MAX_ITER"
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,12 @@ class Trained:
     @property
     def last_iteration(self) -> int | None:
         """The last one trained. As in stock, a save in the last evaluation holds `max_iter`."""
-        max_iter = (self.config or {}).get("train.max_iter")
-        is_past_the_end = self.iteration == max_iter
+        is_past_the_end = self.iteration in map((self.config or {}).get, _MAX_ITERS)
         return self.iteration - 1 if self.iteration and is_past_the_end else self.iteration
+
+    @property
+    def is_of_a_script(self) -> bool:
+        return bool(self.command and self.command.script)
 
     @classmethod
     def read(cls, path: str, source: str) -> "Trained":
@@ -56,7 +60,8 @@ class Trained:
             contents = read_checkpoint(Path(source), shown_as=file)
         recipe, iteration = recipe_in(contents), contents.get("iteration")
         if (state := RunState.take_from(contents, file)) is None:
-            return cls(path, source, iteration)
+            own = record.latest if record.latest.script else None  # its other checkpointer's file
+            return cls(path, source, iteration, own.config if own else None, own)
         config, command = state.config, record.command(state.command)
         if command:
             config = command.config
@@ -133,14 +138,20 @@ def export(source: Path, destination: Path) -> bool:
         contents = read_checkpoint(source)
     weights = contents.get("model", contents)
     # As in detrex, the average has a tied weight under its first name only.
-    average = contents.get("ema_state", {}) if "d2dist" in contents else {}
-    averaged = {_place(weights[name]): each for name, each in average.items() if name in weights}
+    average = average_in(contents.get("ema_state") if "d2dist" in contents else None, weights)
+    averaged = {_place(weights[name]): each for name, each in average.items()}
     for name, each in weights.items():
         if isinstance(each, torch.Tensor) and each.numel():
             weights[name] = averaged.get(_place(each), each)
     destination.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(destination, lambda file: torch.save({"model": weights}, file))
     return bool(average)
+
+
+def average_in(ema_state: Any, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The averages of `weights`, if `ema_state` has them under their names, as detrex's does."""
+    named = ema_state.items() if isinstance(ema_state, Mapping) else ()
+    return {name: tensor for name, tensor in named if name in weights}
 
 
 def _holds_a_run(path: Path) -> bool:

@@ -3,7 +3,7 @@
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,10 @@ class Fit:
     share: float  # of the numbers in the model's parameters
     renaming: str  # a clause that says how the keys were read
     rest: dict[str, Any]  # the file's entries that nothing has taken
+
+    def without_the_rest(self) -> "Fit":
+        """For keeping, since `rest` may hold another run's optimizer."""
+        return replace(self, rest={})
 
 
 def load_weights(checkpointer: Any, path: str, shown_as: str = "", **options: Any) -> Fit:

@@ -13,6 +13,7 @@ _SUMMARY = "SLURM launch, planned batches and exact resume for detectron2."
 _MORE = "`d2dist COMMAND --help` shows a command's arguments, and an example."
 COMMANDS = {
     "train": "train or evaluate a LazyConfig, under srun or on this machine",
+    "run": "run a detectron2 script of your own, unchanged, under srun or on this machine",
     "eval": "score checkpoints, from a run's folder alone",
     "predict": "detect objects in image files, and draw them",
     "export": "write only a run's weights, for stock detectron2",
@@ -33,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = parser.parse_args(argv[:1]).command
     if command == "train":
         signals.listen()  # before the imports, which take seconds
+    elif command == "run":
+        signals.listen_until_a_launch()
 
     def run() -> None:
         with explain_missing_detectron2():
@@ -44,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return exit_status_of(run)
     finally:
-        if command == "train":
+        if command in ("train", "run"):
             signals.handle(signal.SIG_IGN)  # Python's exit would put the default handlers back
 
 

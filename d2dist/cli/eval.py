@@ -25,7 +25,8 @@ from d2dist.output_dir.results import why_unwritable
 from d2dist.output_dir.scores import without_nan
 from d2dist.reports import error_analysis, error_report
 from d2dist.reports.status import headline_scores
-from d2dist.run.evaluate import evaluate_checkpoints, preview_for
+from d2dist.run import evaluate
+from d2dist.script import evaluate as script_runs
 
 Row = dict[str, Any]
 
@@ -96,9 +97,10 @@ def _evaluate(checkpoints: list[Trained], args: argparse.Namespace, scratch: Pat
     places = {trained.path: scratch / f"{n:06d}" for n, trained in enumerate(checkpoints)}
 
     def launch(own: list[Trained], number: int) -> None:
-        seen = preview_for(own[0], args.config_file, args.opts)
+        seen = evaluate.preview_for(own[0], args.config_file, args.opts)
         hand_over = partial(_hand_over, places, bool(args.report))
-        run_rank = partial(evaluate_checkpoints, own, hand_over=hand_over)
+        by = script_runs if own[0].is_of_a_script and not args.config_file else evaluate
+        run_rank = partial(by.evaluate_checkpoints, own, hand_over=hand_over)
         launching.launch_by_config(run_rank, args, seen, number)
 
     if len(checkpoints) == 1:

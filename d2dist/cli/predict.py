@@ -15,7 +15,8 @@ from d2dist.errors import ConfigError, DataError
 from d2dist.evaluation.image_files import Pictures, find_images
 from d2dist.evaluation.prediction import DETECTIONS, DRAWN, SUBFOLDERS
 from d2dist.output_dir.results import why_unwritable
-from d2dist.run.evaluate import predict, preview_for
+from d2dist.run import evaluate
+from d2dist.script import evaluate as script_runs
 
 
 def main(argv: Sequence[str]) -> None:
@@ -50,14 +51,15 @@ def main(argv: Sequence[str]) -> None:
             raise ConfigError(f"Cannot write to --output {folder}: {why}. Give another folder.")
     with kept_open(path) as source:
         trained = Trained.read(path, source)
-        seen = preview_for(trained, args.config_file, args.opts)
+        seen = evaluate.preview_for(trained, args.config_file, args.opts)
         launching.launch_by_config(partial(_run_rank, trained, pictures), args, seen)
 
 
 def _run_rank(
     trained: Trained, pictures: Pictures, args: argparse.Namespace, seen: Preview
 ) -> None:
-    counts, problems = predict(trained, args, pictures, seen)
+    by = script_runs if trained.is_of_a_script and not args.config_file else evaluate
+    counts, problems = by.predict(trained, args, pictures, seen)
     if get_rank() == 0:
         for each in problems:
             print(f"Cannot read {each}.")

@@ -20,6 +20,10 @@ from d2dist.config.values import config_values
 from d2dist.errors import ConfigError
 from d2dist.loader.taken_names import taken_names_explained
 
+SCORE_BY_ITS_SCRIPT = (
+    "To score weights, use `d2dist run train_net.py --config-file CONFIG --eval-only MODEL.WEIGHTS "
+    "FILE`."
+)
 _UNTIL_THE_EPOCHS_ARE_COUNTED = 10**6  # for the keys that refer to train.max_iter
 # A quoted text, or a bare None that is a value of its own in a list or a dict.
 _NONE_AS_AN_ITEM = re.compile(
@@ -63,8 +67,9 @@ def load_config(
             cfg = LazyConfig.load(path)
     if "MODEL" in cfg or "_BASE_" in cfg:
         raise ConfigError(
-            f"{path} is a yacs config, and this program takes LazyConfigs. For yacs, start from "
-            f"examples/yacs_train_net.py."
+            f"{path} is a yacs config, and this command takes LazyConfigs. Train it with "
+            f"its project's script: `d2dist run train_net.py --config-file {path}`. "
+            f"{SCORE_BY_ITS_SCRIPT}"
         )
     apply_overrides(cfg, overrides)
     typed = typed_keys(overrides)

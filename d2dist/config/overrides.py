@@ -25,7 +25,11 @@ def redirect_output(cfg: DictConfig, folder: str) -> None:
     if weights := cfg.train.get("init_checkpoint"):
         cfg.train.init_checkpoint = weights  # resolved now, since it may refer to the real folder
     cfg.train.output_dir = folder
-    for _, node in walk(cfg.dataloader.get("evaluator"), "evaluator"):
+    redirect_evaluators(cfg.dataloader.get("evaluator"), folder)
+
+
+def redirect_evaluators(evaluators: Any, folder: str) -> None:
+    for _, node in walk(evaluators, "evaluator"):
         if isinstance(node, DictConfig) and node.get("output_dir"):
             node.output_dir = folder
 

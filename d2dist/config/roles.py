@@ -43,7 +43,7 @@ _TABLE = [
     (Role.SCORING, "model.max_detections_per_image model.combine_*_thresh"),
     (Role.SCORING, "model.select_box_nums_for_evaluation"),  # detrex's
     (Role.SCORING, "TEST DATASETS.TEST DATASETS.*_TEST INPUT.M??_SIZE_TEST"),
-    (Role.SCORING, "MODEL.*_THRESH_TEST MODEL.*TOPK*_TEST MODEL.PANOPTIC_FPN.COMBINE"),
+    (Role.SCORING, "MODEL.*_THRESH_TEST MODEL.*TOPK*_TEST MODEL.PANOPTIC_FPN.COMBINE MODEL.*.TEST"),
 ]
 
 

@@ -1,24 +1,15 @@
 """The keys under a config's `train` node, checked and typed."""
 
-import logging
 import math
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from d2dist.config.nodes import require_keys, target_of
+from d2dist.config.nodes import require_keys
 from d2dist.errors import ConfigError, did_you_mean, require_choice, require_int
-
-logger = logging.getLogger(__name__)
-
-# The folders in detrex's projects/ whose train_net.py builds an optimizer of its own.
-_WITH_OWN_RATES = "co_mot", "deformable_detr", "deta", "dino", "dino_eva", "h_deformable_detr"
 
 
 class AverageSettings(NamedTuple):
@@ -103,21 +94,6 @@ def read_loop_settings(cfg: DictConfig) -> LoopSettings:
         best=_read_best(cfg),
         wandb=bool(OmegaConf.select(cfg, "train.wandb.enabled")),
     )
-
-
-def warn_of_a_projects_own_rates(cfg: DictConfig, config_file: str) -> None:
-    """Warn if the config or its model is from a project whose script ignores `cfg.optimizer`."""
-    module = sys.modules.get(getattr(target_of(cfg.model), "__module__", ""))
-    files = filter(None, [config_file, getattr(module, "__file__", None)])
-    folders = {pair for each in files for pair in pairwise(Path(each).absolute().parts)}
-    for name in _WITH_OWN_RATES:
-        if ("projects", name) in folders:
-            logger.warning(
-                f"This config comes from detrex's projects/{name}, whose own train_net.py ignores "
-                f"cfg.optimizer and sets other learning rates. d2dist uses the config's. For the "
-                f"published results, put the script's rates into optimizer.lr and "
-                f"optimizer.params.lr_factor_func."
-            )
 
 
 def require_known(name: str, given: Iterable, known: Iterable[str]) -> None:

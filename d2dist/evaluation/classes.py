@@ -21,6 +21,10 @@ class Classes(TypedDict):
     ids: list[Any]  # the things' ids in the dataset's own file, if it has any
 
 
+# Even with no names to match, a `ClassMatch` keeps a head's spare classes from the evaluators.
+UNNAMED = Classes(things=[], stuff=[], ids=[])
+
+
 def classes_of(dataset: str, *, with_ids: bool = False) -> Classes:
     metadata = MetadataCatalog.get(dataset)
     wanted = ["thing_classes", *["thing_dataset_id_to_contiguous_id"] * with_ids]

@@ -45,9 +45,13 @@ def identify(records: Sequence[dict] | None, datasets: Sequence[str], settings: 
     return digest_of(data, held)
 
 
+def scoring_keys(config: Values) -> Values:
+    return {k: v for k, v in config.items() if role_of(k, config.get(IGNORE) or ()) is Role.SCORING}
+
+
 def describe_by_config(config: Values) -> Test:
     """The test of a script's own evaluation, of which only the config's keys of scoring tell."""
-    own = {k: v for k, v in config.items() if role_of(k, config.get(IGNORE) or ()) is Role.SCORING}
+    own = scoring_keys(config)
     names = own.get("DATASETS.TEST") or own.get("dataloader.test.dataset.names")
     name = "+".join(map(str, names)) if isinstance(names, list) else names
     return Test(name=name if isinstance(name, str) else "test", id=identify(None, [], own))

@@ -67,6 +67,12 @@ class Results(dict):
         # By test set: d2dist's COCO or LVIS evaluator, if it has one, and the records.
         self.matched: dict[str, tuple[FastEvaluator, list]] = {}
 
+    def add(self, other: "Results") -> None:
+        """Take in another evaluation of the same weights."""
+        self.update(other)
+        self.tests, self.weights = other.tests | self.tests, other.weights
+        self.matched = other.matched | self.matched
+
     @property
     def flat(self) -> dict[str, float]:
         return {name: float(value) for name, value in flatten_results_dict(self).items()}

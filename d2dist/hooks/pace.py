@@ -9,7 +9,7 @@ from typing import Any
 from detectron2.utils import comm
 from torch import nn
 
-from d2dist import d2compat
+from d2dist import errors
 from d2dist.cluster.stragglers import StepTimes, Stragglers, describe_data_wait, describe_slow_ranks
 from d2dist.distributed import identity
 from d2dist.distributed.step_message import Messages
@@ -20,7 +20,7 @@ from d2dist.training.pass_timer import PassTimer
 
 logger = logging.getLogger(__name__)
 
-_PREFETCH = "dataloader.train.prefetch_factor"
+_WORKERS, _PREFETCH = "dataloader.train.num_workers", "dataloader.train.prefetch_factor"
 _BUSY = 0.5  # workers that map for a smaller share of the time are not too few
 
 
@@ -83,11 +83,10 @@ class PaceWatch(contextlib.ExitStack):
         loader, cpus = self._loader, identity.fewest_cpus()
         is_planned = isinstance(loader, PlannedLoader)
         workers = loader.loader_options["num_workers"] if is_planned else workers_of(loader)
-        is_yacs = d2compat.stepper_of(self._trainer) is not self._trainer
-        key = "DATALOADER.NUM_WORKERS" if is_yacs else "dataloader.train.num_workers"
+        key = errors.respelt(_WORKERS)
         advice = f"Raise {key}." if workers is None else f"Raise {key}, which is {workers}."
         are_idle = is_planned and self.findings.mapping_share < _BUSY * (workers or 0)
-        if are_idle and not is_yacs and (needed := loader.prefetch_factor_for_a_step()):
+        if are_idle and key == _WORKERS and (needed := loader.prefetch_factor_for_a_step()):
             return f"The workers load less than a step ahead. Raise {_PREFETCH} to {needed}."
         if cpus is not None and cpus <= (workers or 0) + 1:
             return f"{advice} Raise --cpus-per-task too: a rank can use only {cpus}."

@@ -100,7 +100,8 @@ class Saver(HookBase):
         if not self._is_due:
             return
         is_overridden = type(self).save is not Saver.save or type(self).write is not Saver.write
-        if is_overridden or self.trainer.iter + 1 >= self.trainer.max_iter:  # as to upload the file
+        is_last = self.trainer.iter + 1 >= self.trainer.max_iter
+        if is_overridden or self.checkpointer.runs_users_code or is_last:  # as to upload the file
             self.save()
         else:
             self._write_in_background(self.name, self._copy(), self._is_due_by_the_clock_alone)

@@ -14,6 +14,7 @@ from typing import Any
 
 from detectron2.utils.serialize import PicklableWrapper
 
+from d2dist.batching.cost import Padding
 from d2dist.batching.estimate import Estimate
 from d2dist.batching.grouping import ByShape, Grouping
 from d2dist.batching.micro_batches import Split, is_dummy, unless_whole
@@ -128,6 +129,13 @@ class PlannedLoader(contextlib.AbstractContextManager):
         if isinstance(grouping, ByShape) and isinstance(grouping.predict, Predictor):
             grouping = replace(grouping, predict=grouping.predict.aside)
         return Estimate(self.sampling.order_for(0), grouping, self.sampling.ranks)
+
+    def pad_as(self, padding: Padding) -> None:
+        """Plan for a model that was not known when this loader was built."""
+        if isinstance(self.grouping, ByShape) and self.knows_shapes:
+            self.grouping = replace(self.grouping, padding=padding)
+            for cached in ("estimate", "_needs_orientation"):
+                vars(self).pop(cached, None)
 
     def split_into(self, micro_batch_size: int | None) -> None:
         """Yield `MicroBatches` of this size. Only a trainer that can run them may call this."""

@@ -26,6 +26,7 @@ class Command:
     job: JobAttempt | None = None  # the attempt in which it last trained
     config_file: str | None = None  # an absolute path. None for a script of the user's
     overrides: list[str] | None = None  # or a script's whole command line
+    script: list[str] | None = None  # the words that run its script, from an absolute path
     directory: str | None = None  # the working directory
     environment: str | None = None  # a digest of the variables that its config has read
     config: Values | None = None

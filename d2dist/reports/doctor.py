@@ -14,7 +14,7 @@ from torch import nn
 
 from d2dist.config.loading import load_config, typed_keys
 from d2dist.config.overrides import adapt_to_cpu
-from d2dist.config.train_settings import ModelSettings, warn_of_a_projects_own_rates
+from d2dist.config.train_settings import ModelSettings
 from d2dist.config.unread import require_an_effect
 from d2dist.errors import D2DistError
 from d2dist.output_dir.record import Command
@@ -43,8 +43,6 @@ def check_config(path: str, overrides: Sequence[str], resume: bool) -> tuple[lis
     report = _Report()
     # Datasets and evaluators talk while they load, and may write a cache.
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-        with contextlib.suppress(Exception):  # the model's check reports a module that fails
-            warn_of_a_projects_own_rates(cfg, path)
         adapt_to_cpu(cfg)
         for key in (keys := typed_keys(overrides)):
             report.attempt("config", require_an_effect, cfg, key, keys)

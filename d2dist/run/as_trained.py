@@ -13,8 +13,8 @@ from d2dist import d2compat
 from d2dist.checkpoint.trained import Trained, is_a_value
 from d2dist.config import overrides
 from d2dist.config.changes import UNSET, Change, differences, has_new_source, listed, with_role
-from d2dist.config.loading import apply_overrides, load_config, typed_keys
-from d2dist.config.roles import Role, role_of
+from d2dist.config.loading import SCORE_BY_ITS_SCRIPT, apply_overrides, load_config, typed_keys
+from d2dist.config.roles import OUTPUT_DIRS, Role, role_of
 from d2dist.config.unread import is_read_directly
 from d2dist.config.values import config_values
 from d2dist.errors import ConfigError
@@ -40,8 +40,13 @@ def config_of(
             path = config_file
         elif command and command.config_file:
             path, code = command.config_file, code_copy.read(beside.parent, command)
-            stack.enter_context(_working_in(_directory_of(command, beside.parent, code)))
+            stack.enter_context(working_in(directory_of(command, beside.parent, code)))
             stack.enter_context(code.importing())
+        elif "OUTPUT_DIR" in (trained.config or {}):
+            raise ConfigError(
+                f"{trained.path} is from a yacs script, of which its folder has no copy. "
+                f"{SCORE_BY_ITS_SCRIPT}"
+            )
         elif command and trained.config and _is_whole(beside):
             path = str(beside)
         else:
@@ -137,25 +142,28 @@ def _can_be_restored(change: Change) -> bool:
     )
 
 
-def _directory_of(command: Command, folder: Path, code: Code) -> Path:
+def directory_of(command: Command, folder: Path, code: Code) -> Path:
     """From where the run's relative paths count: where it was trained, or a copy that holds it.
 
     Failing those, it is the run's folder, in which a path leads to no other project's data.
     """
-    trained_in, config_file = Path(command.directory or "."), str(command.config_file)
+    trained_in, config = Path(command.directory or "."), command.config or {}
+    main_file = str(command.script[0] if command.script else command.config_file)
+    kept = {
+        source.path: source.text.decode()
+        for source in code.modules.values()
+        if source.path == main_file
+    }
     is_there = os.access(trained_in, os.X_OK)
 
     def has_the_config(place: Path) -> bool:
         with contextlib.suppress(OSError, ValueError):
-            text = (place / Path(config_file).relative_to(trained_in)).read_text()
-            return text == code.config_texts.get(config_file)
+            text = (place / Path(main_file).relative_to(trained_in)).read_text()
+            return text == (kept | code.config_texts).get(main_file)
         return False
 
-    named = Path(
-        os.path.relpath(
-            trained_in / str((command.config or {}).get("train.output_dir")), trained_in
-        )
-    )
+    output_dir = next(filter(None, map(config.get, OUTPUT_DIRS)), None)
+    named = Path(os.path.relpath(trained_in / str(output_dir), trained_in))
     if named.parts and folder.parts[-len(named.parts) :] == named.parts:
         around = folder.parents[len(named.parts) - 1]
         if not is_there or has_the_config(around):
@@ -166,7 +174,7 @@ def _directory_of(command: Command, folder: Path, code: Code) -> Path:
 
 
 @contextlib.contextmanager
-def _working_in(directory: Path) -> Iterator[None]:
+def working_in(directory: Path) -> Iterator[None]:
     here = Path.cwd()
     if directory.resolve() != here:
         logger.info(f"Relative paths in the run's config are from {directory}.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import logging
 from functools import cached_property, partial
 from pathlib import Path
@@ -28,7 +27,7 @@ from d2dist.config.roles import Role
 from d2dist.config.values import config_values, keys_following
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, D2DistError
-from d2dist.evaluation.classes import Classes, classes_of
+from d2dist.evaluation.classes import UNNAMED, Classes, classes_of
 from d2dist.evaluation.scoring import Evaluation
 from d2dist.hooks.best import BestCheckpoint
 from d2dist.hooks.bundle import training_hooks
@@ -106,6 +105,7 @@ class Run:
     """
 
     is_only_tried = False  # by `doctor`
+    is_a_script = False
 
     def __init__(
         self,
@@ -198,7 +198,7 @@ class Run:
             fit = load_weights(DetectionCheckpointer(self.model), path)
         else:
             return None
-        return dataclasses.replace(fit, rest={})  # which may hold another run's optimizer
+        return fit.without_the_rest()
 
     @cached_property
     def average(self) -> MovingAverage | None:
@@ -208,8 +208,6 @@ class Run:
     @cached_property
     def evaluation(self) -> Evaluation:
         changes = differences(self._trained.config if self._trained else None, self.values)
-        # Even with no names to match, a head's spare classes are kept from the evaluators.
-        unnamed = Classes(things=[], stuff=[], ids=[])
         options = test_sets.Options(
             self.settings.eval,
             self.model_settings.device,
@@ -217,7 +215,7 @@ class Run:
             {c.key for c in changes if c.key.startswith("model.") and c.role is Role.TRAINING},
             self._code,
             self.journals,
-            lambda: self.trained_classes or unnamed,
+            lambda: self.trained_classes or UNNAMED,
         )
         return test_sets.build_evaluation(self.cfg, options)
 
@@ -270,7 +268,7 @@ class Run:
             return None
         with rng.preserved(), dataset_errors_explained():
             dataset, mapper = instantiate(node.dataset), instantiate(node.mapper)
-        return LabelledSet.of("dataloader.val_loss", node, dataset, mapper, {})
+        return LabelledSet.of("dataloader.val_loss", nodes.dataset_names(node), dataset, mapper, {})
 
     def forecast_loaders(self, ranks: int) -> tuple[Any, Any]:
         """The first of `ranks` ranks' planned loader, and the same grouped by shape.

@@ -32,7 +32,7 @@ from d2dist.config.unread import require_effects
 from d2dist.distributed import world
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError, first_few
-from d2dist.evaluation.classes import Classes, classes_of
+from d2dist.evaluation.classes import UNNAMED, Classes, classes_of
 from d2dist.evaluation.identity import digest_of
 from d2dist.evaluation.image_files import Pictures
 from d2dist.evaluation.prediction import Predictor
@@ -59,7 +59,9 @@ logger = logging.getLogger(__name__)
 def preview_for(trained: Trained, config_file: str | None, typed: Sequence[str]) -> Preview:
     """What the launch needs. A machine without a GPU uses its CPU."""
     seen = peek(config_file, typed)
-    device = seen.device if seen.device != "auto" else (trained.config or {}).get("train.device")
+    values = (trained.config or {}) | dict(word.split("=", 1) for word in typed)
+    device = seen.device if seen.device != "auto" else values.get("train.device")
+    device = device or values.get("MODEL.DEVICE")
     has_gpu = torch.cuda.device_count() > 0
     return replace(seen, device="cpu" if device == "cpu" or not has_gpu else "cuda")
 
@@ -110,7 +112,7 @@ def evaluate_checkpoints(
             with as_trained.config_of(trained, args.config_file, args.opts) as (cfg, code):
                 if args.data:
                     use_a_coco_file(cfg, *args.data)
-                folder = _folder_for(
+                folder = folder_for(
                     trained, cfg.train.output_dir if "train.output_dir" in keys else None
                 )
                 _redirect(cfg, folder or Path(scratch), keys, trained if args.words[1:] else None)
@@ -132,8 +134,7 @@ def predict(
         guard_images(run)
         model = _load(run, trained, fits_wholly=True)
         mapper, workers = build_test_mapper(cfg)
-        classes = trained.classes or _classes_that_fit(run, may_be_spare=False)
-        classes = classes or Classes(things=[], stuff=[], ids=[])
+        classes = trained.classes or _classes_that_fit(run, may_be_spare=False) or UNNAMED
         options = args.threshold, args.output, args.draw
         with world.evaluating():
             return Predictor(model, mapper, workers, classes, *options).run(pictures)
@@ -148,7 +149,7 @@ def _run_of(cfg: DictConfig, typed: Sequence[str], seen: Preview, **facts: Any) 
     return run
 
 
-def _folder_for(trained: Trained, typed: str | None) -> Path | None:
+def folder_for(trained: Trained, typed: str | None) -> Path | None:
     """The typed folder, or else the checkpoint's. None if that one cannot keep the results."""
     if typed:
         _require_writable(Path(typed))
@@ -219,7 +220,6 @@ def _classes_that_fit(run: Run, *, may_be_spare: bool) -> Classes | None:
 def _score(
     run: Run, trained: Trained, folder: Path | None, where: Destination | None, *, fits_wholly: bool
 ) -> Results:
-    """Score the weights, and note that in `folder` and in their own run's."""
     if not run.evaluation.test_sets:
         raise ConfigError("The config has no dataloader.evaluator, so it gives no score.")
     run.trained_classes = trained.classes or _classes_that_fit(run, may_be_spare=True)
@@ -228,6 +228,12 @@ def _score(
     model = _load(run, trained, fits_wholly=fits_wholly)
     with world.evaluating():
         results = run.evaluation.score(model, where=where)
+    keep_scores(trained, folder, results)
+    return results
+
+
+def keep_scores(trained: Trained, folder: Path | None, results: Results) -> None:
+    """Note them in `folder`, and in the folder of the weights' own run."""
     home = Path(trained.path).resolve().parent if trained.command else None
     scored = Scored(
         without_nan(results.flat), trained.iteration, results.tests, results.weights, trained.path
@@ -236,7 +242,6 @@ def _score(
         if place and not why_unwritable(place):
             is_its_own = place == (home or Path(trained.path).resolve().parent)
             add_scores(place, replace(scored, is_of_this_run=is_its_own))
-    return results
 
 
 def _save_the_config(folder: Path, files: dict[str, bytes]) -> None:

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from detectron2.data import DatasetCatalog
-from omegaconf import DictConfig
 
 from d2dist import d2compat
 from d2dist.compat import patched
-from d2dist.config import nodes
 from d2dist.loader.census import Census
 from d2dist.loader.shared_dataset import Records
 
@@ -48,9 +46,9 @@ class LabelledSet:
 
     @classmethod
     def of(
-        cls, key: str, node: DictConfig, dataset: Any, mapper: Any, samples: Samples
+        cls, key: str, names: list[str], dataset: Any, mapper: Any, samples: Samples
     ) -> "LabelledSet":
-        name = ", ".join(nodes.dataset_names(node)) or f"{key}.dataset"
+        name = ", ".join(names) or f"{key}.dataset"
         census = dataset.census if isinstance(dataset, Records) else None
         census = Census.of(dataset) if isinstance(dataset, list) else census
         samples = samples or ({name: sample_of(dataset)} if census else {})

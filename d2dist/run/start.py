@@ -76,7 +76,8 @@ def decide(
     def plan() -> StartPlan:
         job, folder = RunFolder(output_dir).job if claims else None, Path(output_dir).resolve()
         command.job, command.ranks = job.attempt if job else None, comm.get_world_size()
-        command.directory, command.sources = os.getcwd(), code_copy.entries_of(code.sources())
+        command.directory = command.directory or os.getcwd()
+        command.sources = code_copy.entries_of(code.sources())
         experiment = Experiment(folder, command, secrets.randbelow(2**31), **asked)
         return plan_start(History.read(job, folder), experiment, resume, newest_in)
 

@@ -86,22 +86,25 @@ def build_evaluation(cfg: DictConfig, options: Options) -> Evaluation:
     return Evaluation(sets, val_loss, options.device, options.journals, model_id)
 
 
-def use_a_coco_file(cfg: DictConfig, annotations: str, images: str) -> None:
-    """Make the file the config's only test set, with the first test loader's mapper and workers."""
-    name, loader = Path(annotations).name.replace("$", "_"), _first_test_loader(cfg)
-    if name not in DatasetCatalog:
+def register_a_coco_file(annotations: str, images: str) -> tuple[str, list[str] | None]:
+    """Returns the dataset's name, and the `tasks` for its evaluator."""
+    if (name := Path(annotations).name.replace("$", "_")) not in DatasetCatalog:
         register_coco_instances(name, {}, annotations, images)
     with dataset_errors_explained():
         objects = [one for record in DatasetCatalog.get(name) for one in record["annotations"]]
     has_more = all("segmentation" in one or "keypoints" in one for one in objects)
+    return name, None if has_more else ["bbox"]
+
+
+def use_a_coco_file(cfg: DictConfig, annotations: str, images: str) -> None:
+    """Make the file the config's only test set, with the first test loader's mapper and workers."""
+    loader, (name, tasks) = _first_test_loader(cfg), register_a_coco_file(annotations, images)
     calls = [call for _, call in nodes.walk(cfg.dataloader.get("evaluator"), "_")]
     own: Any = next(
         (call for call in calls if nodes.calls(call, stock.COCOEvaluator, COCOEvaluator)), {}
     )
     kept = {key: own[key] for key in ("max_dets_per_image", "kpt_oks_sigmas") if key in own}
-    cfg.dataloader.evaluator = L(stock.COCOEvaluator)(
-        dataset_name=name, tasks=None if has_more else ["bbox"], **kept
-    )
+    cfg.dataloader.evaluator = L(stock.COCOEvaluator)(dataset_name=name, tasks=tasks, **kept)
     cfg.dataloader.test = L(build_detection_test_loader)(
         dataset=L(get_detection_dataset_dicts)(names=name, filter_empty=False),
         mapper=OmegaConf.to_container(loader.mapper, resolve=True),

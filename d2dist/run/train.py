@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 
 from d2dist import d2compat
 from d2dist.compat import noting_the_environment
-from d2dist.config import nodes, overrides, train_settings
+from d2dist.config import nodes, overrides
 from d2dist.config.loading import load_config, typed_keys
 from d2dist.config.preview import Preview
 from d2dist.config.unread import require_effects
@@ -40,7 +40,6 @@ def train(args: argparse.Namespace, launched_with: Preview, code: Code) -> None:
                 return
             run = build_run(cfg, plan, code=code)
             check_run(run, launched_with, stopper, training=True)
-            train_settings.warn_of_a_projects_own_rates(cfg, args.config_file)
             d2compat.default_setup(cfg, args, code.config_texts)
             _prepare(run, stopper)
             comm.synchronize()

@@ -38,16 +38,17 @@ def build_loader(node: DictConfig, settings: Settings) -> tuple[Any, LabelledSet
         warn_of_few_cpus(workers)
     if settings.data.max_bad_samples and not nodes.calls(node, build_train_loader):
         logger.warning("d2dist.data.max_bad_samples has no effect, since batches are not planned.")
+    names = nodes.dataset_names(node)
     with dataset_errors_explained(), sampling_the_catalog() as samples:
         if not callable(target := nodes.target_of(node)):
-            return instantiate(node), LabelledSet.of("dataloader.train", node, None, None, samples)
+            return instantiate(node), LabelledSet.of("dataloader.train", names, None, None, samples)
         given = {str(key): instantiate(value) for key, value in node.items() if key != "_target_"}
         is_stocks = target is build_detection_train_loader
         loader = _stock_loader(given, settings) if is_stocks else target(**given)
     is_planned = isinstance(loader, PlannedLoader)
     source = (loader.load_sample.dataset, loader.load_sample.mapper) if is_planned else None
     dataset, mapper = source or (given.get("dataset"), given.get("mapper"))
-    return loader, LabelledSet.of("dataloader.train", node, dataset, mapper, samples)
+    return loader, LabelledSet.of("dataloader.train", names, dataset, mapper, samples)
 
 
 def _stock_loader(given: dict[str, Any], settings: Settings) -> Any:

@@ -39,11 +39,7 @@ def create_ddp_model(
         ddp = DistributedDataParallel(model, **kwargs)
     if fp16_compression:
         ddp.register_comm_hook(state=None, hook=fp16_compress_hook)
-    if fixed_buckets is None:
-        fixed_buckets = can_resume_exactly(model)
-    # Two ranks have only one order to add in, and find_unused_parameters never rearranges.
-    if fixed_buckets and comm.get_world_size() > 2 and not ddp.find_unused_parameters:
-        _fix_buckets(ddp)
+    fix_buckets(ddp, fixed_buckets)
     return ddp
 
 
@@ -67,13 +63,20 @@ class _Dummy(nn.Module):
         return self._loss()
 
 
-def _fix_buckets(ddp: DistributedDataParallel) -> None:
-    """Spend DDP's first step on a dummy model.
+def fix_buckets(ddp: nn.Module, is_wanted: bool | None) -> None:
+    """Spend DDP's first step on a dummy model, by default where a resume can be exact.
 
     DDP rearranges its buckets after its first step, and a gradient's place in a bucket decides
     the order in which ranks add it up. So a resumed run's first step would round differently.
     """
+    # Two ranks have only one order to add in, and find_unused_parameters never rearranges.
+    if not isinstance(ddp, DistributedDataParallel) or comm.get_world_size() <= 2:
+        return
     model = ddp.module
+    if ddp.find_unused_parameters or not (
+        can_resume_exactly(model) if is_wanted is None else is_wanted
+    ):
+        return
     if ddp.static_graph or any(getattr(each, "sparse", False) is True for each in model.modules()):
         logger.warning(
             "With static_graph or sparse gradients, a resumed run may differ from an "

@@ -6,6 +6,7 @@ from typing import Any
 
 from detectron2.utils import comm
 
+from d2dist import errors
 from d2dist.config.roles import role_of
 from d2dist.distributed.shared_errors import on_all_ranks, on_main_rank
 from d2dist.errors import ConfigError, D2DistError
@@ -25,7 +26,8 @@ def run_checks(run: Run, *stages: Stage, training: bool) -> None:
         guard_images(run)
         run.checked.update(on_main_rank(lambda: _checked_before(run)))
     for check in CHECKS:
-        if check.stage in stages and (check.in_training if training else check.in_eval):
+        is_for_it = check.in_training if training else check.in_eval
+        if check.stage in stages and (check.in_scripts if run.is_a_script else is_for_it):
             _run_check(check, run)
 
 
@@ -64,7 +66,7 @@ def _run_check(check: Check, run: Run) -> None:
             logger.log(level, f"{check.name}: {finding.text}")
     if refusals := [finding.text for finding in found if isinstance(finding, Refusal)]:
         raise ConfigError("\n".join(refusals))
-    warnings = [finding.text for finding in found if isinstance(finding, Oddity)]
+    warnings = [errors.respelt(finding.text) for finding in found if isinstance(finding, Oddity)]
     if digest or warnings:
         run.checked[check.name] = {"input": digest, "warnings": warnings}
 

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from d2dist.run.build import Run
@@ -15,6 +16,7 @@ from d2dist.run.checks import (
     layers,
     parts,
     peak_memory,
+    rates,
     schedule,
     slow,
     weights,
@@ -37,6 +39,7 @@ class Check:
     Attributes:
         needs: the names of the checks that must have passed, or "plan", for `doctor` to run it.
         in_eval, in_training: which commands run it. `doctor` runs those of a training.
+        in_scripts: whether a script's training runs it.
         keys, data: its input, as prefixes of config keys and as what the run has read. A resume
             repeats a check that has `keys` only if that input has changed.
     """
@@ -47,14 +50,20 @@ class Check:
     needs: tuple[str, ...] = ()
     in_eval: bool = False
     in_training: bool = True
+    in_scripts: bool = False
     keys: tuple[str, ...] = ()
     data: Callable[[Run], Any] = lambda _: None
 
 
-_TRAINING = "model", "dataloader.train", "dataloader.val_loss"
-_TESTING = "model", "dataloader.test", "dataloader.evaluator", "dataloader.val_loss", "d2dist.eval"
-_SCHEDULE = "lr_multiplier", "optimizer", "train.max_iter"
+_TRAINING = "model", "dataloader.train", "dataloader.val_loss", "MODEL", "INPUT"
+_TESTING = (
+    *("model", "dataloader.test", "dataloader.evaluator", "dataloader.val_loss", "d2dist.eval"),
+    *("MODEL", "INPUT", "DATASETS", "TEST"),
+)
+_SCHEDULE = "lr_multiplier", "optimizer", "train.max_iter", "SOLVER"
 _DATA, _TESTS, _WEIGHTS = ("train loader",), ("test sets",), ("train.init_checkpoint",)
+
+_everywhere = partial(Check, in_scripts=True)
 
 CHECKS = [
     Check("config", Stage.CONFIG, config.settings, in_eval=True),
@@ -66,26 +75,27 @@ CHECKS = [
     Check("config", Stage.CONFIG, config.training_keys),
     Check("config", Stage.CONFIG, config.wandb),
     Check("config", Stage.CONFIG, config.batch_size),
+    Check("rates", Stage.CONFIG, rates.check),
     Check("data", Stage.PARTS, parts.epochs, ("training set",)),
     Check("train loader", Stage.PARTS, parts.train_loader, ("training set",)),
     Check("model", Stage.PARTS, parts.model),
-    Check(
+    _everywhere(
         "classes", Stage.PARTS, classes.check, ("model", *_DATA), keys=_TRAINING, data=classes.data
     ),
-    Check(
+    _everywhere(
         "annotations", Stage.PARTS, annotations.check, _DATA, keys=_TRAINING, data=annotations.data
     ),
-    Check("images", Stage.PARTS, images.check, _DATA, keys=_TRAINING, data=annotations.data),
+    _everywhere("images", Stage.PARTS, images.check, _DATA, keys=_TRAINING, data=annotations.data),
     Check("optimizer", Stage.PARTS, parts.optimizer, ("model",)),
     Check("trainer", Stage.PARTS, parts.trainer, ("optimizer", *_DATA)),
-    Check("layers", Stage.PARTS, layers.watch, ("trainer",)),
+    _everywhere("layers", Stage.PARTS, layers.watch, ("trainer",)),
     Check("lr_multiplier", Stage.PARTS, parts.scheduler, ("optimizer",)),
-    Check("schedule", Stage.PARTS, schedule.check, ("lr_multiplier", "data"), keys=_SCHEDULE),
+    _everywhere("schedule", Stage.PARTS, schedule.check, ("lr_multiplier", "data"), keys=_SCHEDULE),
     Check("train.init_checkpoint", Stage.WEIGHTS, weights.load, in_eval=True),
-    Check("weights", Stage.WEIGHTS, weights.check, ("model", *_WEIGHTS), in_eval=True),
+    _everywhere("weights", Stage.WEIGHTS, weights.check, ("model", *_WEIGHTS), in_eval=True),
     # A training has the test sets' crowds from the next check, which loads them anyway.
     Check("annotations", Stage.READY, annotations.test_crowds, in_eval=True, in_training=False),
-    Check(
+    _everywhere(
         "evaluation",
         Stage.READY,
         evaluation.check,

@@ -16,7 +16,8 @@ _FIX = (
 
 
 def watch(run: Run) -> None:
-    if "layers" not in (skipped := tuple(run.settings.checks.skip)):
+    skipped = tuple(run.settings.checks.skip)
+    if "layers" not in skipped and isinstance(run.trainer, Trainer):  # a script's may be another
         run.trainer.check_before_each_update(_FrozenLayers(run.trainer, skipped))
 
 

@@ -27,6 +27,8 @@ _FIX_TORCHS = (
 
 def check(run: Run) -> Findings:
     scheduler, steps = run.scheduler, run.loop.max_iter
+    if scheduler is None:  # as in a script that has none
+        return
     is_fvcores = isinstance(scheduler, ParamScheduler)
     try:
         if is_fvcores:

@@ -1,0 +1,1 @@
+"""Puts d2dist's parts into a script of the user's, for `d2dist run` and `DefaultTrainer`."""

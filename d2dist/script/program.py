@@ -1,0 +1,72 @@
+"""A user's script and its command line. This imports no detectron2, which the script does."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+
+from d2dist.cluster.job import Job
+from d2dist.errors import ConfigError
+from d2dist.output_dir import code_copy
+from d2dist.settings import all_keys, read_settings
+from d2dist.start.history import History
+from d2dist.user_code import Code
+
+
+def is_d2dists(word: str) -> bool:
+    return word.startswith("d2dist.") and "=" in word
+
+
+@dataclass(frozen=True)
+class Script:
+    """`words` start with the script, as it was typed in `directory`."""
+
+    words: Sequence[str]
+    directory: str = field(default_factory=os.getcwd)
+    code: Code = field(default_factory=Code)
+    has_saved: bool = False  # in an earlier attempt of this job
+
+    @property
+    def path(self) -> str:
+        return os.path.normpath(os.path.join(self.directory, self.words[0]))
+
+    @property
+    def argv(self) -> list[str]:
+        return [word for word in self.words if not is_d2dists(word)]
+
+    @property
+    def command_line(self) -> list[str]:
+        """The words as a run's record holds them."""
+        return [self.path, *(word for word in self.words[1:] if word != "--resume")]
+
+    def keys(self) -> DictConfig:
+        """A config of the `d2dist.KEY=VALUE` words. Raises if one is not valid."""
+        for word in dict(all_keys()).keys() & self.words:
+            raise ConfigError(f"{word} has no value. Write {word}=VALUE, for a yacs script too.")
+        cfg = OmegaConf.create()
+        for key, _, value in (word.partition("=") for word in filter(is_d2dists, self.words)):
+            try:
+                cfg.merge_with_dotlist([f"{key}={'null' if value == 'None' else value}"])
+            except Exception as error:
+                raise ConfigError(f"The value of {key}, {value!r}, does not parse.") from error
+        read_settings(cfg)
+        return cfg
+
+    def as_its_job_began_it(self) -> "Script":
+        """This script with its folder's copy of the code, if a requeue is starting it again."""
+        for run in History.read(Job.from_env(os.environ), None).runs:
+            if run.command.script == self.command_line and not run.is_reached:
+                code = code_copy.read(run.place, run.command)
+                return replace(self, code=code, has_saved=run.command.has_saved)
+        return self
+
+    def execute(self, name: str = "__main__") -> None:
+        """Run the script as Python does, as the module `name`."""
+        sys.argv = self.argv
+        sys.meta_path.insert(0, self.code)
+        if (folder := str(Path(self.path).resolve().parent)) not in sys.path[:1]:
+            sys.path.insert(0, folder)
+        self.code.run(self.path, name)

@@ -1,0 +1,154 @@
+"""Finds the checkpointer of a script's trainer, and has it save all that a resume needs."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.engine import PeriodicCheckpointer
+from fvcore.common.checkpoint import Checkpointer
+
+from d2dist import d2compat
+from d2dist.checkpoint.checkpointer import RunCheckpointer
+from d2dist.compat import load_checkpoint
+from d2dist.distributed.shared_errors import on_each_rank, on_main_rank
+from d2dist.errors import ConfigError
+from d2dist.loader.lookahead import Lookahead
+from d2dist.loader.planned import PlannedLoader
+from d2dist.script.mixing import mix_in
+from d2dist.script.parts import Parts
+from d2dist.start.takeover import Takeover
+from d2dist.training.ddp import bare
+
+_LOADERS = "d2dist_loaders"
+_OF_A_STEP = "optimizer", "grad_scaler"
+
+
+def checkpointer_of(parts: Parts, trainer: Any) -> Any:
+    """The one that the main rank saves with, or its like on this rank. Every rank must call this.
+
+    A script that has none gets one. Returns None if it names no folder either.
+    """
+    model = bare(trainer.model)
+    found: list[Any] = [
+        *(
+            h.checkpointer
+            for h in d2compat.hooks_of(trainer)
+            if isinstance(h, PeriodicCheckpointer)
+        ),
+        getattr(trainer, "checkpointer", None),
+        *(c for c in [*parts.checkpointers][::-1] if c.model is model and c.checkpointables),
+    ]
+    found = [c for c in found if isinstance(c, Checkpointer) and c.save_dir]
+    named = parts.config and parts.config.output_dir
+    folder, keys = on_main_rank(
+        lambda: (str(found[0].save_dir), {*found[0].checkpointables}) if found else (named, set())
+    )
+
+    def own() -> Any:
+        if alike := [c for c in found if {*c.checkpointables} == keys]:
+            alike[0].save_dir = folder  # whose name may hold the time
+            return alike[0]
+        if others := sorted(keys - {"trainer", "optimizer", "scheduler"}):
+            raise ConfigError(
+                f"Only the main rank has a checkpointer of {', '.join(others)}, so no other could "
+                f"resume. Have the script build and load it on every rank."
+            )
+        held = {key: getattr(trainer, key) for key in keys - {"trainer"} if hasattr(trainer, key)}
+        return DetectionCheckpointer(model, folder, **held)
+
+    return on_each_rank(own) if folder else None
+
+
+def take_over(
+    parts: Parts, checkpointer: Any, trainer: Any, takeover: Takeover, **facts: Any
+) -> None:
+    """Make `checkpointer` a `RunCheckpointer`, beneath any methods of the script's own."""
+    held = {key: part for key, part in checkpointer.checkpointables.items() if key != "trainer"}
+    if others := _other_loaders(parts, trainer):
+        held[_LOADERS] = _Loaders(others)
+    trainer.state_dict = partial(_whole_state, trainer, trainer.state_dict)
+    trainer.load_state_dict = partial(load_whole_state, trainer, trainer.load_state_dict)
+    bases, model = [type(checkpointer), _Beneath], checkpointer.model
+    mix_in(checkpointer, _Beneath, bases, model, takeover, trainer=trainer, **facts, **held)
+
+
+def resume_other_loaders(checkpointer: RunCheckpointer, trainer: Any) -> None:
+    if loaders := checkpointer.checkpointables.get(_LOADERS):
+        loaders.go_on(trainer, checkpointer.takeover.plan.allow_changes)
+
+
+class _Beneath(RunCheckpointer):
+    """What the script saves under a checkpoint's name joins that checkpoint."""
+
+    _scripts_file: str | None = None
+
+    @property
+    def runs_users_code(self) -> bool:
+        return type(self).save is not _Beneath.save
+
+    def save(self, name: str, **kwargs: Any) -> None:
+        super().save(name, **kwargs)
+        self._scripts_file = name
+
+    def write(self, name: str, contents: dict[str, Any], *, is_provisional: bool = False) -> None:
+        if self.runs_users_code:
+            self.save(name, iteration=contents["iteration"])
+        path = self.folder.path / f"{name}.pth"
+        if (self.runs_users_code or self._scripts_file == name) and path.exists():
+            contents = load_checkpoint(path) | contents
+            if path.name not in self.folder.record().checkpoints:
+                path.unlink()
+        super().write(name, contents, is_provisional=is_provisional)
+
+
+def _whole_state(trainer: Any, usual: Callable) -> dict[str, Any]:
+    """detectron2 0.6 leaves out a `DefaultTrainer`'s optimizer, and many a script its scaler."""
+    state, stepper = usual(), d2compat.stepper_of(trainer)
+    inner = state if stepper is trainer else state.setdefault("_trainer", stepper.state_dict())
+    for name in _OF_A_STEP:
+        if name not in inner and hasattr(getattr(stepper, name, None), "state_dict"):
+            inner[name] = getattr(stepper, name).state_dict()
+    return state
+
+
+def load_whole_state(trainer: Any, usual: Callable, state: dict[str, Any]) -> None:
+    inner, stepper = state, d2compat.stepper_of(trainer)
+    if stepper is not trainer:
+        stepper.load_state_dict(inner := state.get("_trainer") or stepper.state_dict())
+    usual(state if stepper is trainer else state | {"_trainer": inner})
+    for name in _OF_A_STEP:
+        if inner.get(name) and hasattr(getattr(stepper, name, None), "load_state_dict"):
+            getattr(stepper, name).load_state_dict(inner[name])
+
+
+def _other_loaders(parts: Parts, trainer: Any) -> dict[int, PlannedLoader]:
+    own = getattr(trainer, "data_loader", None)
+    planned = ((data.number, loader) for loader, data in parts.loaders.items() if loader is not own)
+    return {number: loader for number, loader in planned if isinstance(loader, PlannedLoader)}
+
+
+class _Loaders:
+    """The planned loaders that a hook, a second stream of data or a wrapper reads."""
+
+    def __init__(self, loaders: Mapping[int, PlannedLoader]) -> None:
+        self._loaders = loaders
+        self._saved: dict[PlannedLoader, dict[str, Any]] = {}
+
+    def state_dict(self) -> dict[int, Any]:
+        return {number: loader.state_dict() for number, loader in self._loaders.items()}
+
+    def load_state_dict(self, states: Mapping[int, Any]) -> None:
+        self._saved = {self._loaders[n]: states[n] for n in states.keys() & self._loaders.keys()}
+
+    def go_on(self, trainer: Any, allow_changes: bool) -> None:
+        """Those inside the trainer's own loader get to their steps as that is read past."""
+        for loader, state in self._saved.items():
+            loader.load_state_dict(state | {"step": 0}, allow_changes=allow_changes)
+        batches = d2compat.batches_in_use(trainer)
+        if self._saved and batches and not isinstance(batches, Lookahead):
+            d2compat.replace_batches(d2compat.stepper_of(trainer), ahead := Lookahead(batches))
+            ahead.peek()
+        for loader, state in self._saved.items():
+            if loader.state_dict()["step"] == 0:
+                loader.load_state_dict(state, allow_changes=allow_changes)

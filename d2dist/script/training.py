@@ -1,0 +1,214 @@
+"""Takes a script's trainer over when it begins to train, however it was built."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from detectron2.utils import comm
+
+from d2dist import d2compat, signals
+from d2dist.cluster.detect import detect
+from d2dist.config.changes import Values
+from d2dist.config.roles import SEEDS
+from d2dist.distributed.shared_errors import on_main_rank
+from d2dist.errors import CheckpointError, ConfigError, LaunchError
+from d2dist.hooks.saving import Saver
+from d2dist.loader.planned import PlannedLoader
+from d2dist.loader.shapes import padding_of
+from d2dist.output_dir.filesystem import write_atomically
+from d2dist.output_dir.record import Command
+from d2dist.output_dir.run_folder import RunFolder
+from d2dist.run import start
+from d2dist.run.checks.checker import run_checks
+from d2dist.run.checks.classes import heads_of
+from d2dist.run.checks.declared import Stage
+from d2dist.script import saving
+from d2dist.script.checked import ScriptRun
+from d2dist.script.configs import Yacs
+from d2dist.script.hooks import replace_hooks
+from d2dist.script.parts import Loads, Parts
+from d2dist.script.spelling import keys_of_heads
+from d2dist.script.step import reason_to_keep_the_step, replace_step
+from d2dist.start.plan import Mode, StartPlan
+from d2dist.start.takeover import Takeover
+from d2dist.training.ddp import bare, fix_buckets
+from d2dist.user_code import is_the_users
+
+logger = logging.getLogger(__name__)
+
+
+def train(parts: Parts, stocks: Callable, trainer: Any, start_iter: int, max_iter: int) -> None:
+    """The replacement of `TrainerBase.train`."""
+    trainer.max_iter = max_iter
+    stocks(trainer, _take_over(parts, trainer, start_iter), max_iter)
+    parts.undo.close()
+    if parts.stopper and not signals.received():  # the script may go on to other work
+        parts.idle.enter_context(parts.stopper.at_any_moment())
+
+
+def before_train(parts: Parts, stocks: Callable, trainer: Any) -> None:
+    """The same for a trainer that has a copy of `train` of its own, which has chosen its start."""
+    if (planned := _take_over(parts, trainer, trainer.start_iter)) != trainer.start_iter:
+        raise CheckpointError(
+            f"The run goes on at iteration {planned}, but {type(trainer).__name__}'s own loop "
+            f"starts at {trainer.start_iter}. Have the script call resume_or_load(resume=True)."
+        )
+    trainer.iter = trainer.start_iter
+    stocks(trainer)
+
+
+def leave_alone(parts: Parts, why: str = "it has a training loop of its own") -> None:
+    """Let a script that d2dist cannot take over train as it does under stock, and say so."""
+    if parts.has_begun_to_train:
+        return
+    parts.has_begun_to_train = True
+    _require_a_launch()
+    parts.idle.close()
+    if parts.stopper:
+        parts.stopper.close()
+    signals.stop_listening()
+    for loads in list(parts.checkpointers.values()):
+        if loads.finish:
+            loads.finish()
+    if comm.is_main_process() and (config := parts.config) and config.output_dir:
+        for name, contents in config.files.items():
+            with contextlib.suppress(OSError):  # the folder may be a URL
+                write_atomically(Path(config.output_dir, name), contents)
+    parts.early_files.clear()
+    logger.warning(
+        f"This script gets only the launch and any planned batches, since {why}. It does not get "
+        f"the save on a stop, the requeue, an exact resume, the speed-ups or the checks. Give it "
+        f"--resume, or a job that SLURM requeues starts from scratch."
+    )
+
+
+def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int:
+    """Returns the iteration to start from."""
+    hooks = d2compat.hooks_of(trainer)
+    if any(isinstance(hook, Saver) for hook in hooks):  # d2dist's API, or an earlier call
+        parts.has_begun_to_train = True
+        parts.idle.close()
+        return start_iter
+    _require_a_launch()
+    if not parts.config or isinstance(parts.config, Yacs):
+        parts.note_config(getattr(trainer, "cfg", parts.config and parts.config.cfg))
+    checkpointer = hasattr(trainer, "model") and saving.checkpointer_of(parts, trainer)
+    if not checkpointer:
+        leave_alone(parts, "its trainer has no model or no output folder")
+        return start_iter
+    parts.has_begun_to_train, settings, values = True, parts.settings, parts.values
+    loads = parts.checkpointers.get(checkpointer, Loads())
+    plan = _plan(parts, checkpointer.save_dir, loads, start_iter, trainer.max_iter)
+
+    model, loader = bare(trainer.model), getattr(trainer, "data_loader", None)
+    if isinstance(loader, PlannedLoader):
+        parts.undo.enter_context(loader)
+        if parts.is_unchanged:  # a `DefaultTrainer`'s plans stay those of its earlier releases
+            loader.pad_as(padding_of(model))
+    if not (why_no_step := reason_to_keep_the_step(trainer)):
+        replace_step(trainer, settings.step)
+        d2compat.stepper_of(trainer).max_iter = trainer.max_iter  # for the trial
+    elif settings.step.size:
+        raise ConfigError(f"d2dist.step.micro_batch_size cannot work, since {why_no_step}.")
+    fix_buckets(trainer.model, settings.resume.fixed_buckets)
+
+    run = ScriptRun(parts, plan, trainer, model, 0 if loads.finish else start_iter)
+    parts.classes, parts.refuses_unknown_classes = run.trained_classes, is_stocks_detector(model)
+    if isinstance(parts.config, Yacs):
+        parts.spelling.keys |= keys_of_heads(heads_of(model), values)
+    run_checks(run, Stage.CONFIG, Stage.PARTS, Stage.WEIGHTS, training=True)
+
+    parts.remove_early_files()
+    parts.folders.add(plan.folder)
+    files = parts.config.files if parts.config else {}
+    takeover = Takeover(plan, RunFolder(checkpointer.save_dir), parts.script.code, values, files)
+    seed = next((values[key] for key in SEEDS if type(values.get(key)) is int), -1)
+    saving.take_over(
+        *(parts, checkpointer, trainer, takeover),
+        train_seed=seed if seed >= 0 else None,
+        apply_new_lr=settings.resume.apply_new_lr,
+        classes=parts.classes,
+        checked=run.checked,
+    )
+    replace_hooks(parts, trainer, checkpointer)
+    checkpointer.load_as_planned(None)
+    saving.resume_other_loaders(checkpointer, trainer)
+    loads.finish = None
+    if not plan.checkpoint:
+        checkpointer.start_iter = start_iter
+        if isinstance(loader, PlannedLoader):
+            loader.load_state_dict({"step": start_iter})
+    run_checks(run, Stage.READY, training=True)
+    if not plan.command.has_saved:
+        _say_what_it_gets(isinstance(loader, PlannedLoader), why_no_step)
+    comm.synchronize()
+    parts.idle.close()
+    return checkpointer.start_iter
+
+
+def is_stocks_detector(model: Any) -> bool:
+    return d2compat.is_meta_architecture(model) and heads_of(model) == heads_of(
+        model, only_stocks=True
+    )
+
+
+def _require_a_launch() -> None:
+    if not dist.is_initialized() and (tasks := detect(os.environ).world_size) > 1:
+        raise LaunchError(
+            f"This is one of {tasks} tasks, but the script trains without detectron2's `launch`, "
+            f"so each would train alone, in one folder. Have it call launch(main, 1), or start one "
+            f"task."
+        )
+
+
+def _plan(parts: Parts, folder: str, loads: Loads, start_iter: int, max_iter: int) -> StartPlan:
+    """A script asks for a resume by loading its last checkpoint, or by starting after step 0."""
+    script, values = parts.script, parts.values
+    command = Command(
+        overrides=_overrides(script.command_line, values),
+        script=script.command_line if is_the_users(script.path) or parts.is_unchanged else None,
+        directory=script.directory,
+        config=values or None,
+    )
+    has_resumed, start_iter = on_main_rank(lambda: (loads.has_resumed, start_iter))
+    is_implied = script.has_saved and "--resume" not in script.words  # by the requeue alone
+    resume = (has_resumed or start_iter > 0) and not is_implied
+    asked: Any = {"allow_changes": parts.settings.resume.allow_changes, "max_iter": max_iter}
+    plan = start.decide(folder, command, script.code, resume, **asked)
+    if has_resumed and not plan.checkpoint:
+        raise CheckpointError(
+            f"The script has loaded a checkpoint in {folder} that is not of this job's run. Add "
+            f"--resume to go on from it, or give another train.output_dir."
+        )
+    is_elsewhere = plan.checkpoint and not has_resumed and plan.checkpoint.steps_done != start_iter
+    if is_elsewhere and plan.mode is Mode.RESUME:  # the script has chosen another file
+        return replace(plan, checkpoint=None, changes=())
+    return plan
+
+
+def _overrides(words: Sequence[str], values: Values) -> list[str]:
+    """The words, with each of yacs's pairs as `KEY=VALUE`."""
+    joined: list[str] = []
+    for word in words:
+        joined.append(f"{joined.pop()}={word}" if joined and joined[-1] in values else word)
+    return joined
+
+
+def _say_what_it_gets(is_planned: bool, why_no_step: str | None) -> None:
+    gets = ["the launch", "the checks", "the save on a stop", "the requeue"]
+    gets += ["planned batches", "an exact resume"] * is_planned
+    gets += ["micro-batches", "the speed-ups"] * (not why_no_step)
+    logger.info(f"This script gets {', '.join(gets)} and the fast scoring of COCO and LVIS.")
+    if why_no_step:
+        logger.info(f"It gets no micro-batches and no speed-ups, since {why_no_step}.")
+    if not is_planned:
+        logger.warning(
+            "Its batches are not planned, so a resume reads past the earlier ones, and is not "
+            "exact. d2dist plans a loader that the trainer gets straight from "
+            "build_detection_train_loader, unless a line above says why not."
+        )
