@@ -66,7 +66,7 @@ class _Run:
 
 
 def compare(folders: Sequence[Path]) -> dict[str, Any]:
-    """What `d2dist status --json` prints for several folders. docs/status.md describes it."""
+    """What `d2dist status --json` prints for several folders. docs/sweep.md describes it."""
     distinct = {os.path.realpath(each): each for each in reversed(folders)}.values()
     runs = [_read(each) for each in dict.fromkeys(folders) if each in distinct]
     queue = Queue(each.files.unfinished_job for each in runs if each.files)
