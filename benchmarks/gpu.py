@@ -1,7 +1,7 @@
 """`make bench-gpu`: whole runs on one GPU, stock's beside d2dist's, written to one JSON file.
 
 Each recipe has a process of its own, so that one's failure leaves CUDA usable for the next.
-docs/gpu.md describes the file.
+docs/benchmarks.md describes the file.
 """
 
 import argparse

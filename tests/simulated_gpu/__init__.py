@@ -1,7 +1,7 @@
 """A simulated GPU, on which a CPU-only torch takes its CUDA branches and computes real numbers.
 
-Tensors stay CPU tensors, so autograd, DDP and gloo run as they are. docs/gpu.md says what the
-simulation shows. These variables control it:
+Tensors stay CPU tensors, so autograd, DDP and gloo run as they are. docs/architecture.md says what
+the simulation shows. These variables control it:
 
     CUDA_VISIBLE_DEVICES   the cards, by default two
     SIMULATED_GPU_MIB      each process's memory on its card
