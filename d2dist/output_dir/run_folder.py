@@ -16,6 +16,7 @@ from d2dist.cluster.job import Job
 from d2dist.errors import CheckpointError, ConfigError
 from d2dist.output_dir import code_copy, last_checkpoint, lock, previous
 from d2dist.output_dir.filesystem import remove_drafts, retrying, write_atomically, writing
+from d2dist.output_dir.metrics import contents_of
 from d2dist.output_dir.record import FILES_OF_VERSION_1, NAME, Record
 
 logger = logging.getLogger(__name__)
@@ -133,7 +134,10 @@ class RunFolder:
         with _changing:
             if self._key in _owners:
                 with self.editing() as record:
-                    self._make_room(name, record.files)
+                    if not (
+                        isinstance(contents, bytes) and contents_of(self.path / name) == contents
+                    ):
+                        self._make_room(name, record.files)
                     record.files = sorted({*record.files, name})
             else:  # a script that converts a file may run beside the training
                 self._make_room(name, self._unrecorded)

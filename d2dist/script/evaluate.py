@@ -156,12 +156,13 @@ def _with_its_trainer(trained: Trained, typed: Sequence[str], seen: Preview, wor
         if not parts.config or isinstance(parts.config, Yacs):
             parts.note_config(getattr(trainer, "cfg", parts.config and parts.config.cfg))
         if parts.config:
+            if not logging.getLogger("detectron2").handlers:
+                setup_logger(distributed_rank=comm.get_rank())
             refuse_clipping("images" not in parts.settings.checks.skip)
             with EventStorage(trained.iteration or 0) as trainer.storage:
                 raise _Done(work(parts, parts.config, trainer))
         raise ConfigError(f"{script.path} shows d2dist no config. Have it call default_setup.")
 
-    setup_logger(distributed_rank=comm.get_rank())
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(working_in(directory))

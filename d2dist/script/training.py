@@ -125,7 +125,7 @@ def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int:
 
     parts.remove_early_files()
     parts.folders.add(plan.folder)
-    files = parts.config.files if parts.config else {}
+    files = parts.config.files if parts.config and parts.is_unchanged else {}  # or stock wrote them
     takeover = Takeover(plan, RunFolder(checkpointer.save_dir), parts.script.code, values, files)
     seed = next((values[key] for key in SEEDS if type(values.get(key)) is int), -1)
     saving.take_over(
@@ -144,7 +144,7 @@ def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int:
         if isinstance(loader, PlannedLoader):
             loader.load_state_dict({"step": start_iter})
     run_checks(run, Stage.READY, training=True)
-    if not plan.command.has_saved:
+    if not (plan.checkpoint and plan.checkpoint.command):
         _say_what_it_gets(isinstance(loader, PlannedLoader), why_no_step)
     comm.synchronize()
     parts.idle.close()
