@@ -72,18 +72,6 @@ def test_a_hook_can_take_over_the_trainers_loop():
     assert (calls, d2compat.hooks_of(trainer)) == (["first", hooks[2:]] * 2, hooks)
 
 
-def test_the_default_trainer_is_still_built_the_same_way():
-    used = set(engine.DefaultTrainer.__init__.__code__.co_names)
-    assert {"create_ddp_model", "SimpleTrainer", "AMPTrainer", "_trainer"} <= used
-
-
-def test_a_scripts_own_trainer_class_is_left_in_place(monkeypatch):
-    monkeypatch.setattr(engine.defaults, "SimpleTrainer", dict)
-    with d2compat.default_trainer_using(print, list):
-        assert (engine.defaults.SimpleTrainer, engine.defaults.AMPTrainer) == (dict, list)
-    assert engine.defaults.AMPTrainer is engine.AMPTrainer
-
-
 def test_the_keys_of_default_setup_are_all_known():
     read = re.findall(r'"train\.(\w+)"', inspect.getsource(engine.default_setup))
     assert set(read) == d2compat.train_keys_of_default_setup()

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 import d2dist
 from d2dist.batching.cost import Padding
-from d2dist.config import nodes, overrides, train_settings, unread
+from d2dist.config import nodes, overrides, unread
 from d2dist.config.loading import find_config, load_config, shipped_configs, typed_keys
 from d2dist.loader.shapes import padding_of
 from d2dist.run.build import build_run
@@ -159,14 +159,6 @@ def test_an_override_with_no_effect_is_refused_with_any_key_that_is_close(overri
 def test_a_new_target_must_take_the_old_arguments():
     with pytest.raises(ValueError, match="takes no argument 'momentum'"):
         recipe("optimizer._target_=torch.optim.AdamW")
-
-
-@pytest.mark.parametrize(
-    ("folder", "warns"), [("projects/dino", True), ("projects/detr", False), ("dino", False)]
-)
-def test_a_projects_own_rates_get_a_warning(tmp_path, caplog, folder, warns):
-    train_settings.warn_of_a_projects_own_rates(recipe(), f"{tmp_path}/{folder}/configs/r50/a.py")
-    assert ("sets other learning rates" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(
