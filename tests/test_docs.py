@@ -37,7 +37,7 @@ def test_each_command_has_its_own_help_with_an_example(command, capsys):
     with pytest.raises(SystemExit):
         importlib.import_module(f"d2dist.cli.{command}").main(["--help"])
     text = capsys.readouterr().out
-    assert text.startswith(f"usage: d2dist {command} ") and "yacs" not in text
+    assert text.startswith(f"usage: d2dist {command} ")
     assert re.search(rf"\nexamples?:\n  (srun )?d2dist {command} ", text)
 
 

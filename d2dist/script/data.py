@@ -10,6 +10,7 @@ from typing import Any
 from detectron2.config import CfgNode, configurable, instantiate
 
 from d2dist.compat import patched
+from d2dist.config.train_settings import given_seed
 from d2dist.evaluation.scoring import TestData
 from d2dist.loader import build
 from d2dist.loader.catalog import dataset_errors_explained, require_registered
@@ -17,6 +18,7 @@ from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.shared_dataset import get_shared_dataset_dicts
 from d2dist.loader.unplanned import NamingMapper
 from d2dist.run.labelled_sets import LabelledSet, sampling_the_catalog
+from d2dist.script.configs import Lazy
 from d2dist.script.parts import Parts, TrainData
 
 
@@ -39,6 +41,8 @@ def build_train_loader(parts: Parts, stocks: Callable, *args: Any, **kwargs: Any
         sampling_the_catalog() as samples,
     ):
         given = _arguments_for(stocks, *args, **kwargs)
+    if not parts.loaders_built and isinstance(parts.config, Lazy) and given.get("sampler") is None:
+        given.setdefault("seed", given_seed(parts.config.cfg))  # as under `d2dist train`
     loader = build.build_train_loader(
         **given,
         start_step=parts.steps_done,

@@ -25,7 +25,8 @@ def commands_on(page):
     return re.findall(r"```bash\n(?!#!)(.*?)\n```", (ROOT / page).read_text(), re.S)
 
 
-INSTALL, SRUN, WITHOUT_DETECTRON2 = commands_on("README.md")
+INSTALL, COMMANDS, WITHOUT_DETECTRON2 = commands_on("README.md")
+SRUN, SRUN_A_SCRIPT = COMMANDS.splitlines()
 (README_STATUS,) = re.findall(r"^\$ (.*)", (ROOT / "README.md").read_text(), re.M)
 BEGIN, DRAW, CHOOSE, DOCTOR, SUBMIT, TRAIN, STATUS, PREDICT, EVAL, EXPORT, REPORT = commands_on(
     "docs/tutorial.md"
