@@ -25,6 +25,7 @@ from d2dist.errors import ConfigError, DataError, require_choice
 from d2dist.evaluation.classes import classes_of
 from d2dist.evaluation.detections import Detections, line_of, tasks_of, write_json, write_pickle
 from d2dist.evaluation.ground_truth import GroundTruth, OnlyStockCanScore, read_labels
+from d2dist.evaluation.old_libraries import what_evaluators_need
 from d2dist.output_dir.journals import Journal
 
 logger = logging.getLogger(__name__)
@@ -134,7 +135,7 @@ class FastEvaluator(stock.DatasetEvaluator):
         self, truth: GroundTruth, images: list[Detections], only: Collection | None
     ) -> dict[str, dict[str, float]]:
         """Stock's evaluator writes the files too. It reads a copy of the tidied labels."""
-        with tempfile.NamedTemporaryFile(suffix=".json") as file, d2compat.what_evaluators_need():
+        with tempfile.NamedTemporaryFile(suffix=".json") as file, what_evaluators_need():
             Path(file.name).write_text(json.dumps(read_labels(self._dataset, None)))
             metadata = MetadataCatalog.get(file.name).set(json_file=file.name)
             if len(self._names) == len(truth.classes):

@@ -28,6 +28,7 @@ from d2dist.distributed.shared_errors import on_all_ranks, on_main_rank
 from d2dist.errors import ConfigError
 from d2dist.evaluation.classes import Classes
 from d2dist.evaluation.image_files import Picture, Pictures
+from d2dist.evaluation.old_libraries import colours_of
 from d2dist.loader.bad_samples import problem_behind
 
 DETECTIONS, DRAWN = "predictions", "drawn"
@@ -195,7 +196,7 @@ class Predictor(NamedTuple):
             for number, area in _areas(numbers).items()
             if number
         ]
-        return self._map("panoptic_seg", picture, d2compat.colours_of(numbers), segments)
+        return self._map("panoptic_seg", picture, colours_of(numbers), segments)
 
     def _segment(self, info: dict[str, Any]) -> dict[str, Any]:
         is_thing = bool(info.get("isthing"))

@@ -23,6 +23,7 @@ from d2dist.evaluation.classes import ClassMatch
 from d2dist.evaluation.evaluators import FastEvaluator
 from d2dist.evaluation.ground_truth import forgetting_conversions
 from d2dist.evaluation.identity import digest_of
+from d2dist.evaluation.old_libraries import what_evaluators_need
 from d2dist.evaluation.same_weights import as_on_the_main_rank
 from d2dist.evaluation.val_loss import mean_losses
 from d2dist.output_dir import journals
@@ -144,7 +145,7 @@ class Evaluation(NamedTuple):
                 if done:
                     logger.info(f"{len(done)} images were done before, and are not repeated.")
             loader = [] if records == [] else data.loader_of(records)
-            with d2compat.what_evaluators_need():
+            with what_evaluators_need():
                 scores = inference_on_dataset(model, loader, scorer)
         if where and folder and comm.is_main_process() and folder.exists():
             where.link_to(folder, test_set.name)

@@ -120,7 +120,9 @@ def evaluate_checkpoints(
                 run = _run_of(cfg, args.opts, seen, **facts)
                 run_checks(run, Stage.CONFIG, Stage.READY, training=False)
                 where = Destination(folder or Path(scratch), Path(trained.path).stem)
-                results = _score(run, trained, folder, where, fits_wholly=True)
+                results = _score(
+                    run, trained, folder, where, fits_wholly=True, is_foreign=bool(args.data)
+                )
                 on_main_rank(partial(hand_over, trained, results))
             del cfg, run, results  # or two models would be in memory at once
 
@@ -218,12 +220,26 @@ def _classes_that_fit(run: Run, *, may_be_spare: bool) -> Classes | None:
 
 
 def _score(
-    run: Run, trained: Trained, folder: Path | None, where: Destination | None, *, fits_wholly: bool
+    run: Run,
+    trained: Trained,
+    folder: Path | None,
+    where: Destination | None,
+    *,
+    fits_wholly: bool,
+    is_foreign: bool = False,
 ) -> Results:
+    """A set that `is_foreign` is not the config's own, so its classes' numbers say nothing."""
     if not run.evaluation.test_sets:
         raise ConfigError("The config has no dataloader.evaluator, so it gives no score.")
     run.trained_classes = trained.classes or _classes_that_fit(run, may_be_spare=True)
     if not run.trained_classes and heads_of(run.model) and run.settings.eval.match_classes:
+        if is_foreign:
+            raise ConfigError(
+                f"{trained.path} names no classes, and the config's training set is not at hand or "
+                f"does not fit its head. So --data cannot be matched by name. Make that set "
+                f"readable, or set d2dist.eval.match_classes=false if the file lists the model's "
+                f"classes in the model's order."
+            )
         logger.warning("The weights name no classes, so those count by their numbers in each set.")
     model = _load(run, trained, fits_wholly=fits_wholly)
     with world.evaluating():

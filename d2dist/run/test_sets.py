@@ -23,7 +23,6 @@ from detectron2.data import (
 from detectron2.data.datasets import register_coco_instances
 from omegaconf import DictConfig, OmegaConf
 
-from d2dist import d2compat
 from d2dist.config import nodes
 from d2dist.config.changes import Values
 from d2dist.config.roles import IGNORE, Role, role_of
@@ -33,6 +32,7 @@ from d2dist.evaluation.classes import Classes, ClassMatch
 from d2dist.evaluation.evaluators import COCOEvaluator, LVISEvaluator
 from d2dist.evaluation.ground_truth import convert
 from d2dist.evaluation.identity import digest_of, held_by, identify
+from d2dist.evaluation.old_libraries import what_evaluators_need
 from d2dist.evaluation.scoring import Evaluation, TestData, TestSet
 from d2dist.loader import coco_files
 from d2dist.loader.build import build_train_loader
@@ -263,7 +263,7 @@ def _build_evaluator(
     with (
         dataset_errors_explained(),
         coco_files.tidied(for_scoring=True),
-        d2compat.what_evaluators_need(),
+        what_evaluators_need(),
     ):
         return on_each_rank(lambda: instantiate(node))  # only the main rank reads the labels
 

@@ -1,6 +1,7 @@
 """detectron2's `DefaultTrainer`, which gets what it would under `d2dist run`."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -63,8 +64,9 @@ class DefaultTrainer(_Skippable, contextlib.AbstractContextManager):
 
     _undo: contextlib.ExitStack
 
+    @functools.wraps(engine.DefaultTrainer.__init__, assigned=())  # type: ignore[misc]
     def __new__(cls, *_: Any, **__: Any) -> "DefaultTrainer":
-        """A subclass's `__init__` need not call this class's."""
+        """It shows the signature of `__init__`, which a subclass need not call."""
         self = super().__new__(cls)
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(_replacing_for(self, cls))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from detectron2 import engine
@@ -36,7 +35,7 @@ def replace_hooks(parts: Parts, trainer: Any, checkpointer: RunCheckpointer) -> 
         require_even_split(loader.sampling.batch_size, comm.get_world_size())  # it never splits
     saving = _take_savers(hooks, checkpointer)
     saving = on_main_rank(lambda: saving) or [{"period": max(1, max_iter)}]
-    writers, log_period = _take_writers(hooks, checkpointer.folder.path, max_iter)
+    writers, log_period = _take_writers(hooks, max_iter)
     evaluations: list[tuple[int, Callable]] = [
         (d2compat.period_of(hook), partial(_evaluate, parts, hook, checkpointer))
         for hook in _take(hooks, engine.EvalHook)
@@ -91,12 +90,12 @@ def _take_savers(hooks: list, checkpointer: RunCheckpointer) -> list[dict[str, A
     return saving
 
 
-def _take_writers(hooks: list, folder: Path, max_iter: int) -> tuple[list, int]:
+def _take_writers(hooks: list, max_iter: int) -> tuple[list, int]:
     """The writers and the period of the first hook. No other writes metrics.json after this."""
     periodic = [hook for hook in hooks if isinstance(hook, engine.PeriodicWriter)]
     for writers in map(d2compat.writers_of, periodic):
         for writer in [writer for writer in writers if type(writer) is JSONWriter]:
-            if d2compat.file_of(writer).resolve() == (folder / "metrics.json").resolve():
+            if d2compat.file_of(writer).name == "metrics.json":
                 writers.remove(writer)
                 writer.close()
     is_first = (periodic[:1] * comm.is_main_process()).__contains__

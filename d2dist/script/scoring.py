@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from d2dist import d2compat
 from d2dist.compat import patched
 from d2dist.config.changes import Values
 from d2dist.distributed.shared_errors import on_main_rank
@@ -17,6 +16,7 @@ from d2dist.evaluation.classes import UNNAMED, ClassMatch
 from d2dist.evaluation.evaluators import FastEvaluator
 from d2dist.evaluation.ground_truth import forgetting_conversions
 from d2dist.evaluation.identity import describe_by_config, digest_of, identify, scoring_keys
+from d2dist.evaluation.old_libraries import what_evaluators_need
 from d2dist.evaluation.same_weights import as_on_the_main_rank
 from d2dist.evaluation.scoring import Results
 from d2dist.output_dir.scores import Test, Tests
@@ -103,5 +103,5 @@ def _tests(by_word: dict[str, list], values: Values, changed: Values) -> Tests:
 
 
 def inference_on_dataset(parts: Parts, stocks: Callable, *args: Any, **kwargs: Any) -> Any:
-    with d2compat.what_evaluators_need():
+    with what_evaluators_need():
         return stocks(*args, **kwargs)

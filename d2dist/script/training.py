@@ -104,6 +104,11 @@ def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int:
     parts.has_begun_to_train, settings, values = True, parts.settings, parts.values
     loads = parts.checkpointers.get(checkpointer, Loads())
     plan = _plan(parts, checkpointer.save_dir, loads, start_iter, trainer.max_iter)
+    if plan.folder != Path(named := checkpointer.save_dir).resolve():
+        logger.warning(f"This command goes on in {plan.folder}. {named} gets only its logs.")
+        checkpointer.save_dir = str(plan.folder)
+        if parts.config:
+            parts.config.redirect_output(checkpointer.save_dir)
 
     model, loader = bare(trainer.model), getattr(trainer, "data_loader", None)
     if isinstance(loader, PlannedLoader):

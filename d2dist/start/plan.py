@@ -180,7 +180,8 @@ def _own_run_elsewhere(history: History, experiment: Experiment) -> JobRun | Non
         run for run in alike if now.config and run.is_the_experiment_of(now, experiment.open_keys)
     ]
     unclear = [run for run in alike if run in same or run in unfinished]
-    if len(unclear) == 1 and unclear[0] in same and unclear[0] in unfinished and now.config_file:
+    can_go_back = now.config_file or now.script  # a script that uses the API keeps its own folder
+    if len(unclear) == 1 and unclear[0] in same and unclear[0] in unfinished and can_go_back:
         return unclear[0]
     # Commands that differ in each attempt would start from scratch for ever.
     if not unclear and len({run.command.job and run.command.job.restart for run in unfinished}) > 1:

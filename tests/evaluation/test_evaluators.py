@@ -19,7 +19,7 @@ from PIL import Image
 from pycocotools import mask as masks
 
 import d2dist
-from d2dist import d2compat
+from d2dist.evaluation.old_libraries import colours_of, what_evaluators_need
 from d2dist.loader.catalog import dataset_errors_explained
 from d2dist.output_dir.journals import Journal
 from tests.conftest import needs_module
@@ -96,7 +96,7 @@ def registered(tmp_path, coco, encoding="utf-8"):
 
 def score(evaluator, records, coco, seed):
     evaluator.reset()
-    with d2compat.what_evaluators_need():
+    with what_evaluators_need():
         for record in records:
             image_id = int(record["image_id"])
             found = draw_detections(np.random.default_rng([seed, image_id]), coco, image_id)
@@ -180,7 +180,7 @@ class Case:
     def scores(self, evaluator, share=slice(None)):
         evaluator.reset()
         inputs = [{"image_id": image_id} for image_id in self.ids]
-        with d2compat.what_evaluators_need():
+        with what_evaluators_need():
             evaluator.process(inputs[share], copy.deepcopy(self.outputs[share]))
             return flat(evaluator.evaluate(**self.arguments))
 
@@ -370,7 +370,7 @@ def test_a_panoptic_set_may_have_text_for_ids(tmp_path):
     if "panopticapi" in sys.modules or find_spec("panopticapi"):
         pytest.skip("This tests the stand-in for panopticapi.")
     ids, name = np.repeat([1, 1, 300, 300], 4).reshape(4, 4), uuid.uuid4().hex
-    Image.fromarray(d2compat.colours_of(ids)).save(tmp_path / "a.png")
+    Image.fromarray(colours_of(ids)).save(tmp_path / "a.png")
     segments = [{"id": n, "category_id": c, "area": 8.0} for n, c in [(1, "car"), (300, "sky")]]
     labels = {
         "images": [{"id": "scene"}],
@@ -390,7 +390,7 @@ def test_a_panoptic_set_may_have_text_for_ids(tmp_path):
         output = {"panoptic_seg": (torch.tensor([[1], [1], [1], [2]]).repeat(1, 4), found)}
         evaluator = stock.COCOPanopticEvaluator(name)
         evaluator.reset()
-        with d2compat.what_evaluators_need():
+        with what_evaluators_need():
             evaluator.process([{"image_id": image_id, "file_name": "a.jpg"}], [output])
             return evaluator.evaluate()["panoptic_seg"]
 
@@ -418,7 +418,7 @@ def test_a_voc_set_loads_and_scores_on_a_new_numpy(tmp_path):
     found.pred_boxes = Boxes(torch.tensor([[2.0, 2, 20, 20]]))
     evaluator = stock.PascalVOCDetectionEvaluator(name)
     evaluator.reset()
-    with d2compat.what_evaluators_need():
+    with what_evaluators_need():
         evaluator.process(records, [{"instances": copy.deepcopy(found)} for _ in records])
         assert evaluator.evaluate()["bbox"]["AP50"] == 100
 

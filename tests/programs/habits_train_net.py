@@ -47,9 +47,9 @@ class Toy(torch.nn.Module):
         iteration = get_event_storage().iter
         trace("step", iteration=iteration, images=len(batch), drops=self.drop.training)
         act(f"step {iteration}")
-        guesses = self.level(self.drop(torch.ones(len(batch), 1)))[:, 0] + self.extra
+        guesses = self.level(self.drop(self.extra.new_ones(len(batch), 1)))[:, 0] + self.extra
         means = torch.stack([image["image"].float().mean() / 255 for image in batch])
-        return {"loss": (SCALE * guesses - means).square().mean()}
+        return {"loss": (SCALE * guesses - means.to(guesses.device)).square().mean()}
 
     def _found_in(self, image):
         height, width = image["height"], image["width"]
@@ -77,7 +77,7 @@ class Average:
 class Averaging(HookBase):
     def after_step(self):
         average = self.trainer.average
-        average.bias = 0.5 * average.bias + 0.5 * self.trainer.net.level.bias.detach()
+        average.bias = 0.5 * average.bias + 0.5 * self.trainer.net.level.bias.detach().cpu()
 
 
 class SecondLoader(HookBase):
@@ -225,6 +225,10 @@ def main(args):
     default_setup(cfg, args)
     folder = os.path.join(os.environ["DETECTRON2_DATASETS"], "tiny")
     register_coco_instances("tiny", {}, os.path.join(folder, "annotations.json"), folder)
+    if args.eval_only:
+        checkpointer = DetectionCheckpointer(model := Trainer.build_model(cfg), cfg.OUTPUT_DIR)
+        checkpointer.resume_or_load(cfg.MODEL.WEIGHTS, resume=args.resume)
+        return Trainer.test(cfg, model)
     if "plain_loop" in HABITS:
         return plain_loop(cfg, args.resume)
     trainer = Trainer(cfg)

@@ -8,10 +8,11 @@ import shutil
 import pytest
 import torch
 
+from tests import simulated_gpu
 from tests.commands import Command
 from tests.runs import Run
 from tests.script.conftest import Project
-from tests.support import PROGRAMS, wait_until
+from tests.support import PROGRAMS, SIMULATED_GPUS, wait_until
 
 long = pytest.mark.long
 
@@ -193,3 +194,35 @@ def test_a_lazy_script_keeps_its_rates_and_resumes_exactly(tmp_path, datasets):
     assert json.loads(output[output.index("[\n {") :])[0]["scores"] == pytest.approx(
         {"toy/score": stopped.scores()[12]}
     )
+
+
+def test_a_requeue_goes_back_from_a_folder_that_is_named_by_the_time(project):
+    stopped = project.run("OUTPUT_DIR", "out", job=7, faults={"step 1": "SIGUSR1"})
+    assert stopped.wait().status == 75
+    project.run("OUTPUT_DIR", "later", job=7, restart=1).succeeds()
+    assert project.steps() == list(range(8)) and "model_final" in project.checkpoints()
+    assert (project.folder / "inference").exists()
+    left = [path.name for path in (project.cwd / "later").iterdir() if path.stat().st_size]
+    assert {name.partition(".")[0] for name in left} == {"log", "events"}
+
+
+@pytest.mark.skipif(bool(simulated_gpu.WHY_UNAVAILABLE), reason="Needs the simulated GPU.")
+def test_amp_resumes_exactly_where_each_rank_has_a_card(tmp_path, datasets):
+    def train(project, *words, **options):
+        keys = "MODEL.DEVICE", "cuda", "SOLVER.AMP.ENABLED", True, "DATASETS.TEST", "[]"
+        return project.run("--num-gpus=2", *words, *keys, env=SIMULATED_GPUS, **options)
+
+    calm, stopped = (Project(tmp_path / name, datasets) for name in ("calm", "stopped"))
+    assert "backend: nccl" in train(calm).succeeds().output
+    assert train(stopped, faults={"step 4": (1, "SIGUSR1")}).wait().status == 75
+    train(stopped, "--resume").succeeds()
+    stopped.assert_ends_like(calm)
+    own, other = (run.checkpoint()["trainer"]["_trainer"]["grad_scaler"] for run in (calm, stopped))
+    assert own == other and own["scale"] > 1
+
+
+def test_eval_only_scores_weights_and_leaves_the_run_alone(project):
+    project.run().succeeds()
+    before = project.files("*.[pyj]*")
+    output = project.run("--eval-only", "--resume").succeeds().output
+    assert "copypaste: AP," in output and project.files("*.[pyj]*") == before

@@ -28,6 +28,7 @@ from d2dist.errors import ConfigError, D2DistError, DataError, first_few
 from d2dist.evaluation.classes import classes_of
 from d2dist.evaluation.evaluators import COCOEvaluator, LVISEvaluator
 from d2dist.evaluation.ground_truth import forgetting_conversions
+from d2dist.evaluation.old_libraries import what_evaluators_need
 from d2dist.evaluation.scoring import Scorer, TestData, TestSet
 from d2dist.loader.bad_samples import problem_behind
 from d2dist.model_state import scratch_pass
@@ -91,7 +92,7 @@ def _rehearse(model: nn.Module, test_set: TestSet, *, in_full: bool) -> tuple[An
             for inputs in itertools.islice(data.loader_of(few), _IMAGES_A_RANK):
                 scorer.process(inputs, model(inputs))
 
-        with d2compat.what_evaluators_need(), inference_context(model), torch.no_grad():
+        with what_evaluators_need(), inference_context(model), torch.no_grad():
             _together(predict)
             for each in scorer.evaluators:
                 if type(each) in _TAKE_A_FEW_IMAGES or (in_full and not _is_detectron2s(each)):
