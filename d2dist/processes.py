@@ -13,6 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from multiprocessing import popen_fork
 from typing import Any, NoReturn
 
 from d2dist import signals
@@ -82,10 +83,23 @@ def guarding_children() -> Iterator[None]:
     when their parent is killed.
     """
     multiprocessing.util.register_after_fork(ended := threading.Event(), _guard_this_child)
+    fork = vars(popen_fork.Popen)["_launch"]
+
+    def fork_with_term_blocked(*args: Any) -> None:
+        """A TERM that came before the child's guard would only be noted, and the child live on."""
+        is_guarded = signals.is_listening() and not ended.is_set()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM} if is_guarded else ())
+        try:
+            fork(*args)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    setattr(popen_fork.Popen, "_launch", fork_with_term_blocked)  # noqa: B010
     try:
         yield
     finally:
         ended.set()
+        setattr(popen_fork.Popen, "_launch", fork)  # noqa: B010
 
 
 def show_stacks_of_children() -> None:

@@ -125,6 +125,11 @@ class RunCheckpointer(DetectionCheckpointer):
         if plan.checkpoint:
             self.advise_to_resume()
 
+    def rewind_generators(self) -> None:
+        """Undo the draws since the resume, as of a `before_train` that the run has had before."""
+        if self._trainer.start_iter == self.start_iter:
+            self._rank_state.restore_generators()
+
     def refuse_an_early_stop_of_another_config(self) -> None:
         why = "has used up train.best_checkpoint.patience"
         self.takeover.plan.require_same_training(why, self.unseen_changes)

@@ -24,6 +24,7 @@ class RankState:
         self._trainer = trainer
         self._models = nn.ModuleDict(models)
         self._initial_numbers = self._numbers()
+        self._random: dict[str, Any] | None = None  # as `restore` was given it
 
     def gather(self) -> list[SavedRank]:
         """Every rank's state, on the main rank. Every rank must call this."""
@@ -63,8 +64,12 @@ class RankState:
             from_plain(each["hooks"], each["hook_types"], hooks) for each in (ranks[0], state)
         )
         hook_state.restore(self._trainer, main | own)
-        if not is_new:
-            rng.restore(state["random"])
+        self._random = None if is_new else state["random"]
+        self.restore_generators()
+
+    def restore_generators(self) -> None:
+        if self._random is not None:
+            rng.restore(self._random)
 
     def _numbers(self) -> dict[str, Any]:
         """The modules' numeric attributes, such as RetinaNet's moving-average loss normalizer."""

@@ -1,10 +1,12 @@
 """The `d2dist` command. Nothing heavy is imported until a subcommand runs."""
 
 import argparse
+import gc
 import importlib
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
 from d2dist import __version__, signals
 from d2dist.errors import D2DistError, explain_missing_detectron2, show_error, was_announced
@@ -38,17 +40,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         signals.listen_until_a_launch()
 
     def run() -> None:
-        with explain_missing_detectron2():
-            if command != "status":
-                importlib.import_module("d2dist.compat")  # refuses a torch that is too old
-            module = importlib.import_module(f"d2dist.cli.{command}")
-        module.main(argv[1:])
+        if command != "status":
+            import_quickly("d2dist.compat")  # refuses a torch that is too old
+        import_quickly(f"d2dist.cli.{command}").main(argv[1:])
 
     try:
         return exit_status_of(run)
     finally:
         if command in ("train", "run"):
             signals.handle(signal.SIG_IGN)  # Python's exit would put the default handlers back
+
+
+def import_quickly(name: str) -> ModuleType:
+    """The garbage collector would walk torch's objects again and again, now and at the exit."""
+    gc.disable()
+    try:
+        with explain_missing_detectron2():
+            return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def exit_status_of(work: Callable[[], None]) -> int:

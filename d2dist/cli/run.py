@@ -4,11 +4,10 @@ import builtins
 import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any
 
-from d2dist.cli import arguments
-from d2dist.errors import ConfigError, explain_missing_detectron2
+from d2dist.cli import arguments, import_quickly
+from d2dist.errors import ConfigError
 from d2dist.script.program import Script, is_d2dists
 
 _EXAMPLES = (
@@ -28,12 +27,15 @@ def main(argv: Sequence[str]) -> None:
     if not (script.code.modules or os.path.isfile(script.path)):
         raise ConfigError(f"{words[0]} is no file. Give the script's path, with no `python`.")
     script.keys()
-    if sys.path[0] in ("", os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0]))):
-        sys.path.append(
-            sys.path.pop(0)
-        )  # d2dist may be there, and Python would not look there first
+    _move_d2dists_folder_back()
     _install_with_the_first_import(script)
     script.execute()
+
+
+def _move_d2dists_folder_back() -> None:
+    """Python has put it first on the path, where the script would not have it."""
+    if sys.path[0] in ("", os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0]))):
+        sys.path.append(sys.path.pop(0))
 
 
 def _install_with_the_first_import(script: Script) -> None:
@@ -43,8 +45,7 @@ def _install_with_the_first_import(script: Script) -> None:
     def import_(name: str, *args: Any, **kwargs: Any) -> Any:
         if name.partition(".")[0] in ("detectron2", "d2dist") and builtins.__import__ is import_:
             builtins.__import__ = usual
-            with explain_missing_detectron2():
-                import_module("d2dist.script.replacements").install_for_good(script)
+            import_quickly("d2dist.script.replacements").install_for_good(script)
         return usual(name, *args, **kwargs)
 
     builtins.__import__ = import_

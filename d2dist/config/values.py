@@ -143,7 +143,8 @@ def _describe(value: Any) -> str:
     if isinstance(value, functools.partial):
         return f"partial({_describe(value.func)}, {value.args}, {value.keywords})"
     if hasattr(value, "__qualname__"):
-        return f"{getattr(value, '__module__', '')}.{value.__qualname__}"
+        module = getattr(value, "__module__", "")  # a spawned rank's script has another name
+        return f"{'__main__' if module == '__mp_main__' else module}.{value.__qualname__}"
     if isinstance(value, set | frozenset):
         return str(sorted(map(repr, value)))
     text = repr(value.tolist() if isinstance(value, np.ndarray) else value)

@@ -57,6 +57,7 @@ class StepBoundary(HookBase):
         self._has_begun = True
         if self._stopper:
             self._stall_watch.start()
+        self._checkpointer.rewind_generators()
         self._finish_the_resumed_step(others)
 
     def before_step(self) -> None:

@@ -15,6 +15,7 @@ from torch import nn
 from d2dist.checkpoint.checkpointer import RunCheckpointer
 from d2dist.checkpoint.progress import Phase
 from d2dist.checkpoint.snapshot import Snapshots, storages_in
+from d2dist.checkpoint.writer_thread import BackgroundWriter
 from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.distributed.step_message import Messages
 from d2dist.errors import ConfigError, require_int
@@ -45,7 +46,7 @@ class Saver(HookBase):
         self._period = require_int("train.checkpointer.period", int(period), 1)
         self._keep = None if max_to_keep is None else require_int("max_to_keep", max_to_keep, 1)
         self._prefix, self._every_s = file_prefix, save_every_s or math.inf
-        self._writer, self._snapshots = checkpointer.writer, Snapshots()
+        self._snapshots = Snapshots()
         self._saved: dict[int, Phase | None] = {}  # the newest file's iteration, and its phase
         self._saved_time = time.monotonic()
         self._held: tuple[str, Contents] | None = None  # the snapshot, while it is in no file
@@ -134,6 +135,10 @@ class Saver(HookBase):
         if self._is_due and self._held:
             self._write_in_background(*self._held, is_provisional=True)
             self._held = None
+
+    @property
+    def _writer(self) -> BackgroundWriter:
+        return self.checkpointer.writer  # which a `DefaultTrainer`'s has once it trains
 
     @property
     def _is_due(self) -> bool:

@@ -10,6 +10,7 @@ from detectron2 import data, engine
 
 from d2dist import signals
 from d2dist.compat import patched
+from d2dist.errors import ConfigError
 from d2dist.script import replacements
 from d2dist.script.parts import Parts
 from d2dist.script.program import Script
@@ -67,6 +68,8 @@ class DefaultTrainer(_Skippable, contextlib.AbstractContextManager):
     @functools.wraps(engine.DefaultTrainer.__init__, assigned=())  # type: ignore[misc]
     def __new__(cls, *_: Any, **__: Any) -> "DefaultTrainer":
         """It shows the signature of `__init__`, which a subclass need not call."""
+        if not (isinstance(cls.trainer_class, type) and issubclass(cls.trainer_class, Trainer)):
+            raise ConfigError(f"{cls.__name__}.trainer_class must be a subclass of d2dist.Trainer.")
         self = super().__new__(cls)
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(_replacing_for(self, cls))

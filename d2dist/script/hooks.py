@@ -86,7 +86,7 @@ def _take_savers(hooks: list, checkpointer: RunCheckpointer) -> list[dict[str, A
     saving = [{name: getattr(hook, name) for name in names} for hook in savers]
     for hook in savers:
         hook.max_to_keep = None  # a subclass's hook stays, and leaves the pruning to d2dist's
-    _take(hooks, engine.PeriodicCheckpointer, savers.__contains__)
+    _take(hooks, engine.PeriodicCheckpointer, lambda hook: hook in savers)
     return saving
 
 
@@ -98,8 +98,8 @@ def _take_writers(hooks: list, max_iter: int) -> tuple[list, int]:
             if d2compat.file_of(writer).name == "metrics.json":
                 writers.remove(writer)
                 writer.close()
-    is_first = (periodic[:1] * comm.is_main_process()).__contains__
-    for hook in _take(hooks, engine.PeriodicWriter, is_first):
+    first = periodic[0] if periodic and comm.is_main_process() else None
+    for hook in _take(hooks, engine.PeriodicWriter, lambda hook: hook is first):
         given = d2compat.writers_of(hook)
         writers = [Console(max_iter) if type(w) is CommonMetricPrinter else w for w in given]
         return writers, d2compat.period_of(hook)

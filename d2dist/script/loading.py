@@ -1,6 +1,7 @@
 """The replacements of the methods of a script's checkpointers, until `train` takes one over."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from d2dist.checkpoint.checkpointer import RunCheckpointer
 from d2dist.checkpoint.format import classes_in, restore_types
 from d2dist.checkpoint.resume_point import newest_complete
 from d2dist.checkpoint.weights import load_weights
+from d2dist.cluster.job import Job
 from d2dist.compat import patched
 from d2dist.errors import ConfigError
 from d2dist.loader.planned import PlannedLoader
@@ -21,6 +23,7 @@ from d2dist.output_dir.previous import relocated
 from d2dist.output_dir.record import Record
 from d2dist.output_dir.run_folder import RunFolder
 from d2dist.script.parts import Loads, Parts
+from d2dist.start.history import History
 
 _OF_THE_TRAINING = TrainerBase, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler
 
@@ -34,6 +37,16 @@ def tag_last_checkpoint(parts: Parts, stocks: Callable, checkpointer: Any, name:
     """In a run's folder, only a file that can be resumed from becomes the last checkpoint."""
     if Path(checkpointer.save_dir).resolve() not in parts.folders:
         stocks(checkpointer, name)
+
+
+def resume_or_load(parts: Parts, stocks: Callable, trainer: Any, resume: bool = True) -> Any:
+    """A `DefaultTrainer` resumes what its job has saved, and then needs no initial weights."""
+    folder = Path(trainer.checkpointer.save_dir).resolve()
+    runs = [] if parts.is_only_scored else History.read(Job.from_env(os.environ), folder).runs
+    left = [run.command for run in runs if run.place == folder and not run.is_reached]
+    if not resume and any(command.has_saved and not command.is_finished for command in left):
+        resume = parts.resumes_for_its_job = True
+    return stocks(trainer, resume)
 
 
 def load(
@@ -62,17 +75,25 @@ def load(
 
 
 @contextlib.contextmanager
-def as_stock_with_types(parts: Parts, checkpointer: Any) -> Iterator[None]:
-    """Have `checkpointer` load as stock does, and give saved states their own types back."""
+def as_stock_with_types(parts: Parts, checkpointer: Any) -> Iterator[set[str]]:
+    """Have `checkpointer` load as stock does, with saved types. Yields the file's entries."""
+    entries: set[str] = set()
 
     def read(usual: Callable, file: str) -> dict[str, Any]:
         restore_types(contents := usual(file), list(checkpointer.checkpointables.values()))
         parts.classes = parts.classes or classes_in(contents)
+        entries.update(contents)
         return contents
 
     loads = parts.checkpointers.setdefault(checkpointer, Loads())
     with patched(loads, is_loading=True), d2compat.reading_files_through(checkpointer, read):
-        yield
+        yield entries
+
+
+def own_entries(checkpointer: Any) -> list[str]:
+    """Those that the script saves beside its model, its trainer, its optimizer and its schedule."""
+    held = checkpointer.checkpointables
+    return [key for key in held if not isinstance(held[key], _OF_THE_TRAINING)]
 
 
 def _resume(parts: Parts, checkpointer: Any, loads: Loads, path: str) -> dict[str, Any]:
@@ -87,7 +108,7 @@ def _resume(parts: Parts, checkpointer: Any, loads: Loads, path: str) -> dict[st
         for loader in (loader for loader in parts.loaders if isinstance(loader, PlannedLoader)):
             loader.load_state_dict({"step": parts.steps_done})
         return rest
-    keys = [key for key in held if not isinstance(held[key], _OF_THE_TRAINING)]
+    keys = own_entries(checkpointer)
     try:
         rest = checkpointer.load(path, keys)
     except Exception:

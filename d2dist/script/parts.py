@@ -46,6 +46,8 @@ class Parts:
         attributes: gives the `d2dist.*` keys that a `DefaultTrainer` has as attributes.
         classes: those that the model is trained on.
         steps_done: by the checkpoint of another program that the script has resumed from.
+        saved_loaders: the states, by number, of the loaders that a resume has yet to restore.
+        resumes_for_its_job: whether a requeue, and not the user, has had the script resume.
         idle: while it is open, a stop signal ends the script at once.
         undo: ends what the training has opened.
     """
@@ -60,6 +62,7 @@ class Parts:
         self.early_files: list[Path] = []  # config.yaml, written before the folder is taken over
         self.spelling = Spelling()
         self.loaders: WeakKeyDictionary[Any, TrainData] = WeakKeyDictionary()
+        self.saved_loaders: dict[int, dict[str, Any]] = {}
         self.loaders_built = self.steps_done = 0
         self.checkpointers: WeakKeyDictionary[Any, Loads] = WeakKeyDictionary()
         self.folders: set[Path] = set()  # those that d2dist has taken over
@@ -70,7 +73,7 @@ class Parts:
         self.read_datasets: Callable | None = None  # stands in for the catalog for a moment
         self.stopper: Stopper | None = None
         self.idle, self.undo = contextlib.ExitStack(), contextlib.ExitStack()
-        self.has_begun_to_train = False
+        self.has_begun_to_train, self.resumes_for_its_job = False, script.has_saved
 
     @property
     def settings(self) -> Settings:
@@ -93,6 +96,11 @@ class Parts:
         self.config = config_of(cfg) or self.config
         if isinstance(self.config, Yacs):
             self.spelling.keys = YACS | self.spelling.keys
+
+    def note_config_of(self, trainer: Any) -> None:
+        """Note a yacs config as it is now. A LazyConfig holds objects by now, and stays as it was."""
+        if not isinstance(self.config, Lazy):
+            self.note_config(getattr(trainer, "cfg", self.config and self.config.cfg))
 
     def remove_early_files(self) -> None:
         while self.early_files:

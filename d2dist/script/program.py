@@ -9,11 +9,15 @@ from pathlib import Path
 from omegaconf import DictConfig, OmegaConf
 
 from d2dist.cluster.job import Job
+from d2dist.config.roles import OUTPUT_DIRS
 from d2dist.errors import ConfigError
 from d2dist.output_dir import code_copy
+from d2dist.output_dir.record import Command
 from d2dist.settings import all_keys, read_settings
 from d2dist.start.history import History
 from d2dist.user_code import Code
+
+_OF_A_NODE = "--dist-url", "--machine-rank", "--num-machines"
 
 
 def is_d2dists(word: str) -> bool:
@@ -39,8 +43,14 @@ class Script:
 
     @property
     def command_line(self) -> list[str]:
-        """The words as a run's record holds them."""
-        return [self.path, *(word for word in self.words[1:] if word != "--resume")]
+        """The words that are the same on each node and in each attempt, for a run's record."""
+        own, words = [self.path], iter(self.words[1:])
+        for word in words:
+            if word in _OF_A_NODE:
+                next(words, None)
+            elif word.partition("=")[0] not in ("--resume", *_OF_A_NODE):
+                own.append(word)
+        return own
 
     def keys(self) -> DictConfig:
         """A config of the `d2dist.KEY=VALUE` words. Raises if one is not valid."""
@@ -57,11 +67,19 @@ class Script:
 
     def as_its_job_began_it(self) -> "Script":
         """This script with its folder's copy of the code, if a requeue is starting it again."""
-        for run in History.read(Job.from_env(os.environ), None).runs:
-            if run.command.script == self.command_line and not run.is_reached:
-                code = code_copy.read(run.place, run.command)
-                return replace(self, code=code, has_saved=run.command.has_saved)
+        runs = [r for r in History.read(Job.from_env(os.environ), None).runs if not r.is_reached]
+        same = [run for run in runs if run.command.script == self.command_line]
+        for run in same or [run for run in runs if self._differs_only_in_folder(run.command)]:
+            code = code_copy.read(run.place, run.command)
+            return replace(self, code=code, has_saved=run.command.has_saved)
         return self
+
+    def _differs_only_in_folder(self, then: Command) -> bool:
+        old, new, config = then.script or [], self.command_line, then.config or {}
+        folders = [(key, config[key]) for key in OUTPUT_DIRS if key in config]
+        naming_it = {word for key, folder in folders for word in (folder, f"{key}={folder}")}
+        differing = {before for before, now in zip(old, new, strict=False) if before != now}
+        return len(old) == len(new) and differing <= naming_it and not then.is_finished
 
     def execute(self, name: str = "__main__") -> None:
         """Run the script as Python does, as the module `name`."""

@@ -30,6 +30,8 @@ from d2dist.script.parts import Parts
 from d2dist.script.program import Script
 from d2dist.script.spelling import messages_through
 
+_TIMEOUTS = {f"{name}_s": name for name in ("timeout", "startup_timeout", "eval_timeout")}
+
 current: Parts | None = None  # while the replacements are installed
 _for_good = contextlib.ExitStack()
 
@@ -42,6 +44,7 @@ def _replacements() -> list[tuple[Any, str, Callable]]:
         (engine, "default_argument_parser", _default_argument_parser),
         (engine, "default_setup", _default_setup),
         (engine.DefaultTrainer, "__init__", _init_default_trainer),
+        (engine.DefaultTrainer, "resume_or_load", loading.resume_or_load),
         (engine.TrainerBase, "train", training.train),
         (engine.TrainerBase, "before_train", training.before_train),
         (stock_data, "get_detection_dataset_dicts", data.get_dataset_dicts),
@@ -57,6 +60,7 @@ def _replacements() -> list[tuple[Any, str, Callable]]:
 @contextlib.contextmanager
 def installed(parts: Parts) -> Iterator[Parts]:
     """Have the names lead to d2dist's parts, in the modules that have imported them too."""
+    d2compat.silence_iopath()
     with contextlib.ExitStack() as undo:
         by_id: dict[int, Any] = {
             id(f.stocks): scoring.faster(parts, f) for f in (COCOEvaluator, LVISEvaluator)
@@ -68,7 +72,8 @@ def installed(parts: Parts) -> Iterator[Parts]:
         for module_name, module in sys.modules.copy().items():
             if not module_name.startswith("d2dist.") and type(module) is type(sys):
                 own = {k: by_id[id(v)] for k, v in vars(module).copy().items() if id(v) in by_id}
-                undo.enter_context(compat.patched(module, **own)) if own else None
+                if own:
+                    undo.enter_context(compat.patched(module, **own))
         undo.enter_context(compat.ddp_on_the_models_device())
         undo.enter_context(compat.before_optimizer_steps(lambda: training.leave_alone(parts)))
         undo.enter_context(d2compat.reading_configs_from(parts.script.code.config_texts))
@@ -78,7 +83,6 @@ def installed(parts: Parts) -> Iterator[Parts]:
 
 
 def install_for_good(script: Script) -> Parts:
-    d2compat.silence_iopath()
     return _for_good.enter_context(installed(Parts(script)))
 
 
@@ -97,7 +101,7 @@ def _launch(parts: Parts, _: Callable, main_func: Callable, *others: Any, **opti
     if parts.is_only_scored:  # whose command has launched the ranks
         return main()
     for key, value in parts.script.keys().get("d2dist", {}).get("launch", {}).items():
-        options[key.removesuffix("_s")] = timedelta(seconds=value) if key[-2:] == "_s" else value
+        options |= {_TIMEOUTS[key]: timedelta(seconds=value)} if key in _TIMEOUTS else {key: value}
     # Under this name, a spawned rank does not import the script before it has the replacements.
     unimported = compat.patched(sys.modules["__main__"], __spec__=ModuleSpec("__main__", None))
     with signals.listen(), unimported:
@@ -132,8 +136,10 @@ def _spawned(script: Script, main: bytes) -> _Rank:
 
 
 def _default_argument_parser(parts: Parts, stocks: Callable, *args: Any, **kwargs: Any) -> Any:
-    """A requeued script gets `--resume`."""
+    """A requeued script gets `--resume`. That flag may also follow the overrides."""
     (parser := stocks(*args, **kwargs)).set_defaults(resume=parts.script.has_saved)
+    if sys.argv[-1] == "--resume":
+        sys.argv.insert(1, sys.argv.pop())
     return parser
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.engine import PeriodicCheckpointer
@@ -20,7 +20,6 @@ from d2dist.script.parts import Parts
 from d2dist.start.takeover import Takeover
 from d2dist.training.ddp import bare
 
-_LOADERS = "d2dist_loaders"
 _OF_A_STEP = "optimizer", "grad_scaler"
 
 
@@ -65,17 +64,26 @@ def take_over(
 ) -> None:
     """Make `checkpointer` a `RunCheckpointer`, beneath any methods of the script's own."""
     held = {key: part for key, part in checkpointer.checkpointables.items() if key != "trainer"}
-    if others := _other_loaders(parts, trainer):
-        held[_LOADERS] = _Loaders(others)
+    held["d2dist_loaders"] = _OtherLoaders(parts, trainer)
     trainer.state_dict = partial(_whole_state, trainer, trainer.state_dict)
     trainer.load_state_dict = partial(load_whole_state, trainer, trainer.load_state_dict)
     bases, model = [type(checkpointer), _Beneath], checkpointer.model
     mix_in(checkpointer, _Beneath, bases, model, takeover, trainer=trainer, **facts, **held)
 
 
-def resume_other_loaders(checkpointer: RunCheckpointer, trainer: Any) -> None:
-    if loaders := checkpointer.checkpointables.get(_LOADERS):
-        loaders.go_on(trainer, checkpointer.takeover.plan.allow_changes)
+def resume_other_loaders(parts: Parts, trainer: Any) -> None:
+    """Those inside the trainer's own loader get to their steps as that one is read past."""
+    built = _other_loaders(parts, trainer)
+    saved = [(built[n], parts.saved_loaders.pop(n)) for n in built if n in parts.saved_loaders]
+    allowed, batches = parts.settings.resume.allow_changes, d2compat.batches_in_use(trainer)
+    for loader, state in saved:
+        loader.load_state_dict(state | {"step": 0}, allow_changes=allowed)
+    if saved and batches and not isinstance(batches, Lookahead):
+        d2compat.replace_batches(d2compat.stepper_of(trainer), ahead := Lookahead(batches))
+        ahead.peek()
+    for loader, state in saved:
+        if loader.state_dict()["step"] == 0:
+            loader.load_state_dict(state, allow_changes=allowed)
 
 
 class _Beneath(RunCheckpointer):
@@ -128,27 +136,15 @@ def _other_loaders(parts: Parts, trainer: Any) -> dict[int, PlannedLoader]:
     return {number: loader for number, loader in planned if isinstance(loader, PlannedLoader)}
 
 
-class _Loaders:
+class _OtherLoaders(NamedTuple):
     """The planned loaders that a hook, a second stream of data or a wrapper reads."""
 
-    def __init__(self, loaders: Mapping[int, PlannedLoader]) -> None:
-        self._loaders = loaders
-        self._saved: dict[PlannedLoader, dict[str, Any]] = {}
+    parts: Parts
+    trainer: Any
 
     def state_dict(self) -> dict[int, Any]:
-        return {number: loader.state_dict() for number, loader in self._loaders.items()}
+        built = {n: loader.state_dict() for n, loader in _other_loaders(*self).items()}
+        return self.parts.saved_loaders | built
 
     def load_state_dict(self, states: Mapping[int, Any]) -> None:
-        self._saved = {self._loaders[n]: states[n] for n in states.keys() & self._loaders.keys()}
-
-    def go_on(self, trainer: Any, allow_changes: bool) -> None:
-        """Those inside the trainer's own loader get to their steps as that is read past."""
-        for loader, state in self._saved.items():
-            loader.load_state_dict(state | {"step": 0}, allow_changes=allow_changes)
-        batches = d2compat.batches_in_use(trainer)
-        if self._saved and batches and not isinstance(batches, Lookahead):
-            d2compat.replace_batches(d2compat.stepper_of(trainer), ahead := Lookahead(batches))
-            ahead.peek()
-        for loader, state in self._saved.items():
-            if loader.state_dict()["step"] == 0:
-                loader.load_state_dict(state, allow_changes=allow_changes)
+        self.parts.saved_loaders = dict(states)

@@ -2,10 +2,13 @@
 
 import functools
 import logging
+import sys
+from abc import ABCMeta
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import Any
 
+from pycocotools import cocoeval
 from torch import nn
 
 from d2dist.compat import patched
@@ -26,18 +29,30 @@ _warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 
 def faster(parts: Parts, fast: type[FastEvaluator]) -> type:
-    """A class that makes `fast` in the place of stock's. A subclass of it stays as stock's."""
+    """A class that makes `fast` in the place of stock's, unless the script has changed stock's."""
 
     @functools.wraps(fast.stocks.__init__)  # type: ignore[misc]
     def new(kind: type, *args: Any, **kwargs: Any) -> Any:
         is_wanted = parts.settings.eval.evaluator == "auto" and find_spec("hotcoco")
-        if kind is not replacement or not is_wanted:
-            return object.__new__(kind)
-        return _evaluator(parts, fast, *args, **kwargs)
+        if kind is replacement and is_wanted and _functions_of(replacement) == unchanged:
+            return _evaluator(parts, fast, *args, **kwargs)
+        return object.__new__(kind)
 
     names = {"__new__": new, "__module__": fast.stocks.__module__}
-    replacement = type(fast.stocks.__name__, (fast.stocks,), names)
+    replacement = ABCMeta(fast.stocks.__name__, (fast.stocks,), names)
+    replacement.register(fast)
+    unchanged = _functions_of(replacement)
     return replacement
+
+
+def _functions_of(evaluator: type) -> list[dict[str, Any]]:
+    """Those of the class, of its module and of pycocotools that a script may patch."""
+    module = sys.modules[evaluator.__module__]
+    owners = evaluator, evaluator.__base__, module, cocoeval.COCOeval, cocoeval.Params
+    return [
+        {k: v for k, v in vars(owner).items() if callable(v) and k != evaluator.__name__}
+        for owner in owners
+    ]
 
 
 def _evaluator(parts: Parts, fast: type, dataset_name: str, *args: Any, **kwargs: Any) -> Any:

@@ -12,11 +12,12 @@ import torch.distributed as dist
 from detectron2.utils import comm
 
 from d2dist import d2compat, signals
+from d2dist.checkpoint.checkpointer import RunCheckpointer
 from d2dist.cluster.detect import detect
 from d2dist.config.changes import Values
 from d2dist.config.roles import SEEDS
 from d2dist.distributed.shared_errors import on_main_rank
-from d2dist.errors import CheckpointError, ConfigError, LaunchError
+from d2dist.errors import CheckpointError, LaunchError
 from d2dist.hooks.saving import Saver
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.shapes import padding_of
@@ -33,7 +34,7 @@ from d2dist.script.configs import Yacs
 from d2dist.script.hooks import replace_hooks
 from d2dist.script.parts import Loads, Parts
 from d2dist.script.spelling import keys_of_heads
-from d2dist.script.step import reason_to_keep_the_step, replace_step
+from d2dist.script.step import replace_step
 from d2dist.start.plan import Mode, StartPlan
 from d2dist.start.takeover import Takeover
 from d2dist.training.ddp import bare, fix_buckets
@@ -90,13 +91,13 @@ def leave_alone(parts: Parts, why: str = "it has a training loop of its own") ->
 def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int:
     """Returns the iteration to start from."""
     hooks = d2compat.hooks_of(trainer)
-    if any(isinstance(hook, Saver) for hook in hooks):  # d2dist's API, or an earlier call
+    savers = [hook.checkpointer for hook in hooks if isinstance(hook, Saver)]
+    if any(isinstance(own, RunCheckpointer) for own in savers):  # by the API, or an earlier call
         parts.has_begun_to_train = True
         parts.idle.close()
         return start_iter
     _require_a_launch()
-    if not parts.config or isinstance(parts.config, Yacs):
-        parts.note_config(getattr(trainer, "cfg", parts.config and parts.config.cfg))
+    parts.note_config_of(trainer)
     checkpointer = hasattr(trainer, "model") and saving.checkpointer_of(parts, trainer)
     if not checkpointer:
         leave_alone(parts, "its trainer has no model or no output folder")
@@ -113,13 +114,10 @@ def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int:
     model, loader = bare(trainer.model), getattr(trainer, "data_loader", None)
     if isinstance(loader, PlannedLoader):
         parts.undo.enter_context(loader)
+        loader.seed_was_drawn &= not any(c.key in SEEDS and c.new != -1 for c in plan.changes)
         if parts.is_unchanged:  # a `DefaultTrainer`'s plans stay those of its earlier releases
             loader.pad_as(padding_of(model))
-    if not (why_no_step := reason_to_keep_the_step(trainer)):
-        replace_step(trainer, settings.step)
-        d2compat.stepper_of(trainer).max_iter = trainer.max_iter  # for the trial
-    elif settings.step.size:
-        raise ConfigError(f"d2dist.step.micro_batch_size cannot work, since {why_no_step}.")
+    about_its_step = replace_step(parts, trainer)
     fix_buckets(trainer.model, settings.resume.fixed_buckets)
 
     run = ScriptRun(parts, plan, trainer, model, 0 if loads.finish else start_iter)
@@ -134,7 +132,10 @@ def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int:
     takeover = Takeover(plan, RunFolder(checkpointer.save_dir), parts.script.code, values, files)
     seed = next((values[key] for key in SEEDS if type(values.get(key)) is int), -1)
     saving.take_over(
-        *(parts, checkpointer, trainer, takeover),
+        parts,
+        checkpointer,
+        trainer,
+        takeover,
         train_seed=seed if seed >= 0 else None,
         apply_new_lr=settings.resume.apply_new_lr,
         classes=parts.classes,
@@ -142,7 +143,7 @@ def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int:
     )
     replace_hooks(parts, trainer, checkpointer)
     checkpointer.load_as_planned(None)
-    saving.resume_other_loaders(checkpointer, trainer)
+    saving.resume_other_loaders(parts, trainer)
     loads.finish = None
     if not plan.checkpoint:
         checkpointer.start_iter = start_iter
@@ -150,7 +151,7 @@ def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int:
             loader.load_state_dict({"step": start_iter})
     run_checks(run, Stage.READY, training=True)
     if not (plan.checkpoint and plan.checkpoint.command):
-        _say_what_it_gets(isinstance(loader, PlannedLoader), why_no_step)
+        _say_what_it_gets(isinstance(loader, PlannedLoader), about_its_step)
     comm.synchronize()
     parts.idle.close()
     return checkpointer.start_iter
@@ -172,7 +173,7 @@ def _require_a_launch() -> None:
 
 
 def _plan(parts: Parts, folder: str, loads: Loads, start_iter: int, max_iter: int) -> StartPlan:
-    """A script asks for a resume by loading its last checkpoint, or by starting after step 0."""
+    """Without `--resume`, a script asks for one by loading its last checkpoint, or by its start."""
     script, values = parts.script, parts.values
     command = Command(
         overrides=_overrides(script.command_line, values),
@@ -181,8 +182,8 @@ def _plan(parts: Parts, folder: str, loads: Loads, start_iter: int, max_iter: in
         config=values or None,
     )
     has_resumed, start_iter = on_main_rank(lambda: (loads.has_resumed, start_iter))
-    is_implied = script.has_saved and "--resume" not in script.words  # by the requeue alone
-    resume = (has_resumed or start_iter > 0) and not is_implied
+    is_typed = "--resume" in script.words and Path(folder).resolve() not in parts.folders
+    resume = is_typed or ((has_resumed or start_iter > 0) and not parts.resumes_for_its_job)
     asked: Any = {"allow_changes": parts.settings.resume.allow_changes, "max_iter": max_iter}
     plan = start.decide(folder, command, script.code, resume, **asked)
     if has_resumed and not plan.checkpoint:
@@ -190,8 +191,10 @@ def _plan(parts: Parts, folder: str, loads: Loads, start_iter: int, max_iter: in
             f"The script has loaded a checkpoint in {folder} that is not of this job's run. Add "
             f"--resume to go on from it, or give another train.output_dir."
         )
-    is_elsewhere = plan.checkpoint and not has_resumed and plan.checkpoint.steps_done != start_iter
-    if is_elsewhere and plan.mode is Mode.RESUME:  # the script has chosen another file
+    is_elsewhere = plan.checkpoint and start_iter not in (0, plan.checkpoint.steps_done)
+    if (
+        is_elsewhere and not has_resumed and plan.mode is Mode.RESUME
+    ):  # the script has chosen another file
         return replace(plan, checkpoint=None, changes=())
     return plan
 
@@ -204,13 +207,13 @@ def _overrides(words: Sequence[str], values: Values) -> list[str]:
     return joined
 
 
-def _say_what_it_gets(is_planned: bool, why_no_step: str | None) -> None:
+def _say_what_it_gets(is_planned: bool, about_its_step: str | None) -> None:
     gets = ["the launch", "the checks", "the save on a stop", "the requeue"]
     gets += ["planned batches", "an exact resume"] * is_planned
-    gets += ["micro-batches", "the speed-ups"] * (not why_no_step)
+    gets += ["micro-batches", "the speed-ups"] * (not about_its_step)
     logger.info(f"This script gets {', '.join(gets)} and the fast scoring of COCO and LVIS.")
-    if why_no_step:
-        logger.info(f"It gets no micro-batches and no speed-ups, since {why_no_step}.")
+    if about_its_step:
+        logger.info(f"{about_its_step}")
     if not is_planned:
         logger.warning(
             "Its batches are not planned, so a resume reads past the earlier ones, and is not "

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests.commands import Command
-from tests.support import INHERITED_PATH, PYTHON, ROOT, json_lines, wait_until
+from tests.support import INHERITED_PATH, PROGRAMS, PYTHON, ROOT, json_lines, wait_until
 
 pytestmark = pytest.mark.long
 
@@ -134,6 +134,9 @@ def test_all_commands_run_without_the_clone_and_without_slurm(user, tmp_path, in
     shipped = user.types("d2dist train --config-file length_grouped train.max_iter=2")
     assert f"{user.site}/d2dist/configs/length_grouped.py" in shipped
     assert "dataloader.train is left untouched" in shipped
+    shutil.copy(PROGRAMS / "lazy_train_net.py", Path(user.cwd, "train_net.py"))
+    line = SRUN_A_SCRIPT.removeprefix("srun ").replace("their_config.yaml", "$CONFIG")
+    assert "an exact resume" in user.types(f"{line} train.max_iter=2 train.output_dir=own")
 
 
 @pytest.mark.slow

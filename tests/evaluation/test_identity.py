@@ -164,3 +164,13 @@ def test_the_best_weights_and_the_patience_start_again_on_another_test(scalar):
     scalar.start("--resume", "dataloader.evaluator.less=40").succeeds()
     assert [scalar.checkpoint(name)["iteration"] for name in ("model_best", "stock_best")] == [8, 8]
     scalar.start("train.best_checkpoint.metric=caltech/MR").fails("Set the mode")
+
+
+def test_other_data_is_refused_for_weights_whose_classes_are_unknown(oracle):
+    oracle.edit("Oracle.num_classes = 3")
+    oracle.start().succeeds()
+    oracle.d2dist("export", "out", "--output=bare.pth").succeeds()
+    words = "bare.pth", "dataloader.train.dataset.names=gone", "--config-file=config.py"
+    words += "--data", "val.json", "tiny"
+    oracle.d2dist("eval", *words).is_refused("names no classes", "match_classes=false")
+    oracle.d2dist("eval", "d2dist.eval.match_classes=false", *words).succeeds()

@@ -1,5 +1,6 @@
 """A yacs script that knows nothing of d2dist. $HABITS chooses among those of published projects."""
 
+import multiprocessing
 import os
 import weakref
 
@@ -84,8 +85,13 @@ class SecondLoader(HookBase):
     def __init__(self, cfg):
         self.batches = iter(build_detection_train_loader(cfg))
 
+    def before_train(self):
+        self.later = iter(build_detection_train_loader(self.trainer.cfg))
+        torch.rand(())  # as the iterator of a DataLoader does
+
     def after_step(self):
-        self.trainer.net.extra += sum(image["image_id"] for image in next(self.batches)) / 1e4
+        images = [*next(self.batches), *next(self.later)]
+        self.trainer.net.extra += sum(image["image_id"] for image in images) / 1e4
 
 
 class Counting(DetectionCheckpointer):
@@ -188,6 +194,12 @@ class Trainer(DefaultTrainer):
         rest = self.checkpointer.resume_or_load(self.cfg.MODEL.WEIGHTS, resume=resume)
         self.start_iter = rest.get("iteration", -1) + 1 if resume else 0
 
+    def run_step(self):
+        OwnStep.run_step(self._trainer)
+
+    if "outer_step" not in HABITS:
+        del run_step
+
     def train(self):
         if "copied_loop" not in HABITS:
             super().train()
@@ -220,7 +232,7 @@ def main(args):
     cfg = get_cfg()
     cfg.MODEL.TOY = CfgNode({"NUM_CLASSES": 80})
     cfg.merge_from_file(args.config_file)
-    cfg.merge_from_list(args.opts)
+    cfg.merge_from_list([*os.environ.get("OPTS", "").split(), *args.opts])
     cfg.freeze()
     default_setup(cfg, args)
     folder = os.path.join(os.environ["DETECTRON2_DATASETS"], "tiny")
@@ -231,6 +243,16 @@ def main(args):
         return Trainer.test(cfg, model)
     if "plain_loop" in HABITS:
         return plain_loop(cfg, args.resume)
+    if "pool" in HABITS:
+        for _ in range(20):
+            with multiprocessing.Pool(4) as pool:
+                pool.map(abs, range(2))
+    if "patched_evaluator" in HABITS:
+        COCOEvaluator._derive_coco_results = lambda *_, **__: {"mine": 7.0}
+    if "two_folds" in HABITS:
+        register_coco_instances("other", {}, os.path.join(folder, "annotations.json"), folder)
+        (fold := cfg.clone()).merge_from_list(["OUTPUT_DIR", "fold", "DATASETS.TEST", ["other"]])
+        Trainer(fold).train()
     trainer = Trainer(cfg)
     if "never_resumes" not in HABITS:
         trainer.resume_or_load(resume=args.resume)

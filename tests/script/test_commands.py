@@ -79,3 +79,25 @@ def test_weights_without_their_folder_get_advice_for_yacs(trained):
     shutil.copy(trained.folder / "model_final.pth", trained.cwd)
     refused = trained.d2dist("eval", "model_final.pth").is_refused("--eval-only MODEL.WEIGHTS")
     assert "--config-file." not in refused.output
+
+
+def test_eval_finds_its_run_among_those_of_a_script(project):
+    project.habits = "two_folds"
+    project.run("SOLVER.MAX_ITER", 1).succeeds()
+    found = rows(project.d2dist("eval", "fold", "out", "--json"))
+    assert [row["tests"][""]["name"] for row in found] == ["other", "tiny"]
+
+
+def test_a_config_that_follows_the_environment_is_refused(trained):
+    other = {"OPTS": "INPUT.MIN_SIZE_TEST 24"}
+    trained.d2dist("eval", "out", env=other).is_refused("INPUT.MIN_SIZE_TEST was 32 and is now 24")
+    trained.d2dist("eval", "out", "INPUT.MIN_SIZE_TEST=32", env=other).succeeds()
+
+
+def test_predict_takes_no_average_that_the_file_lacks(trained, datasets):
+    weights = trained.checkpoint()["model"]
+    torch.save({"model": weights}, trained.folder / "model_best.pth")
+    image = next((datasets / "tiny").glob("*.jpg"))
+    trained.d2dist("predict", "out", image, "--output", "found").succeeds()
+    (found,) = json.loads((trained.cwd / "found" / "predictions.json").read_text())
+    assert found["score"] == pytest.approx(weights["level.bias"].sigmoid().item(), abs=1e-4)

@@ -45,13 +45,14 @@ def test_a_requeued_script_ends_as_an_undisturbed_one(tmp_path, datasets, habits
         assert stopped.checkpoint("model_0000005")["label"] == "mine"
     if "best" in habits:
         assert (stopped.folder / "last_checkpoint").read_text() == "model_final.pth"
-        assert "model_best.pth" in stopped.d2dist("eval", "out").succeeds().output
+        stopped.d2dist("eval", "out").is_refused("model_best.pth lacks ema_state")
 
 
 def test_a_resume_passes_over_a_damaged_file_and_takes_a_new_rate(project):
     project.run("SOLVER.MAX_ITER", 6).succeeds()
     (project.folder / "model_final.pth").write_bytes(b"cut short")
-    output = project.run("--resume", "SOLVER.BASE_LR", 0.5).succeeds().output
+    project.run("--resume", "SEED", 2).is_refused("seed was")
+    output = project.run("SOLVER.BASE_LR", 0.5, "--resume").succeeds().output
     assert project.steps(latest=True) == [6, 7]
     assert "SOLVER.BASE_LR was 0.05 and is now 0.5" in output
     assert project.metrics()[-2]["lr"] == pytest.approx(0.05)  # a tenth, after its milestone
@@ -199,7 +200,8 @@ def test_a_lazy_script_keeps_its_rates_and_resumes_exactly(tmp_path, datasets):
 def test_a_requeue_goes_back_from_a_folder_that_is_named_by_the_time(project):
     stopped = project.run("OUTPUT_DIR", "out", job=7, faults={"step 1": "SIGUSR1"})
     assert stopped.wait().status == 75
-    project.run("OUTPUT_DIR", "later", job=7, restart=1).succeeds()
+    project.script.write_text("raise SystemExit('edited in the queue')")
+    project.run("--machine-rank", 0, "OUTPUT_DIR", "later", job=7, restart=1).succeeds()
     assert project.steps() == list(range(8)) and "model_final" in project.checkpoints()
     assert (project.folder / "inference").exists()
     left = [path.name for path in (project.cwd / "later").iterdir() if path.stat().st_size]
@@ -226,3 +228,37 @@ def test_eval_only_scores_weights_and_leaves_the_run_alone(project):
     before = project.files("*.[pyj]*")
     output = project.run("--eval-only", "--resume").succeeds().output
     assert "copypaste: AP," in output and project.files("*.[pyj]*") == before
+
+
+def test_resume_counts_for_a_script_that_ignores_it(project):
+    project.habits = "never_resumes pool"
+    project.run("SOLVER.MAX_ITER", 6).succeeds()
+    project.run("--resume").succeeds()
+    assert project.steps() == list(range(8))
+
+
+def test_a_step_that_passes_detectron2s_by_cannot_be_split(project):
+    project.habits = "outer_step"
+    refused = project.run("d2dist.step.micro_batch_size=2")
+    refused.fails("only if Trainer.run_step calls", "Trainer.run_step does not call detectron2's")
+
+
+def test_a_patched_evaluator_stays_the_scripts(project):
+    project.habits = "patched_evaluator"
+    project.run("SOLVER.MAX_ITER", 1).succeeds()
+    assert project.metrics()[-1]["bbox/mine"] == 7
+
+
+def test_a_default_trainer_is_requeued_without_its_initial_weights(project):
+    project.habits, text = "own_init copied_loop", project.script.read_text()
+    project.script.write_text(
+        text.replace("HABITS = ", "from d2dist import DefaultTrainer\nHABITS = ")
+    )
+    torch.save({"level.weight": torch.ones(1, 1)}, weights := project.cwd / "start.pth")
+    words, how = ("MODEL.WEIGHTS", weights), {"script": project.script, "job": 7}
+    how |= {"env": {"HABITS": project.habits}}
+    assert project.start(*words, **how, faults={"step 2": "SIGUSR1"}).wait().status == 75
+    weights.unlink()
+    project.start(*words, **how, restart=1).succeeds()
+    assert project.steps() == list(range(8)) and not list(project.folder.glob("previous-*"))
+    assert "toy/average" in project.d2dist("eval", "out", "--json").succeeds().output
