@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.util import Finalize
 from typing import TypeVar
 
 import torch
@@ -75,7 +76,7 @@ def _child(work: Callable[[Connection], None]) -> Iterator[Connection]:
     sys.stdout.flush()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This process .* is multi-threaded")
-        parent, child = os.getpid(), os.fork()  # multiprocessing would refuse in a daemon
+        child = os.fork()  # multiprocessing would refuse in a daemon
     if not child:
         try:
             gc.freeze()  # a collection would copy the parent's memory, page by page
@@ -86,13 +87,15 @@ def _child(work: Callable[[Connection], None]) -> Iterator[Connection]:
         finally:
             os._exit(0)
     sender.close()
-    try:
+    with contextlib.ExitStack() as stack, receiver:
+        # This acts once, and in no later fork. Python's exit would wait for a child that is left.
+        stack.callback(Finalize(None, _kill, (child,), exitpriority=0))
         yield receiver
-    finally:
-        receiver.close()
-        if os.getpid() == parent:  # a later fork may drop its copy of an open block
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
+
+
+def _kill(child: int) -> None:
+    os.kill(child, signal.SIGKILL)
+    os.waitpid(child, 0)
 
 
 def _outcome(work: Callable[[], object]) -> bytes:
