@@ -101,12 +101,12 @@ def _parts_of(value: Any) -> list | None:
     if inspect.isclass(value):
         members = [getattr(member, "fget", member) for member in vars(value).values()]
         methods = list(filter(inspect.isfunction, map(inspect.unwrap, members)))
+        if not any(map(d2compat.is_defined_in_a_config, methods)):
+            return None
         constants = {k: v for k, v in vars(value).items() if "__" not in k and not callable(v)}
-        texts = [_text_of(method.__code__) for method in methods]
-        is_own = any(map(d2compat.is_defined_in_a_config, methods))
         # Other variables, such as the number of ranks or a folder, are seldom its settings.
         read = [v for method in methods for v in _globals_of(method) if isinstance(v, float | bool)]
-        return [texts, read, constants, value.__bases__] if is_own else None
+        return [[_text_of(each.__code__) for each in methods], read, constants, value.__bases__]
     is_a_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
     is_known_by_fields = is_a_record or type(value).__repr__ is object.__repr__
     return [type(value), vars(value)] if is_known_by_fields and hasattr(value, "__dict__") else None
