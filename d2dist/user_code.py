@@ -103,7 +103,7 @@ def digest(text: bytes) -> str:
 
 @functools.cache
 def is_the_users(path: str) -> bool:
-    is_installed = path.startswith(_NOT_THE_USERS) or _INSTALLED & set(Path(path).parts)
+    is_installed = path.startswith(_NOT_THE_USERS) or _INSTALLED & set(path.split(os.sep))
     return not is_installed and path.endswith(".py")
 
 
@@ -111,9 +111,10 @@ def _imported() -> dict[str, tuple[str, str]]:
     """The path and the name of each of the user's modules that Python has read from disk."""
     found = {}
     for name, module in sys.modules.copy().items():
-        attributes = vars(module) if inspect.getattr_static(module, "__dict__", None) else {}
+        has_variables = type(module) is type(sys) or inspect.getattr_static(module, "__dict__", 0)
+        attributes = vars(module) if has_variables else {}
         path, loader = attributes.get("__file__"), attributes.get("__loader__")
-        if isinstance(path, str) and not isinstance(loader, _Loader):
+        if isinstance(path, str) and type(loader) is not _Loader:
             path, name = os.path.abspath(path), attributes.get("__name__", name)
             if is_the_users(path):
                 depth = name.count(".") + 1 + path.endswith("__init__.py")
