@@ -17,7 +17,6 @@ from tests import simulated_gpu
 from tests.support import INHERITED_PATH, PYTHON, ROOT, wait_until
 
 _LAUNCHERS_OWN = ("SLURM", "SBATCH", "SRUN", "OMPI", "PMI", "RANK", "WORLD_SIZE", "MASTER_")
-_PRELOADED = ["d2dist.compat", "detectron2.engine", "torch._dynamo", "torch.utils.tensorboard"]
 
 started = []  # what the current test has started
 
@@ -112,7 +111,7 @@ class Forked(Command):
 
     def _start(self, words, env, cwd):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([*_PRELOADED, __name__])
+        context.set_forkserver_preload(["tests.preloaded"])
         return _ForkedProcess(
             context.Process(target=_run, args=(words[1:], env, cwd, self._log.name))
         )
