@@ -23,6 +23,7 @@ PYTHON = sys.executable
 
 # detectron2 may be found through it.
 INHERITED_PATH = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(":") if p]
+INHERITED_PATH.append(str(ROOT / "tests" / "site"))  # which speeds up a start and an exit
 # With these variables, a command and all that it starts see two simulated GPUs.
 SIMULATED_GPUS = {
     "PYTHONPATH": os.pathsep.join([str(simulated_gpu.SITE), str(ROOT), *INHERITED_PATH]),
