@@ -20,6 +20,8 @@ from tests.slurm import Cluster  # noqa: E402
 
 # Importing albumentations and starting wandb would each call a server.
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+# oneDNN compiles kernels for each shape, and the 1,024 that it keeps are too few for a detector.
+os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = "8192"
 torch.set_num_threads(1)  # a process that has used OpenMP's threads cannot fork safely
 # A forked child crashes if it collects a process group that an earlier test left as garbage.
 os.register_at_fork(before=gc.freeze, after_in_parent=gc.unfreeze)
