@@ -88,14 +88,10 @@ def _child(work: Callable[[Connection], None]) -> Iterator[Connection]:
             os._exit(0)
     sender.close()
     with contextlib.ExitStack() as stack, receiver:
-        # This acts once, and in no later fork. Python's exit would wait for a child that is left.
-        stack.callback(Finalize(None, _kill, (child,), exitpriority=0))
+        # These act once, and in no later fork. Python's exit would wait for a child that is left.
+        stack.callback(Finalize(None, os.waitpid, (child, 0), exitpriority=0))
+        stack.callback(Finalize(None, os.kill, (child, signal.SIGKILL), exitpriority=1))
         yield receiver
-
-
-def _kill(child: int) -> None:
-    os.kill(child, signal.SIGKILL)
-    os.waitpid(child, 0)
 
 
 def _outcome(work: Callable[[], object]) -> bytes:

@@ -13,9 +13,10 @@ import torch
 
 from d2dist import build_train_loader
 from d2dist.forking import ForkFailed, in_a_fork
+from tests.commands import Command
 from tests.loader.batches import contents, ids, joined, take
 from tests.loader.mappers import Custom, Tint, Zoom, resize, stock
-from tests.support import on_ranks
+from tests.support import PYTHON, on_ranks
 
 
 class Archive:
@@ -132,3 +133,13 @@ def test_what_cannot_be_predicted_safely_is_left_out_of_the_plan(dicts, mapper, 
 def test_a_fork_that_gives_no_result_says_why(work, message):
     with pytest.raises(ForkFailed, match=message):
         in_a_fork(work, 0.5)
+
+
+@pytest.mark.long
+def test_a_fork_that_is_left_does_not_hold_up_the_exit():
+    code = (
+        "import itertools, sys; from multiprocessing import resource_tracker;"
+        "from d2dist.forking import from_a_fork; resource_tracker.ensure_running();"
+        "sys.kept = itertools.kept = from_a_fork(itertools.count()); next(sys.kept)"
+    )
+    Command(PYTHON, "-c", code).wait(60).succeeds().leaves_nothing()
