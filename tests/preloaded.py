@@ -9,6 +9,7 @@ from d2dist.cli import COMMANDS
 _MODULES = (
     "d2dist.compat",  # before detectron2
     *(f"d2dist.cli.{command}" for command in COMMANDS),
+    "d2dist.script.replacements",
     "hotcoco",
     "hydra.core.override_parser.overrides_parser",
     "msgspec",

@@ -1,6 +1,7 @@
 """`make demo`: train configs/demo.py on two CPU ranks, and sum the run up."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -15,6 +16,8 @@ SPLIT = "d2dist.step.micro_batch_size=2"  # `auto` leaves a model with BatchNorm
 
 def main() -> int:
     start = time.monotonic()
+    # oneDNN compiles kernels for each shape, and the 1,024 that it keeps are too few here.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
     train = [sys.executable, str(ROOT / "tools" / "train_net.py"), "--config-file", "demo"]
     if status := subprocess.run([*train, "--num-gpus", str(RANKS), SPLIT]).returncode:
         return status

@@ -98,7 +98,7 @@ class Parts:
             self.spelling.keys = YACS | self.spelling.keys
 
     def note_config_of(self, trainer: Any) -> None:
-        """Note a yacs config as it is now. A LazyConfig holds objects by now, and stays as it was."""
+        """Note a yacs config as it is now. A LazyConfig stays as it was, without built objects."""
         if not isinstance(self.config, Lazy):
             self.note_config(getattr(trainer, "cfg", self.config and self.config.cfg))
 
