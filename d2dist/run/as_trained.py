@@ -40,7 +40,7 @@ def config_of(
             path = config_file
         elif command and command.config_file:
             path, code = command.config_file, code_copy.read(beside.parent, command)
-            stack.enter_context(working_in(directory_of(command, beside.parent, code)))
+            stack.enter_context(working_in(directory_of(command, beside.parent)))
             stack.enter_context(code.importing())
         elif "OUTPUT_DIR" in (trained.config or {}):
             raise ConfigError(
@@ -142,24 +142,19 @@ def _can_be_restored(change: Change) -> bool:
     )
 
 
-def directory_of(command: Command, folder: Path, code: Code) -> Path:
+def directory_of(command: Command, folder: Path) -> Path:
     """From where the run's relative paths count: where it was trained, or a copy that holds it.
 
     Failing those, it is the run's folder, in which a path leads to no other project's data.
     """
     trained_in, config = Path(command.directory or "."), command.config or {}
     main_file = str(command.script[0] if command.script else command.config_file)
-    kept = {
-        source.path: source.text.decode()
-        for source in code.modules.values()
-        if source.path == main_file
-    }
+    kept = [entry["digest"] for entry in command.sources.values() if entry["path"] == main_file]
     is_there = os.access(trained_in, os.X_OK)
 
     def has_the_config(place: Path) -> bool:
         with contextlib.suppress(OSError, ValueError):
-            text = (place / Path(main_file).relative_to(trained_in)).read_text()
-            return text == (kept | code.config_texts).get(main_file)
+            return digest((place / Path(main_file).relative_to(trained_in)).read_bytes()) in kept
         return False
 
     output_dir = next(filter(None, map(config.get, OUTPUT_DIRS)), None)

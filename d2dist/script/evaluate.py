@@ -19,7 +19,7 @@ from d2dist.checkpoint.trained import Trained, average_in
 from d2dist.checkpoint.untrusted import reading_safely
 from d2dist.checkpoint.weights import load_weights
 from d2dist.compat import patched
-from d2dist.config.changes import differences
+from d2dist.config.changes import Values, differences
 from d2dist.config.preview import Preview
 from d2dist.config.roles import OUTPUT_DIRS
 from d2dist.distributed import world
@@ -40,8 +40,7 @@ from d2dist.script.configs import Config, Yacs
 from d2dist.script.loading import as_stock_with_types, own_entries
 from d2dist.script.parts import Parts
 from d2dist.script.rerun import with_its_trainer
-from d2dist.script.scoring import score
-from d2dist.script.training import is_stocks_detector
+from d2dist.script.scoring import is_stocks_detector, score
 from d2dist.training.ddp import bare
 
 logger = logging.getLogger(__name__)
@@ -58,7 +57,6 @@ def evaluate_checkpoints(
     typed = next((os.path.abspath(path) for key, _, path in named if key in OUTPUT_DIRS), None)
 
     def work(parts: Parts, config: Config, trainer: Any) -> None:
-        hooks = [hook for hook in d2compat.hooks_of(trainer) if isinstance(hook, engine.EvalHook)]
         parts.refuses_unknown_classes = bool(args.data) or is_stocks_detector(bare(trainer.model))
         if args.data:
             config.use_test_set(trainer, *register_a_coco_file(*args.data))
@@ -66,29 +64,8 @@ def evaluate_checkpoints(
         changed = {change.key: change.new for change in changes if change.role.decides_a_result}
         for trained in checkpoints:
             logger.info(f"Evaluating {trained.path}.")
-            folder, results = folder_for(trained, typed), Results()
-            checkpointer, entries = _load(parts, trainer, trained)
-            lacking = [key for key in own_entries(checkpointer) if key not in entries]
-            if lacking and not parts.settings.resume.allow_changes:
-                raise ConfigError(
-                    f"{trained.path} lacks {first_few(lacking)}, which the script saves and may "
-                    f"score with. Give another checkpoint, or set d2dist.resume.allow_changes=true."
-                )
-            model = checkpointer.model
-            with tempfile.TemporaryDirectory() as scratch, world.evaluating():
-                config.redirect_output(scratch)
-                for hook in hooks:
-                    with rng.preserved():
-                        results.add(score(parts, d2compat.evaluation_of(hook), model, changed))
-                if not on_main_rank(lambda: bool(results.flat)):  # noqa: B023
-                    raise ConfigError(
-                        f"{parts.script.path} gives no score for {trained.path}. It needs a test "
-                        f"set, an evaluator and an EvalHook. Or add --data ANNOTATIONS IMAGES."
-                    )
-                if folder and comm.is_main_process():
-                    _keep_files(
-                        Path(scratch), Destination(folder, Path(trained.path).stem), results
-                    )
+            folder = folder_for(trained, typed)
+            results = _score(parts, config, trainer, trained, changed, folder)
             keep_scores(trained, folder, results)
             on_main_rank(partial(hand_over, trained, results))
 
@@ -117,6 +94,37 @@ def predict(trained: Trained, args: argparse.Namespace, pictures: Pictures, seen
             return Predictor(model, mapper, workers, *options).run(pictures)
 
     return with_its_trainer(trained, args.opts, seen, work)
+
+
+def _score(
+    parts: Parts,
+    config: Config,
+    trainer: Any,
+    trained: Trained,
+    changed: Values,
+    folder: Path | None,
+) -> Results:
+    (checkpointer, entries), results = _load(parts, trainer, trained), Results()
+    lacking = [key for key in own_entries(checkpointer) if key not in entries]
+    if lacking and not parts.settings.resume.allow_changes:
+        raise ConfigError(
+            f"{trained.path} lacks {first_few(lacking)}, which the script saves and may score "
+            f"with. Give another checkpoint, or set d2dist.resume.allow_changes=true."
+        )
+    hooks = [hook for hook in d2compat.hooks_of(trainer) if isinstance(hook, engine.EvalHook)]
+    with tempfile.TemporaryDirectory() as scratch, world.evaluating():
+        config.redirect_output(scratch)
+        for evaluate in map(d2compat.evaluation_of, hooks):
+            with rng.preserved():
+                results.add(score(parts, evaluate, checkpointer.model, changed))
+        if folder and comm.is_main_process():
+            _keep_files(Path(scratch), Destination(folder, Path(trained.path).stem), results)
+    if not on_main_rank(lambda: bool(results.flat or results.matched)):  # test-dev has no labels
+        raise ConfigError(
+            f"{parts.script.path} gives no score for {trained.path}. It needs a test set, an "
+            f"evaluator and an EvalHook. Or add --data ANNOTATIONS IMAGES."
+        )
+    return results
 
 
 def _load(parts: Parts, trainer: Any, trained: Trained) -> tuple[Any, set[str]]:

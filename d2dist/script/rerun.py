@@ -131,7 +131,7 @@ def _script_of(trained: Trained, keys: list[str]) -> Script:
     command, folder = trained.command, Path(trained.path).resolve().parent
     assert command and command.script
     code = code_copy.read(folder, command)
-    directory = directory_of(command, folder, code).resolve()
+    directory = directory_of(command, folder).resolve()
     for path, text in list(code.config_texts.items()):  # the project may have moved
         moved = directory / os.path.relpath(path, command.directory)
         code.config_texts.setdefault(os.path.normpath(moved), text)

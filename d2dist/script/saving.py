@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from detectron2.checkpoint import DetectionCheckpointer
@@ -11,12 +12,15 @@ from fvcore.common.checkpoint import Checkpointer
 from d2dist import d2compat
 from d2dist.checkpoint.checkpointer import RunCheckpointer
 from d2dist.compat import load_checkpoint
+from d2dist.config.roles import SEEDS
 from d2dist.distributed.shared_errors import on_each_rank, on_main_rank
 from d2dist.errors import ConfigError
 from d2dist.loader.lookahead import Lookahead
 from d2dist.loader.planned import PlannedLoader
+from d2dist.output_dir.run_folder import RunFolder
 from d2dist.script.mixing import mix_in
 from d2dist.script.parts import Parts
+from d2dist.start.plan import StartPlan
 from d2dist.start.takeover import Takeover
 from d2dist.training.ddp import bare
 
@@ -60,15 +64,30 @@ def checkpointer_of(parts: Parts, trainer: Any) -> Any:
 
 
 def take_over(
-    parts: Parts, checkpointer: Any, trainer: Any, takeover: Takeover, **facts: Any
+    parts: Parts, checkpointer: Any, trainer: Any, plan: StartPlan, checked: Mapping[str, Any]
 ) -> None:
     """Make `checkpointer` a `RunCheckpointer`, beneath any methods of the script's own."""
+    parts.remove_early_files()
+    parts.folders.add(Path(checkpointer.save_dir).resolve())
+    values, folder = parts.values, RunFolder(checkpointer.save_dir)
+    files = parts.config.files if parts.config and parts.is_unchanged else {}  # or stock wrote them
+    seed = next((values[key] for key in SEEDS if type(values.get(key)) is int), -1)
     held = {key: part for key, part in checkpointer.checkpointables.items() if key != "trainer"}
-    held["d2dist_loaders"] = _OtherLoaders(parts, trainer)
     trainer.state_dict = partial(_whole_state, trainer, trainer.state_dict)
     trainer.load_state_dict = partial(load_whole_state, trainer, trainer.load_state_dict)
-    bases, model = [type(checkpointer), _Beneath], checkpointer.model
-    mix_in(checkpointer, _Beneath, bases, model, takeover, trainer=trainer, **facts, **held)
+    mix_in(
+        checkpointer,
+        _Beneath,
+        [type(checkpointer), _Beneath],
+        checkpointer.model,
+        Takeover(plan, folder, parts.script.code, values, files),
+        trainer=trainer,
+        train_seed=seed if seed >= 0 else None,
+        apply_new_lr=parts.settings.resume.apply_new_lr,
+        classes=parts.classes,
+        checked=checked,
+        **held | {"d2dist_loaders": _OtherLoaders(parts, trainer)},
+    )
 
 
 def resume_other_loaders(parts: Parts, trainer: Any) -> None:

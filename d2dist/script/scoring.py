@@ -11,6 +11,7 @@ from typing import Any
 from pycocotools import cocoeval
 from torch import nn
 
+from d2dist import d2compat
 from d2dist.compat import patched
 from d2dist.config.changes import Values
 from d2dist.distributed.shared_errors import on_main_rank
@@ -23,6 +24,7 @@ from d2dist.evaluation.old_libraries import what_evaluators_need
 from d2dist.evaluation.same_weights import as_on_the_main_rank
 from d2dist.evaluation.scoring import Results
 from d2dist.output_dir.scores import Test, Tests
+from d2dist.run.checks.classes import heads_of
 from d2dist.script.parts import Parts
 
 _warn_once = functools.cache(logging.getLogger(__name__).warning)
@@ -67,6 +69,12 @@ def _evaluator(parts: Parts, fast: type, dataset_name: str, *args: Any, **kwargs
     if parts.tested is not None:
         parts.evaluators[dataset_name] = evaluator
     return evaluator
+
+
+def is_stocks_detector(model: nn.Module) -> bool:
+    """Whether the model can know only the classes that it was trained on."""
+    has_stocks_heads = heads_of(model) == heads_of(model, only_stocks=True)
+    return d2compat.is_meta_architecture(model) and has_stocks_heads
 
 
 def _match_classes(parts: Parts, dataset: str) -> ClassMatch:

@@ -3,8 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,12 @@ from detectron2.utils import comm
 from d2dist import d2compat, signals
 from d2dist.checkpoint.checkpointer import RunCheckpointer
 from d2dist.cluster.detect import detect
-from d2dist.config.changes import Values
 from d2dist.config.roles import SEEDS
-from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import CheckpointError, LaunchError
 from d2dist.hooks.saving import Saver
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.shapes import padding_of
 from d2dist.output_dir.filesystem import write_atomically
-from d2dist.output_dir.record import Command
-from d2dist.output_dir.run_folder import RunFolder
-from d2dist.run import start
 from d2dist.run.checks.checker import run_checks
 from d2dist.run.checks.classes import heads_of
 from d2dist.run.checks.declared import Stage
@@ -33,12 +27,12 @@ from d2dist.script.checked import ScriptRun
 from d2dist.script.configs import Yacs
 from d2dist.script.hooks import replace_hooks
 from d2dist.script.parts import Loads, Parts
+from d2dist.script.scoring import is_stocks_detector
 from d2dist.script.spelling import keys_of_heads
+from d2dist.script.start import plan_for
 from d2dist.script.step import replace_step
-from d2dist.start.plan import Mode, StartPlan
-from d2dist.start.takeover import Takeover
+from d2dist.start.plan import StartPlan
 from d2dist.training.ddp import bare, fix_buckets
-from d2dist.user_code import is_the_users
 
 logger = logging.getLogger(__name__)
 
@@ -89,9 +83,8 @@ def leave_alone(parts: Parts, why: str = "it has a training loop of its own") ->
 
 
 def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int:
-    """Returns the iteration to start from."""
-    hooks = d2compat.hooks_of(trainer)
-    savers = [hook.checkpointer for hook in hooks if isinstance(hook, Saver)]
+    """Plan, check and load, as `d2dist train` does. Returns the iteration to start from."""
+    savers = [hook.checkpointer for hook in d2compat.hooks_of(trainer) if isinstance(hook, Saver)]
     if any(isinstance(own, RunCheckpointer) for own in savers):  # by the API, or an earlier call
         parts.has_begun_to_train = True
         parts.idle.close()
@@ -102,65 +95,47 @@ def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int:
     if not checkpointer:
         leave_alone(parts, "its trainer has no model or no output folder")
         return start_iter
-    parts.has_begun_to_train, settings, values = True, parts.settings, parts.values
+    parts.has_begun_to_train = True
     loads = parts.checkpointers.get(checkpointer, Loads())
-    plan = _plan(parts, checkpointer.save_dir, loads, start_iter, trainer.max_iter)
-    if plan.folder != Path(named := checkpointer.save_dir).resolve():
-        logger.warning(f"This command goes on in {plan.folder}. {named} gets only its logs.")
-        checkpointer.save_dir = str(plan.folder)
-        if parts.config:
-            parts.config.redirect_output(checkpointer.save_dir)
+    plan = plan_for(parts, checkpointer, loads.has_resumed, start_iter, trainer.max_iter)
 
-    model, loader = bare(trainer.model), getattr(trainer, "data_loader", None)
-    if isinstance(loader, PlannedLoader):
-        parts.undo.enter_context(loader)
-        loader.seed_was_drawn &= not any(c.key in SEEDS and c.new != -1 for c in plan.changes)
-        if parts.is_unchanged:  # a `DefaultTrainer`'s plans stay those of its earlier releases
-            loader.pad_as(padding_of(model))
+    is_planned = _fit_the_loader(parts, trainer, plan, start_iter)
     about_its_step = replace_step(parts, trainer)
-    fix_buckets(trainer.model, settings.resume.fixed_buckets)
+    fix_buckets(trainer.model, parts.settings.resume.fixed_buckets)
 
+    model = bare(trainer.model)
     run = ScriptRun(parts, plan, trainer, model, 0 if loads.finish else start_iter)
     parts.classes, parts.refuses_unknown_classes = run.trained_classes, is_stocks_detector(model)
     if isinstance(parts.config, Yacs):
-        parts.spelling.keys |= keys_of_heads(heads_of(model), values)
+        parts.spelling.keys |= keys_of_heads(heads_of(model), run.values)
     run_checks(run, Stage.CONFIG, Stage.PARTS, Stage.WEIGHTS, training=True)
 
-    parts.remove_early_files()
-    parts.folders.add(plan.folder)
-    files = parts.config.files if parts.config and parts.is_unchanged else {}  # or stock wrote them
-    takeover = Takeover(plan, RunFolder(checkpointer.save_dir), parts.script.code, values, files)
-    seed = next((values[key] for key in SEEDS if type(values.get(key)) is int), -1)
-    saving.take_over(
-        parts,
-        checkpointer,
-        trainer,
-        takeover,
-        train_seed=seed if seed >= 0 else None,
-        apply_new_lr=settings.resume.apply_new_lr,
-        classes=parts.classes,
-        checked=run.checked,
-    )
+    saving.take_over(parts, checkpointer, trainer, plan, run.checked)
     replace_hooks(parts, trainer, checkpointer)
+    checkpointer.start_iter, loads.finish = start_iter, None
     checkpointer.load_as_planned(None)
     saving.resume_other_loaders(parts, trainer)
-    loads.finish = None
-    if not plan.checkpoint:
-        checkpointer.start_iter = start_iter
-        if isinstance(loader, PlannedLoader):
-            loader.load_state_dict({"step": start_iter})
     run_checks(run, Stage.READY, training=True)
+
     if not (plan.checkpoint and plan.checkpoint.command):
-        _say_what_it_gets(isinstance(loader, PlannedLoader), about_its_step)
+        _say_what_it_gets(is_planned, about_its_step)
     comm.synchronize()
     parts.idle.close()
     return checkpointer.start_iter
 
 
-def is_stocks_detector(model: Any) -> bool:
-    return d2compat.is_meta_architecture(model) and heads_of(model) == heads_of(
-        model, only_stocks=True
-    )
+def _fit_the_loader(parts: Parts, trainer: Any, plan: StartPlan, start_iter: int) -> bool:
+    """Tell it what was not known when it was built. Returns whether it is planned."""
+    if not isinstance(loader := getattr(trainer, "data_loader", None), PlannedLoader):
+        return False
+    parts.undo.enter_context(loader)
+    if any(change.key in SEEDS and change.new != -1 for change in plan.changes):
+        loader.seed_was_drawn = False
+    if parts.is_unchanged:  # a `DefaultTrainer`'s plans stay those of its earlier releases
+        loader.pad_as(padding_of(bare(trainer.model)))
+    if not plan.checkpoint:
+        loader.load_state_dict({"step": start_iter})
+    return True
 
 
 def _require_a_launch() -> None:
@@ -172,48 +147,13 @@ def _require_a_launch() -> None:
         )
 
 
-def _plan(parts: Parts, folder: str, loads: Loads, start_iter: int, max_iter: int) -> StartPlan:
-    """Without `--resume`, a script asks for one by loading its last checkpoint, or by its start."""
-    script, values = parts.script, parts.values
-    command = Command(
-        overrides=_overrides(script.command_line, values),
-        script=script.command_line if is_the_users(script.path) or parts.is_unchanged else None,
-        directory=script.directory,
-        config=values or None,
-    )
-    has_resumed, start_iter = on_main_rank(lambda: (loads.has_resumed, start_iter))
-    is_typed = "--resume" in script.words and Path(folder).resolve() not in parts.folders
-    resume = is_typed or ((has_resumed or start_iter > 0) and not parts.resumes_for_its_job)
-    asked: Any = {"allow_changes": parts.settings.resume.allow_changes, "max_iter": max_iter}
-    plan = start.decide(folder, command, script.code, resume, **asked)
-    if has_resumed and not plan.checkpoint:
-        raise CheckpointError(
-            f"The script has loaded a checkpoint in {folder} that is not of this job's run. Add "
-            f"--resume to go on from it, or give another train.output_dir."
-        )
-    is_elsewhere = plan.checkpoint and start_iter not in (0, plan.checkpoint.steps_done)
-    if (
-        is_elsewhere and not has_resumed and plan.mode is Mode.RESUME
-    ):  # the script has chosen another file
-        return replace(plan, checkpoint=None, changes=())
-    return plan
-
-
-def _overrides(words: Sequence[str], values: Values) -> list[str]:
-    """The words, with each of yacs's pairs as `KEY=VALUE`."""
-    joined: list[str] = []
-    for word in words:
-        joined.append(f"{joined.pop()}={word}" if joined and joined[-1] in values else word)
-    return joined
-
-
 def _say_what_it_gets(is_planned: bool, about_its_step: str | None) -> None:
     gets = ["the launch", "the checks", "the save on a stop", "the requeue"]
     gets += ["planned batches", "an exact resume"] * is_planned
     gets += ["micro-batches", "the speed-ups"] * (not about_its_step)
     logger.info(f"This script gets {', '.join(gets)} and the fast scoring of COCO and LVIS.")
     if about_its_step:
-        logger.info(f"{about_its_step}")
+        logger.info(about_its_step)
     if not is_planned:
         logger.warning(
             "Its batches are not planned, so a resume reads past the earlier ones, and is not "

@@ -27,6 +27,7 @@ STOPS = {
         JOB | {"STOP_AT": "9", "SLURM_RESTART_COUNT": "1"},
     ],
     "script_in_evaluation": [{"STOP_IN_EVALUATION": "7"}],
+    "yacs_requeued": [JOB | {"STOP_AT": "5"}],
 }
 _OF_THE_MACHINE = shutil.ignore_patterns("log.txt*", "events.*", ".d2dist.lock*", "*.pkl")
 
@@ -54,5 +55,6 @@ def record(script, attempts, destination):
 if __name__ == "__main__":
     checkout, folder = Path(sys.argv[1]).resolve(), HERE / sys.argv[2]
     scripts = {"train": checkout / "tools/train_net.py", "script": HERE / "hooks_train_net.py"}
+    scripts["yacs"] = HERE / "yacs_train_net.py"
     for name, attempts in STOPS.items():
         record(scripts[name.partition("_")[0]], attempts, folder / name)

@@ -40,6 +40,7 @@ def test_what_their_configs_and_tools_import(path):
         pytest.param("format_3/train_in_evaluation", TRAIN_NET, "hooks_config.py", 11, marks=long),
         ("format_3/train_requeued", TRAIN_NET, "hooks_config.py", 10),
         ("format_3/script_in_evaluation", "hooks_train_net.py", "hooks_config.py", 8),
+        ("format_3/yacs_requeued", "yacs_train_net.py", "hooks_config.py", 6),
     ],
     ids=lambda value: value if "format" in str(value) else "",
 )

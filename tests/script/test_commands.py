@@ -13,8 +13,10 @@ from tests.support import json_lines
 @pytest.fixture(scope="module")
 def _trained(tmp_path_factory, datasets):
     project = Project(tmp_path_factory.mktemp("trained") / "project", datasets, "own_init")
+    text = f"# coding: latin-1\n# by Zo\xeb\n{project.script.read_text()}"
+    project.script.write_text(text, "latin-1", newline="\r\n")
     project.run("--num-gpus=2").succeeds()
-    project.script.write_text(project.script.read_text().replace("SCALE = 1.0", "SCALE = 2.0"))
+    project.script.write_text(text.replace("SCALE = 1.0", "SCALE = 2.0"), "latin-1")
     return project
 
 
