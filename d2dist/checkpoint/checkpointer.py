@@ -217,7 +217,8 @@ class RunCheckpointer(DetectionCheckpointer):
         if loader := self._loader.state_dict() if self._loader else None:
             # A hook may have iterated the same loader, so the trainer's own count goes first.
             batches = d2compat.batches_in_use(self._trainer)
-            if isinstance(batches, PlannedBatches) and batches.next_step:
+            is_in_use = self._loader is self._trainer.data_loader
+            if is_in_use and isinstance(batches, PlannedBatches) and batches.next_step:
                 loader["step"] = batches.next_step
         others = {key: to_plain(part.state_dict()) for key, part in self.checkpointables.items()}
         command, config = self.takeover.trained_by

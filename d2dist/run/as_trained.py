@@ -19,6 +19,7 @@ from d2dist.config.unread import is_read_directly
 from d2dist.config.values import config_values
 from d2dist.errors import ConfigError
 from d2dist.output_dir import code_copy
+from d2dist.output_dir.metrics import contents_of
 from d2dist.output_dir.record import Command
 from d2dist.user_code import Code, digest
 
@@ -42,7 +43,7 @@ def config_of(
             path, code = command.config_file, code_copy.read(beside.parent, command)
             stack.enter_context(working_in(directory_of(command, beside.parent)))
             stack.enter_context(code.importing())
-        elif "OUTPUT_DIR" in (trained.config or {}):
+        elif "OUTPUT_DIR" in (trained.config or {}) or b"\nOUTPUT_DIR:" in contents_of(beside):
             raise ConfigError(
                 f"{trained.path} is from a yacs script, of which its folder has no copy. "
                 f"{SCORE_BY_ITS_SCRIPT}"

@@ -57,8 +57,8 @@ def build_train_loader(parts: Parts, stocks: Callable, *args: Any, **kwargs: Any
         loader.seed_was_drawn = True  # how the script has come by its seed is not known
         dataset = loader.load_sample.dataset
         saved = parts.saved_loaders.pop(parts.loaders_built, {})  # a hook has built it this late
-        if saved.items() >= loader.description.items():
-            loader.load_state_dict(saved)
+        if saved.get("dataset") == loader.description["dataset"]:
+            loader.load_state_dict(saved, allow_changes=True)
     if isinstance(cfg, CfgNode):
         names = [*cfg.DATASETS.TRAIN] if "dataset" not in kwargs else []
     else:

@@ -19,6 +19,7 @@ from d2dist.hooks.periodic import PeriodicCheckpointer
 from d2dist.hooks.preemption import Preemption
 from d2dist.hooks.writers import Console
 from d2dist.loader.planned import PlannedLoader
+from d2dist.script.gradients import PendingGradients
 from d2dist.script.parts import Parts
 from d2dist.script.scoring import score
 
@@ -57,6 +58,7 @@ def replace_hooks(parts: Parts, trainer: Any, checkpointer: RunCheckpointer) -> 
     preemption.stopper.settings = settings.preemption
     own += [EvalHook(period, function, preemption) for period, function in others]
     own += [PeriodicCheckpointer(checkpointer, **keys, save_every_s=None) for keys in saving[1:]]
+    own.append(own.enter_context(PendingGradients(checkpointer.model)))
     trainer.register_hooks(own)
 
 

@@ -1,5 +1,6 @@
 """The one list of detectron2's names that have d2dist's parts behind them in a script."""
 
+import argparse
 import contextlib
 import functools
 import os
@@ -42,6 +43,7 @@ def _replacements() -> list[tuple[Any, str, Callable]]:
         (engine, "launch", _launch),
         (d2dist, "launch", _launch),
         (engine, "default_argument_parser", _default_argument_parser),
+        (argparse.ArgumentParser, "parse_args", _parse_args),
         (engine, "default_setup", _default_setup),
         (engine.DefaultTrainer, "__init__", _init_default_trainer),
         (engine.DefaultTrainer, "resume_or_load", loading.resume_or_load),
@@ -136,11 +138,20 @@ def _spawned(script: Script, main: bytes) -> _Rank:
 
 
 def _default_argument_parser(parts: Parts, stocks: Callable, *args: Any, **kwargs: Any) -> Any:
-    """A requeued script gets `--resume`. That flag may also follow the overrides."""
+    """A requeued script gets `--resume`."""
     (parser := stocks(*args, **kwargs)).set_defaults(resume=parts.script.has_saved)
-    if sys.argv[-1] == "--resume":
-        sys.argv.insert(1, sys.argv.pop())
     return parser
+
+
+def _parse_args(
+    parts: Parts, stocks: Callable, parser: Any, args: Any = None, namespace: Any = None
+) -> Any:
+    """`--resume` may follow the overrides, and works for a script that has no such flag."""
+    if args is None and sys.argv[-1] == "--resume" and "--resume" in parser.format_usage():
+        args = ["--resume", *sys.argv[1:-1]]
+    elif args is None and "--resume" not in parser.format_usage():
+        args = [word for word in sys.argv[1:] if word != "--resume"]
+    return stocks(parser, args, namespace)
 
 
 def _default_setup(parts: Parts, _: Callable, cfg: Any, args: Any) -> None:

@@ -23,11 +23,13 @@ from d2dist.distributed.shared_errors import on_main_rank
 from d2dist.errors import ConfigError
 from d2dist.loader.depth import refuse_clipping
 from d2dist.output_dir import code_copy
+from d2dist.output_dir.record import NAME as RECORD
 from d2dist.run.as_trained import directory_of, working_in
 from d2dist.script import replacements
 from d2dist.script.configs import config_of
 from d2dist.script.parts import Parts
 from d2dist.script.program import Script, is_d2dists
+from d2dist.script.write_guard import WouldDestroy, sparing
 
 _OF_THE_MODEL = "model.", "MODEL.", "INPUT."
 
@@ -51,9 +53,16 @@ def with_its_trainer(trained: Trained, typed: Sequence[str], seen: Preview, work
             )
         )
         try:
-            script.execute()
+            with parts.guard:
+                parts.guard.enter_context(sparing(parts.must_spare))
+                script.execute()
         except _Done as done:
             return done.args[0]
+        except WouldDestroy as error:
+            raise ConfigError(
+                f"{script.path} would remove or overwrite {error} on its way to this run's "
+                f"training, so d2dist does not run it. Score with the script's own --eval-only."
+            ) from None
         raise parts.refusal()
 
 
@@ -71,7 +80,8 @@ class _Rerun(Parts):
     ) -> None:
         super().__init__(script)
         self._trained, self._work, self._edits, self._scratch = trained, work, edits, scratch
-        self._changes: list[Change] = []
+        self._changes: list[Change] = []  # of the last training that was passed over
+        self.guard = contextlib.ExitStack()
         self.spelling.separator, self.has_begun_to_train = "=", True
 
     def note_config(self, cfg: Any) -> None:
@@ -86,6 +96,15 @@ class _Rerun(Parts):
             self.note_config(cfg)
         freeze(cfg)
 
+    def must_spare(self, path: Path) -> bool:
+        """Any run's files, and the project's once the script has a model that is not trained."""
+        is_of_a_run = any((folder / RECORD).exists() for folder in (path, *path.parents))
+        holds_the_run = Path(self._trained.path).resolve().is_relative_to(path)
+        is_at_risk = bool(self._changes) and path.is_relative_to(self.script.directory)
+        return (is_of_a_run or holds_the_run or is_at_risk) and not path.is_relative_to(
+            self._scratch
+        )
+
     def work_if_it_is_the_runs(self, trainer: Any) -> None:
         """A script may train several runs, as in a cross-validation."""
         typed, is_late = [word.partition("=")[0] for word in self._edits[0]], not self.config
@@ -98,6 +117,7 @@ class _Rerun(Parts):
         self._changes = on_main_rank(lambda: self._changes_apart_from([*typed, *INITIAL_WEIGHTS]))
         if self._changes and not self.settings.resume.allow_changes:
             return
+        self.guard.close()
         if not logging.getLogger("detectron2").handlers:
             setup_logger(distributed_rank=comm.get_rank())
         refuse_clipping("images" not in self.settings.checks.skip)

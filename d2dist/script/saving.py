@@ -11,12 +11,15 @@ from fvcore.common.checkpoint import Checkpointer
 
 from d2dist import d2compat
 from d2dist.checkpoint.checkpointer import RunCheckpointer
+from d2dist.checkpoint.plain_types import plain
 from d2dist.compat import load_checkpoint
 from d2dist.config.roles import SEEDS
 from d2dist.distributed.shared_errors import on_each_rank, on_main_rank
 from d2dist.errors import ConfigError
+from d2dist.hooks.boundary import StepBoundary
 from d2dist.loader.lookahead import Lookahead
 from d2dist.loader.planned import PlannedLoader
+from d2dist.output_dir.last_checkpoint import is_numbered_or_final
 from d2dist.output_dir.run_folder import RunFolder
 from d2dist.script.mixing import mix_in
 from d2dist.script.parts import Parts
@@ -86,13 +89,13 @@ def take_over(
         apply_new_lr=parts.settings.resume.apply_new_lr,
         classes=parts.classes,
         checked=checked,
-        **held | {"d2dist_loaders": _OtherLoaders(parts, trainer)},
+        **held | {"d2dist_loaders": _OtherLoaders(parts, getattr(trainer, "data_loader", None))},
     )
 
 
 def resume_other_loaders(parts: Parts, trainer: Any) -> None:
     """Those inside the trainer's own loader get to their steps as that one is read past."""
-    built = _other_loaders(parts, trainer)
+    built = _other_loaders(parts, getattr(trainer, "data_loader", None))
     saved = [(built[n], parts.saved_loaders.pop(n)) for n in built if n in parts.saved_loaders]
     allowed, batches = parts.settings.resume.allow_changes, d2compat.batches_in_use(trainer)
     for loader, state in saved:
@@ -110,12 +113,27 @@ class _Beneath(RunCheckpointer):
 
     _scripts_file: str | None = None
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._first_loader = super()._loader
+
+    @property
+    def _loader(self) -> PlannedLoader | None:
+        """The one that a resume begins with, even if a hook has given the trainer another."""
+        return self._first_loader
+
     @property
     def runs_users_code(self) -> bool:
         return type(self).save is not _Beneath.save
 
     def save(self, name: str, **kwargs: Any) -> None:
-        super().save(name, **kwargs)
+        """After the training, as on an early stop, a numbered or a final file is the newest."""
+        hooks = d2compat.hooks_of(self._trainer)
+        has_ended = self.takeover.has_begun and not any(isinstance(h, StepBoundary) for h in hooks)
+        if has_ended and self.save_to_disk and is_numbered_or_final(f"{name}.pth"):
+            super().write(name, self.snapshot_alone() | plain(kwargs))
+        else:
+            super().save(name, **kwargs)
         self._scripts_file = name
 
     def write(self, name: str, contents: dict[str, Any], *, is_provisional: bool = False) -> None:
@@ -149,8 +167,7 @@ def load_whole_state(trainer: Any, usual: Callable, state: dict[str, Any]) -> No
             getattr(stepper, name).load_state_dict(inner[name])
 
 
-def _other_loaders(parts: Parts, trainer: Any) -> dict[int, PlannedLoader]:
-    own = getattr(trainer, "data_loader", None)
+def _other_loaders(parts: Parts, own: Any) -> dict[int, PlannedLoader]:
     planned = ((data.number, loader) for loader, data in parts.loaders.items() if loader is not own)
     return {number: loader for number, loader in planned if isinstance(loader, PlannedLoader)}
 
@@ -159,7 +176,7 @@ class _OtherLoaders(NamedTuple):
     """The planned loaders that a hook, a second stream of data or a wrapper reads."""
 
     parts: Parts
-    trainer: Any
+    own: Any  # the trainer's first loader
 
     def state_dict(self) -> dict[int, Any]:
         built = {n: loader.state_dict() for n, loader in _other_loaders(*self).items()}

@@ -18,9 +18,7 @@ from d2dist.user_code import is_the_users
 logger = logging.getLogger(__name__)
 
 
-def plan_for(
-    parts: Parts, checkpointer: Any, has_resumed: bool, start_iter: int, max_iter: int
-) -> StartPlan:
+def plan_for(parts: Parts, checkpointer: Any, has_resumed: bool, start_iter: int) -> StartPlan:
     """Every rank must call this. `checkpointer` and the config get the plan's folder.
 
     A script asks for a resume by `--resume`, by loading its last checkpoint, or by its start.
@@ -36,7 +34,7 @@ def plan_for(
     is_typed = "--resume" in script.words and Path(folder).resolve() not in parts.folders
     resume = is_typed or ((has_resumed or start_iter > 0) and not parts.resumes_for_its_job)
     allowed = parts.settings.resume.allow_changes
-    plan = decide(folder, command, script.code, resume, allow_changes=allowed, max_iter=max_iter)
+    plan = decide(folder, command, script.code, resume, allow_changes=allowed)
     if has_resumed and not plan.checkpoint:
         raise CheckpointError(
             f"The script has loaded a checkpoint in {folder} that is not of this job's run. Add "

@@ -16,6 +16,7 @@ from d2dist.cluster.detect import detect
 from d2dist.config.roles import SEEDS
 from d2dist.errors import CheckpointError, LaunchError
 from d2dist.hooks.saving import Saver
+from d2dist.launcher.log_lines import logging_like_detectron2
 from d2dist.loader.planned import PlannedLoader
 from d2dist.loader.shapes import padding_of
 from d2dist.output_dir.filesystem import write_atomically
@@ -40,7 +41,9 @@ logger = logging.getLogger(__name__)
 def train(parts: Parts, stocks: Callable, trainer: Any, start_iter: int, max_iter: int) -> None:
     """The replacement of `TrainerBase.train`."""
     trainer.max_iter = max_iter
-    stocks(trainer, _take_over(parts, trainer, start_iter), max_iter)
+    if (planned := _take_over(parts, trainer, start_iter)) is None:
+        return
+    stocks(trainer, planned, max_iter)
     parts.undo.close()
     if parts.stopper and not signals.received():  # the script may go on to other work
         parts.idle.enter_context(parts.stopper.at_any_moment())
@@ -48,10 +51,10 @@ def train(parts: Parts, stocks: Callable, trainer: Any, start_iter: int, max_ite
 
 def before_train(parts: Parts, stocks: Callable, trainer: Any) -> None:
     """The same for a trainer that has a copy of `train` of its own, which has chosen its start."""
-    if (planned := _take_over(parts, trainer, trainer.start_iter)) != trainer.start_iter:
+    if _take_over(parts, trainer, trainer.start_iter) != trainer.start_iter:
         raise CheckpointError(
-            f"The run goes on at iteration {planned}, but {type(trainer).__name__}'s own loop "
-            f"starts at {trainer.start_iter}. Have the script call resume_or_load(resume=True)."
+            f"{type(trainer).__name__}'s own loop starts at iteration {trainer.start_iter}, where "
+            f"the run does not go on. Have the script call resume_or_load(resume=True)."
         )
     trainer.iter = trainer.start_iter
     stocks(trainer)
@@ -82,14 +85,18 @@ def leave_alone(parts: Parts, why: str = "it has a training loop of its own") ->
     )
 
 
-def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int:
-    """Plan, check and load, as `d2dist train` does. Returns the iteration to start from."""
+def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int | None:
+    """Plan, check and load, as `d2dist train` does.
+
+    Returns the iteration to start from, or None if the run has gone on to a later call of `train`.
+    """
     savers = [hook.checkpointer for hook in d2compat.hooks_of(trainer) if isinstance(hook, Saver)]
     if any(isinstance(own, RunCheckpointer) for own in savers):  # by the API, or an earlier call
         parts.has_begun_to_train = True
         parts.idle.close()
         return start_iter
     _require_a_launch()
+    parts.undo.enter_context(logging_like_detectron2(comm.is_main_process()))  # as a launch does
     parts.note_config_of(trainer)
     checkpointer = hasattr(trainer, "model") and saving.checkpointer_of(parts, trainer)
     if not checkpointer:
@@ -97,7 +104,11 @@ def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int:
         return start_iter
     parts.has_begun_to_train = True
     loads = parts.checkpointers.get(checkpointer, Loads())
-    plan = plan_for(parts, checkpointer, loads.has_resumed, start_iter, trainer.max_iter)
+    plan = plan_for(parts, checkpointer, loads.has_resumed, start_iter)
+    if plan.checkpoint and plan.checkpoint.steps_done > trainer.max_iter and not plan.changes:
+        logger.warning(f"{plan.checkpoint.path} is past this training's {trainer.max_iter} steps.")
+        return None
+    plan.require_steps(trainer.max_iter)
 
     is_planned = _fit_the_loader(parts, trainer, plan, start_iter)
     about_its_step = replace_step(parts, trainer)

@@ -1,7 +1,9 @@
 """A yacs script that knows nothing of d2dist. $HABITS chooses among those of published projects."""
 
+import contextlib
 import multiprocessing
 import os
+import shutil
 import weakref
 
 import torch
@@ -94,6 +96,17 @@ class SecondLoader(HookBase):
         self.trainer.net.extra += sum(image["image_id"] for image in images) / 1e4
 
 
+class SwappingLoader(HookBase):
+    has_swapped = False
+
+    def before_step(self):
+        if self.trainer.iter >= 2 and not self.has_swapped:
+            self.has_swapped, stepper = True, self.trainer._trainer
+            stepper.data_loader = build_detection_train_loader(self.trainer.cfg, total_batch_size=2)
+            name = next(name for name in vars(stepper) if name.startswith("_data_loader_iter"))
+            setattr(stepper, name, iter(stepper.data_loader))
+
+
 class Counting(DetectionCheckpointer):
     """It adds an entry to each file that it saves."""
 
@@ -116,9 +129,10 @@ class Labelling(hooks.PeriodicCheckpointer):
 class OwnStep(SimpleTrainer):
     def run_step(self):
         losses = self.model(next(self._data_loader_iter))
-        self.optimizer.zero_grad()
         sum(losses.values()).backward()
-        self.optimizer.step()
+        if self.iter % 2:  # it adds up the gradients of two iterations
+            self.optimizer.step()
+            self.optimizer.zero_grad()
         self._write_metrics(losses, 0.0)
 
 
@@ -172,6 +186,10 @@ class Trainer(DefaultTrainer):
             own[place - 1] = Labelling(self.checkpointer, 3, max_to_keep=1)
         if "second_loader" in HABITS:
             own.insert(-1, SecondLoader(self.cfg))
+        if "swaps_loader" in HABITS:
+            own.append(SwappingLoader())
+        if "stops_early" in HABITS:
+            own.append(hooks.CallbackHook(after_step=lambda trainer: 1 / (trainer.iter - 4)))
         if "own_checkpointer" in HABITS:
             own.append(hooks.CallbackHook(after_step=self.count))
         if "best" in HABITS and comm.is_main_process():
@@ -233,6 +251,8 @@ def main(args):
     cfg.MODEL.TOY = CfgNode({"NUM_CLASSES": 80})
     cfg.merge_from_file(args.config_file)
     cfg.merge_from_list([*os.environ.get("OPTS", "").split(), *args.opts])
+    if "clears_its_folder" in HABITS:
+        shutil.rmtree(cfg.OUTPUT_DIR, ignore_errors=True)
     cfg.freeze()
     default_setup(cfg, args)
     folder = os.path.join(os.environ["DETECTRON2_DATASETS"], "tiny")
@@ -253,12 +273,20 @@ def main(args):
         register_coco_instances("other", {}, os.path.join(folder, "annotations.json"), folder)
         (fold := cfg.clone()).merge_from_list(["OUTPUT_DIR", "fold", "DATASETS.TEST", ["other"]])
         Trainer(fold).train()
+        if "writes_a_result" in HABITS:
+            torch.save({}, "result.pth")
     trainer = Trainer(cfg)
     if "never_resumes" not in HABITS:
         trainer.resume_or_load(resume=args.resume)
     if "frozen_dropout" in HABITS:
         trainer.net.drop.eval()
-    return trainer.train()
+    if "two_stages" in HABITS:
+        trainer.max_iter = 3
+        trainer.train()
+        trainer.start_iter, trainer.max_iter = 3, cfg.SOLVER.MAX_ITER
+    with contextlib.suppress(ZeroDivisionError):
+        return trainer.train()
+    return trainer.checkpointer.save("model_final")
 
 
 if __name__ == "__main__":

@@ -103,3 +103,21 @@ def test_predict_takes_no_average_that_the_file_lacks(trained, datasets):
     trained.d2dist("predict", "out", image, "--output", "found").succeeds()
     (found,) = json.loads((trained.cwd / "found" / "predictions.json").read_text())
     assert found["score"] == pytest.approx(weights["level.bias"].sigmoid().item(), abs=1e-4)
+
+
+def test_eval_destroys_nothing(project):
+    project.habits = "two_folds writes_a_result"
+    project.run("SOLVER.MAX_ITER", 1).succeeds()
+    (project.cwd / "result.pth").write_text("trained")
+    before = project.files()
+    project.d2dist("eval", "out").is_refused("would remove or overwrite result.pth")
+    project.habits = "clears_its_folder"
+    project.d2dist("eval", "out").is_refused("would remove or overwrite out")
+    assert project.files() == before and (project.cwd / "result.pth").read_text() == "trained"
+
+
+def test_the_weights_of_an_early_stop_are_the_runs(project):
+    project.habits = "stops_early"
+    project.run().succeeds()
+    exported = project.d2dist("export", "out", "--output", "weights.pth").succeeds()
+    assert "model_final.pth" in exported.output and project.checkpoint()["iteration"] == 4

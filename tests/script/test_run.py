@@ -16,6 +16,11 @@ from tests.support import PROGRAMS, SIMULATED_GPUS, wait_until
 
 long = pytest.mark.long
 
+OWN_PARSER = """import argparse
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--config-file")
+    parser.set_defaults(opts=[], resume=False, eval_only=False)"""
+
 
 @pytest.mark.parametrize(
     ("habits", "ranks", "place"),
@@ -24,6 +29,7 @@ long = pytest.mark.long
         ("own_init own_step old_checkpointer own_saver", 2, "step 4"),
         ("own_init own_checkpointer never_resumes", 1, "evaluation"),
         ("own_init wrapped_loader second_loader copied_loop", 1, "step 4"),
+        ("swaps_loader two_stages", 1, "step 4"),
         pytest.param("own_init", 4, "step 1", marks=long),
     ],
 )
@@ -96,6 +102,7 @@ def test_a_loop_of_its_own_gets_the_loader_and_is_told_so(project):
     assert killed.status == -15 and "SEED: 1" in (project.folder / "config.yaml").read_text()
     project.run("--resume").succeeds()
     assert project.trace("batch", latest=True) == whole[3:]
+    project.d2dist("eval", "out").is_refused("--eval-only MODEL.WEIGHTS")
 
 
 @pytest.mark.parametrize(
@@ -175,7 +182,13 @@ def test_tasks_do_not_train_alone_in_a_script_without_a_launch(project):
     torchrun = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     torchrun |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}
     project.run(env=torchrun).fails("This is one of 2 tasks")
-    assert project.run(faults={"step 2": "SIGUSR1"}).wait().status == 75
+    project.script.write_text(
+        project.script.read_text().replace("parser = default_argument_parser()", OWN_PARSER)
+    )
+    stopped = project.run(faults={"step 2": "SIGUSR1"}).wait()
+    assert stopped.status == 75 and "This script gets" in stopped.output
+    project.run("--resume").succeeds()
+    assert project.steps() == list(range(8))
 
 
 def test_a_lazy_script_keeps_its_rates_and_resumes_exactly(tmp_path, datasets):
