@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("script", "annotations", "images"):
         parser.add_argument(name, type=os.path.abspath)
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     programs = {"train": ["train"], "run": ["run", args.script]}
