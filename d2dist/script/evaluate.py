@@ -40,7 +40,7 @@ from d2dist.script.configs import Config, Yacs
 from d2dist.script.loading import as_stock_with_types, own_entries
 from d2dist.script.parts import Parts
 from d2dist.script.rerun import with_its_trainer
-from d2dist.script.scoring import is_stocks_detector, score
+from d2dist.script.scoring import score
 from d2dist.training.ddp import bare
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,6 @@ def evaluate_checkpoints(
     typed = next((os.path.abspath(path) for key, _, path in named if key in OUTPUT_DIRS), None)
 
     def work(parts: Parts, config: Config, trainer: Any) -> None:
-        parts.refuses_unknown_classes = bool(args.data) or is_stocks_detector(bare(trainer.model))
         if args.data:
             config.use_test_set(trainer, *register_a_coco_file(*args.data))
         changes = differences(checkpoints[0].config, parts.values, [key for key, _, _ in named])

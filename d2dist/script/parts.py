@@ -67,7 +67,6 @@ class Parts:
         self.checkpointers: WeakKeyDictionary[Any, Loads] = WeakKeyDictionary()
         self.folders: set[Path] = set()  # those that d2dist has taken over
         self.classes: Classes | None = None
-        self.refuses_unknown_classes = False
         self.tested: list[tuple[list[str], TestData]] | None = None  # while an evaluation runs
         self.evaluators: dict[str, FastEvaluator] = {}
         self.read_datasets: Callable | None = None  # stands in for the catalog for a moment

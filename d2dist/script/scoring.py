@@ -11,11 +11,9 @@ from typing import Any
 from pycocotools import cocoeval
 from torch import nn
 
-from d2dist import d2compat
 from d2dist.compat import patched
 from d2dist.config.changes import Values
 from d2dist.distributed.shared_errors import on_main_rank
-from d2dist.errors import DataError
 from d2dist.evaluation.classes import UNNAMED, ClassMatch
 from d2dist.evaluation.evaluators import FastEvaluator
 from d2dist.evaluation.ground_truth import forgetting_conversions
@@ -24,7 +22,6 @@ from d2dist.evaluation.old_libraries import what_evaluators_need
 from d2dist.evaluation.same_weights import as_on_the_main_rank
 from d2dist.evaluation.scoring import Results
 from d2dist.output_dir.scores import Test, Tests
-from d2dist.run.checks.classes import heads_of
 from d2dist.script.parts import Parts
 
 _warn_once = functools.cache(logging.getLogger(__name__).warning)
@@ -71,22 +68,9 @@ def _evaluator(parts: Parts, fast: type, dataset_name: str, *args: Any, **kwargs
     return evaluator
 
 
-def is_stocks_detector(model: nn.Module) -> bool:
-    """Whether the model can know only the classes that it was trained on."""
-    has_stocks_heads = heads_of(model) == heads_of(model, only_stocks=True)
-    return d2compat.is_meta_architecture(model) and has_stocks_heads
-
-
 def _match_classes(parts: Parts, dataset: str) -> ClassMatch:
-    """A model of the script's own may know classes that it was not trained on."""
     classes = parts.settings.eval.match_classes and parts.classes
-    try:
-        match = ClassMatch(classes | {"stuff": []} if classes else UNNAMED, dataset)
-    except DataError:
-        if parts.refuses_unknown_classes:
-            raise
-        _warn_once(f"{dataset} has classes that the training set lacks, so they count by number.")
-        return ClassMatch(UNNAMED, dataset)
+    match = ClassMatch(classes | {"stuff": []} if classes else UNNAMED, dataset)
     if match.places:
         _warn_once(
             f"{dataset} lists other classes than the training set, so they are matched by name. If "

@@ -28,7 +28,6 @@ from d2dist.script.checked import ScriptRun
 from d2dist.script.configs import Yacs
 from d2dist.script.hooks import replace_hooks
 from d2dist.script.parts import Loads, Parts
-from d2dist.script.scoring import is_stocks_detector
 from d2dist.script.spelling import keys_of_heads
 from d2dist.script.start import plan_for
 from d2dist.script.step import replace_step
@@ -116,7 +115,7 @@ def _take_over(parts: Parts, trainer: Any, start_iter: int) -> int | None:
 
     model = bare(trainer.model)
     run = ScriptRun(parts, plan, trainer, model, 0 if loads.finish else start_iter)
-    parts.classes, parts.refuses_unknown_classes = run.trained_classes, is_stocks_detector(model)
+    parts.classes = run.trained_classes
     if isinstance(parts.config, Yacs):
         parts.spelling.keys |= keys_of_heads(heads_of(model), run.values)
     run_checks(run, Stage.CONFIG, Stage.PARTS, Stage.WEIGHTS, training=True)

@@ -275,3 +275,16 @@ def test_a_default_trainer_is_requeued_without_its_initial_weights(project):
     project.start(*words, **how, restart=1).succeeds()
     assert project.steps() == list(range(8)) and not list(project.folder.glob("previous-*"))
     assert "toy/average" in project.d2dist("eval", "out", "--json").succeeds().output
+
+
+def test_a_test_set_with_unknown_classes_is_refused_before_the_first_step(project, datasets):
+    folder = datasets / "tiny"
+    coco = json.loads((folder / "annotations.json").read_text())
+    coco["categories"][0]["name"] = "zebra"
+    (project.cwd / "other.json").write_text(json.dumps(coco))
+    line = f"register_coco_instances('other', {{}}, 'other.json', '{folder}')\nHABITS = "
+    project.script.write_text(project.script.read_text().replace("HABITS = ", line))
+    words = "DATASETS.TEST", "['other']", "SOLVER.MAX_ITER", 1
+    project.run(*words).is_refused("'zebra'", "d2dist.eval.match_classes=false")
+    assert not project.steps()
+    project.run(*words, "d2dist.eval.match_classes=false").succeeds()
