@@ -48,7 +48,7 @@ def test_on_cuda_exactness_is_paid_for_only_in_deterministic_mode(
             optimizes.append(torch._C._get_graph_executor_optimize())
 
         fixed, optimizes = [], []
-        monkeypatch.setattr("d2dist.training.ddp._fix_buckets", fixed.append)
+        monkeypatch.setattr("d2dist.training.ddp.run_dummy_pass", lambda ddp, _: fixed.append(ddp))
         monkeypatch.setattr(nn.Parameter, "is_cuda", cuda, raising=False)
         torch.use_deterministic_algorithms(deterministic)
         trainer = SimpleTrainer(create_ddp_model(nn.Linear(1, 1), fixed_buckets=asked), [], None)
