@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from detectron2.config import get_cfg
 
 from d2dist.cli import main
 from tests.released.plans import plans
@@ -14,6 +15,10 @@ from tests.runs import Run
 from tests.support import TRAIN_NET
 
 long = pytest.mark.long
+on_0_6 = pytest.mark.skipif(
+    "USE_FED_LOSS" in get_cfg().MODEL.ROI_BOX_HEAD,
+    reason="The main branch has more yacs keys than the recorded run, which a requeue refuses.",
+)
 
 
 def test_plans():
@@ -40,7 +45,9 @@ def test_what_their_configs_and_tools_import(path):
         pytest.param("format_3/train_in_evaluation", TRAIN_NET, "hooks_config.py", 11, marks=long),
         ("format_3/train_requeued", TRAIN_NET, "hooks_config.py", 10),
         ("format_3/script_in_evaluation", "hooks_train_net.py", "hooks_config.py", 8),
-        ("format_3/yacs_requeued", "yacs_train_net.py", "hooks_config.py", 6),
+        pytest.param(
+            "format_3/yacs_requeued", "yacs_train_net.py", "hooks_config.py", 6, marks=on_0_6
+        ),
     ],
     ids=lambda value: value if "format" in str(value) else "",
 )

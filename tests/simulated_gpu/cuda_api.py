@@ -104,7 +104,7 @@ _TORCH_CUDA = {
     "reset_peak_memory_stats": lambda device=None: setattr(card, "peak", card.used),
     # Random numbers.
     "manual_seed": card.generator.manual_seed,
-    "manual_seed_all": card.generator.manual_seed,
+    "manual_seed_all": lambda seed: card.generator.manual_seed(int(seed)),  # it may be text
     "get_rng_state": rng_state,
     "set_rng_state": lambda state, device="cuda": card.generator.set_state(state),
 }
