@@ -35,12 +35,13 @@ OWN_PARSER = """import argparse
 )
 def test_a_requeued_script_ends_as_an_undisturbed_one(tmp_path, datasets, habits, ranks, place):
     calm, stopped = (Project(tmp_path / name, datasets, habits) for name in ("calm", "stopped"))
-    calm.run(f"--num-gpus={ranks}").succeeds()
+    words = f"--num-gpus={ranks}", "DATALOADER.NUM_WORKERS", 2 if ranks == 1 else 0
+    calm.run(*words).succeeds()
     stop = {place: (0, "SIGUSR1 and hang" if place == "evaluation" else "SIGUSR1")}
-    assert stopped.run(f"--num-gpus={ranks}", faults=stop, job=7).wait().status == 75
+    assert stopped.run(*words, faults=stop, job=7).wait().status == 75
     stopped.script.write_text("raise SystemExit('edited in the queue')")
     stopped.config.write_text("[")
-    output = stopped.run(f"--num-gpus={ranks}", job=7, restart=1).succeeds().output
+    output = stopped.run(*words, job=7, restart=1).succeeds().output
     stopped.assert_ends_like(calm)
     assert stopped.steps() == list(range(8))
     assert "This script gets" not in output and not list(stopped.folder.glob("previous-*"))
